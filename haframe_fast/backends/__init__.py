@@ -1,0 +1,62 @@
+"""The back ends, and the one place that chooses between them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from typing import cast
+
+import torch
+
+from ..errors import BackendError, SlowPathWarning
+from .interface import Backend
+
+NAMES = ("reference", "cpu", "triton", "cuda")
+# What "auto" tries before the reference. The dense frame has no CUDA C++ kernel.
+PREFERENCE = {
+    ("cpu", False): ("cpu",),
+    ("cpu", True): ("cpu",),
+    ("cuda", False): ("cuda", "triton"),
+    ("cuda", True): ("triton",),
+}
+
+_warned: set[str] = set()
+
+
+def check_name(name: str) -> str:
+    if name != "auto" and name not in NAMES:
+        raise ValueError(f"expected backend to be 'auto' or one of {NAMES}, got {name!r}")
+    return name
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    """A back end's module. Importing one starts no device and imports no compiler."""
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+
+
+@functools.cache
+def choose(name: str, device: torch.device, dtype: torch.dtype, dense: bool) -> str:
+    """The back end that serves a request for `name`."""
+    if check_name(name) != "auto":
+        if reason := load(name).why_not(device, dtype, dense):
+            raise BackendError(f"backend {name!r} cannot run: {reason}")
+        return name
+    reasons = []
+    for candidate in PREFERENCE.get((device.type, dense), ()):
+        if (reason := load(candidate).why_not(device, dtype, dense)) is None:
+            return candidate
+        reasons.append(f"{candidate}: {reason}")
+    cause = (
+        "; ".join(reasons) or f"there is no fused kernel for {device.type} devices: use a CPU or a CUDA GPU"
+    )
+    if cause not in _warned and device.type != "meta":
+        _warned.add(cause)
+        warnings.warn(
+            f"haframe_fast runs its slow pure-PyTorch path ({cause}). "
+            "Pass backend='reference' to choose it without this warning.",
+            SlowPathWarning,
+            stacklevel=2,
+        )
+    return "reference"

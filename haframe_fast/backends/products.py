@@ -1,0 +1,90 @@
+"""A tree frame's two linear maps, with gradients. Each is the other's backward."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import choose, load, reference
+
+if TYPE_CHECKING:
+    from ..frame.tables import TreeTables
+
+
+def find_tables(key: str) -> TreeTables:
+    from ..frame.tables import TreeTables
+
+    return TreeTables.find(key)
+
+
+@torch.compiler.assume_constant_result
+def choose_while_tracing(name: str, device: torch.device, dtype: torch.dtype, key: str | None) -> str:
+    """Choose a back end and lay out its tables now, so that the graph allocates nothing that outlives it."""
+    chosen = choose(name, device, dtype, key is None)
+    if key is not None and torch.compiler.is_compiling() and not _faking():
+        find_tables(key).layout(load(chosen).prepare_tree, device)
+    return chosen
+
+
+def _faking() -> bool:
+    return torch._guards.active_fake_mode() is not None
+
+
+def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:
+    rows = values.reshape(-1, tables.num_classes)
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        # An exported program must run without this package, so it gets plain operators.
+        result = reference.tree_product(reference.prepare_tree(tables, rows.device), rows, transpose)
+    elif torch.compiler.is_compiling():
+        name = choose_while_tracing(backend, rows.device, rows.dtype, tables.key)
+        result = torch.ops.haframe_fast.tree_product(rows, tables.key, transpose, name)
+    else:
+        result = _TreeProduct.apply(rows, tables, transpose, choose(backend, rows.device, rows.dtype, False))
+    return result.reshape(values.shape)
+
+
+def _run(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:
+    if not len(rows):
+        return rows.new_empty(rows.shape)
+    backend = load(name)
+    layout = tables.layout(backend.prepare_tree, rows.device)
+    return backend.tree_product(layout, rows.resolve_neg().contiguous(), transpose)
+
+
+class _TreeProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:
+        ctx.adjoint = (tables, not transpose, name)
+        return _run(rows, tables, transpose, name)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return _TreeProduct.apply(upstream, *ctx.adjoint), None, None, None
+
+
+_OPERATOR = "haframe_fast::tree_product"
+torch.library.define(_OPERATOR, "(Tensor rows, str tables, bool transpose, str backend) -> Tensor")
+
+
+@torch.library.impl(_OPERATOR, "default")
+def _operator(rows: Tensor, key: str, transpose: bool, name: str) -> Tensor:
+    return _run(rows, find_tables(key), transpose, name)
+
+
+@torch.library.register_fake(_OPERATOR)
+def _fake(rows: Tensor, key: str, transpose: bool, name: str) -> Tensor:
+    return rows.new_empty(rows.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, key, transpose, name = inputs
+    ctx.adjoint = (key, not transpose, name)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+    return torch.ops.haframe_fast.tree_product(upstream, *ctx.adjoint), None, None, None
+
+
+torch.library.register_autograd(_OPERATOR, _backward, setup_context=_remember)

@@ -1,0 +1,41 @@
+"""The `haframe-fast` command. Each command is a module with `add_arguments(parser)` and `run(args)`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .._version import __version__
+from ..errors import BackendError
+
+COMMANDS = {
+    "demo": "train on generated data and time the loss; needs no files",
+    "fit": "train a head on stored embeddings, beside a cross-entropy baseline",
+    "predict": "write a fitted model's named predictions as CSV",
+    "inspect": "show how a taxonomy file is read",
+    "build": "store the frame of a taxonomy",
+    "check": "list the back ends and hold each against the reference",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="haframe-fast", description="Hierarchy-aware classification.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(arguments)
+    try:
+        return args.run(args) or 0
+    except (ValueError, OSError, BackendError) as error:
+        print(f"haframe-fast: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,69 @@
+"""Argument checks, made once, above the back ends."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._tensors import INTEGER_TYPES, sum_type
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def check_settings(reduction: str, label_smoothing: float, ignore_index: int) -> None:
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"expected reduction to be one of {REDUCTIONS}, got {reduction!r}")
+    if not 0.0 <= label_smoothing <= 1.0:
+        raise ValueError(f"expected label_smoothing between 0 and 1, got {label_smoothing}")
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"expected ignore_index to be an int, got {type(ignore_index).__name__}")
+
+
+def resolve_mix(alpha: float, beta: float | None) -> tuple[float, float]:
+    """Check alpha and beta, and fill in the default beta."""
+    if not 0 <= alpha < math.inf:
+        raise ValueError(f"expected alpha to be finite and at least 0, got {alpha}")
+    if beta is None:
+        return alpha, 1.0 if alpha > 1 else 1.0 - alpha
+    if not 0 <= beta < math.inf:
+        raise ValueError(f"expected beta to be finite and at least 0, got {beta}")
+    return alpha, beta
+
+
+def check_constant(name: str, tensor: Any, device: torch.device) -> None:
+    """Check a tensor that goes beside the features and gets no gradient."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected {name} to be a tensor, got {type(tensor).__name__}")
+    if tensor.device != device:
+        raise ValueError(f"expected {name} on the features' device, {device}, got {tensor.device}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"expected {name} to be a dense tensor, got layout {tensor.layout}")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"the loss gives no gradient for {name}, but it requires grad: detach it")
+
+
+def flat_target(target: Tensor, features: Tensor, num_classes: int) -> Tensor:
+    """int64 [rows] labels, or real [rows, K] probabilities."""
+    check_constant("target", target, features.device)
+    leading = features.shape[:-1]
+    if target.dtype in INTEGER_TYPES:
+        if target.shape != leading:
+            raise ValueError(f"expected labels of shape {tuple(leading)}, got {tuple(target.shape)}")
+        return (target if target.dim() == 1 else target.reshape(-1)).long()
+    if not target.is_floating_point():
+        raise TypeError(f"expected integer labels or floating-point probabilities, got {target.dtype}")
+    if target.shape != (*leading, num_classes):
+        raise ValueError(
+            f"expected probabilities of shape {(*leading, num_classes)} or integer labels of shape "
+            f"{tuple(leading)}, got {target.dtype} of shape {tuple(target.shape)}"
+        )
+    return target.reshape(-1, num_classes).to(sum_type(features.dtype))
+
+
+def check_weight(weight: Tensor, num_classes: int, device: torch.device) -> None:
+    check_constant("weight", weight, device)
+    if weight.shape != (num_classes,):
+        raise ValueError(f"expected weight of shape ({num_classes},), got {tuple(weight.shape)}")

@@ -1,0 +1,145 @@
+"""The functional form of the loss."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from .._tensors import sum_type, widest_float
+from ..backends import choose
+from ..backends.interface import DenseTables, LossOptions, LossResult
+from ..backends.products import choose_while_tracing
+from ..frame import DenseFrame, Frame, TreeFrame
+from ..frame.base import check_rows
+from ..frame.dense import check_vectors
+from ..frame.tables import TreeTables
+from . import checks
+from .function import Call, FusedLoss, num_classes, run
+from .operator import run_operator
+
+
+class LossDetails(NamedTuple):
+    """``loss == beta * cross_entropy + alpha * cosine``. Only `loss` carries a gradient."""
+
+    loss: Tensor
+    cross_entropy: Tensor
+    cosine: Tensor
+    logits: Tensor
+
+
+class Settings(NamedTuple):
+    weight: Tensor | None = None
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    backend: str = "auto"
+
+
+@overload
+def fixed_frame_loss(
+    features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float = ..., *, beta: float | None = ...,
+    weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ..., label_smoothing: float = ...,
+    backend: str = ..., details: Literal[False] = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def fixed_frame_loss(
+    features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float = ..., *, beta: float | None = ...,
+    weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ..., label_smoothing: float = ...,
+    backend: str = ..., details: Literal[True],
+) -> LossDetails: ...  # fmt: skip
+def fixed_frame_loss(
+    features: Tensor,
+    target: Tensor,
+    frame: Frame | Tensor,
+    alpha: float = 0.4,
+    *,
+    beta: float | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    backend: str = "auto",
+    details: bool = False,
+) -> Tensor | LossDetails:
+    """``beta * cross_entropy + alpha * cosine loss`` of `features` against a fixed frame.
+
+    See `FixedFrameLoss` for the arguments. A bare K x D tensor is read afresh on each call, which
+    costs a third matrix product; the module and `DenseFrame.from_vectors` keep its cosines instead.
+    """
+    tables, device = tables_of(frame), frame.device
+    settings = Settings(weight, ignore_index, reduction, label_smoothing, backend)
+    return evaluate(features, target, tables, device, mix_tensor(alpha, beta, device), settings, details)
+
+
+def tables_of(frame: Frame | Tensor) -> TreeTables | DenseTables:
+    if isinstance(frame, TreeFrame | DenseFrame):
+        return frame.tables
+    check_vectors(frame)
+    assert isinstance(frame, Tensor)
+    return DenseTables.of(frame.to(sum_type(frame.dtype)))
+
+
+def mix_tensor(alpha: float, beta: float | None, device: torch.device) -> Tensor:
+    """[alpha, beta] on `device`."""
+    alpha, beta = checks.resolve_mix(alpha, beta)
+    dtype = widest_float(device)
+    if device.type == "cpu" and not torch.compiler.is_compiling():
+        return torch.tensor([alpha, beta], dtype=dtype, device=device)
+    # Arithmetic, not a copy: a GPU does not wait for the host, and a compiled graph keeps both variable.
+    second = torch.arange(2, dtype=dtype, device=device)
+    return (1 - second) * alpha + second * beta
+
+
+def evaluate(
+    features: Tensor,
+    target: Tensor,
+    tables: TreeTables | DenseTables,
+    device: torch.device,
+    mix: Tensor,
+    settings: Settings,
+    details: bool,
+) -> Tensor | LossDetails:
+    """Check the arguments, flatten the leading dimensions, and run a back end. `device` is the frame's."""
+    weight, ignore_index, reduction, label_smoothing, backend = settings
+    classes = num_classes(tables)
+    key, dim = (tables.key, classes) if isinstance(tables, TreeTables) else (None, tables.vectors.shape[1])
+    check_rows("features", features, dim, device)
+    checks.check_settings(reduction, label_smoothing, ignore_index)
+    target = checks.flat_target(target, features, classes)
+    if weight is not None:
+        checks.check_weight(weight, classes, device)
+        weight = weight.to(sum_type(features.dtype))
+
+    rows = features if features.dim() == 2 else features.reshape(-1, dim)
+    need_grad = features.requires_grad and torch.is_grad_enabled()
+    options = LossOptions(ignore_index, reduction, float(label_smoothing), need_grad, details)
+    if torch.compiler.is_compiling():
+        name = choose_while_tracing(backend, device, features.dtype, key)
+        result = run_operator(rows, Call(tables, target, weight, mix, options, name))
+        loss = result.loss
+    else:
+        call = Call(
+            tables, target, weight, mix, options, choose(backend, device, features.dtype, key is None)
+        )
+        if need_grad:
+            results: list[LossResult] = []
+            loss, result = FusedLoss.apply(rows, call, results), results.pop()
+        else:
+            result = run(_without_tangent(rows), call)
+            loss = result.loss
+
+    shape = features.shape[:-1] if reduction == "none" else ()
+    if loss.shape != shape:
+        loss = loss.reshape(shape)
+    if not details or result.logits is None:
+        return loss
+    terms, logits = result.terms.reshape((2, *shape)), result.logits.reshape(*features.shape[:-1], classes)
+    return LossDetails(loss, terms[0], terms[1], logits)
+
+
+def _without_tangent(rows: Tensor) -> Tensor:
+    if torch.autograd.forward_ad.unpack_dual(rows).tangent is not None:
+        raise RuntimeError("the fused loss has no forward-mode derivative")
+    return rows

@@ -1,0 +1,110 @@
+"""`FixedFrameLoss`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends import check_name
+from ..frame import DenseFrame, Frame
+from . import checks
+from .functional import LossDetails, Settings, evaluate, mix_tensor, tables_of
+
+
+class FixedFrameLoss(nn.Module):
+    """The HAFrame loss: ``beta * cross_entropy(frame(x), y) + alpha * |cos(x, frame) - S[y]|^2``.
+
+    Call it as ``criterion(features, target)``, with features of shape (..., frame.dim) and a
+    target of labels (...) or of probabilities (..., frame.num_classes). With ``details=True`` the
+    same pass returns `LossDetails`: also the two terms and the logits. The loss is float32, or
+    float64 for float64 features.
+
+    Args:
+        frame: A frame, or a K x D tensor of class vectors, which is copied.
+        alpha: The weight of the cosine term. It can be assigned at any time.
+        beta: The weight of cross-entropy; by default ``1 - alpha``, or 1 where alpha > 1.
+        weight: One weight for each class, applied to both terms.
+        ignore_index: Rows with this label count for nothing.
+        reduction: "mean", "sum" or "none", as in `torch.nn.CrossEntropyLoss`.
+        label_smoothing: Applied to the cross-entropy term alone.
+        backend: "auto", "reference", "cpu", "triton" or "cuda".
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        frame: Frame | Tensor,
+        alpha: float = 0.4,
+        *,
+        beta: float | None = None,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.frame = frame if isinstance(frame, Frame) else DenseFrame.from_vectors(frame)
+        checks.check_settings(reduction, label_smoothing, ignore_index)
+        if weight is not None:
+            checks.check_weight(weight, self.frame.num_classes, getattr(weight, "device", self.frame.device))
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.backend = check_name(backend)
+        self._alpha, self._beta = float(alpha), None if beta is None else float(beta)
+        self._place_mix()
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, alpha: float) -> None:
+        self._set_mix(float(alpha), self._beta)
+
+    @property
+    def beta(self) -> float:
+        """Follows alpha unless it was given; assign None to make it follow again."""
+        return checks.resolve_mix(self._alpha, self._beta)[1]
+
+    @beta.setter
+    def beta(self, beta: float | None) -> None:
+        self._set_mix(self._alpha, None if beta is None else float(beta))
+
+    def _set_mix(self, alpha: float, beta: float | None) -> None:
+        self._mix.copy_(mix_tensor(alpha, beta, self._mix.device))  # in place, for a captured CUDA graph
+        self._alpha, self._beta = alpha, beta
+
+    def _place_mix(self) -> None:
+        with torch.inference_mode(False):
+            self._mix = mix_tensor(self._alpha, self._beta, self.frame.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FixedFrameLoss:
+        super()._apply(fn, recurse)
+        if self._mix.device != self.frame.device:
+            self._place_mix()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._place_mix()  # a shallow copy must not share it
+
+    def forward(self, features: Tensor, target: Tensor, *, details: bool = False) -> Tensor | LossDetails:
+        frame, mix = self.frame, self._mix
+        if mix.device != frame.device:  # the frame is shared, and was moved with a model
+            if not torch.compiler.is_compiling():
+                self._place_mix()
+            mix = self._mix.to(frame.device)
+        settings = Settings(
+            self.weight, self.ignore_index, self.reduction, self.label_smoothing, self.backend
+        )
+        return evaluate(features, target, tables_of(frame), frame.device, mix, settings, details)
+
+    def extra_repr(self) -> str:
+        return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}, backend={self.backend!r}"

@@ -1,0 +1,196 @@
+"""A class tree as flat arrays in canonical order. Nothing here recurses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import TaxonomyError
+
+Name = str | int
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+ADDED_ROOT = "(root)"
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Nodes in depth-first order, the root first. The leaves are exactly the classes.
+
+    Among siblings, those above a single class come first, and each kind is ordered by the least
+    label below it. So the order depends on the tree and the labels alone. A class's *position*
+    is its place among the leaves in this order; a tree frame's features lie by position, which
+    makes the order part of the stored format.
+    """
+
+    parents: Ints  # [nodes], -1 for the root
+    heights: Floats  # [nodes], 0 for a leaf, growing towards the root
+    names: tuple[Name, ...]  # [nodes]
+    class_nodes: Ints  # [classes], the leaf of each label
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.parents)
+
+    @cached_property
+    def depths(self) -> Ints:
+        """Edges between each node and the root."""
+        return path_sums(self.parents, (self.parents >= 0).astype(np.int64))
+
+    @cached_property
+    def labels(self) -> Ints:
+        """The label at each position."""
+        return np.argsort(self.class_nodes)
+
+    @cached_property
+    def positions(self) -> Ints:
+        """The position of each label."""
+        return self.begins[self.class_nodes]
+
+    @cached_property
+    def begins(self) -> Ints:
+        """The classes below node v are at positions ``begins[v]:ends[v]``."""
+        is_leaf = np.zeros(self.num_nodes, dtype=np.int64)
+        is_leaf[self.class_nodes] = 1
+        return np.cumsum(is_leaf) - is_leaf
+
+    @cached_property
+    def ends(self) -> Ints:
+        """One past the last position below each node."""
+        last = np.arange(self.num_nodes)
+        np.maximum.at(last, self.parents[1:], np.arange(1, self.num_nodes))
+        while not np.array_equal(further := last[last], last):
+            last = further
+        return self.begins[last] + 1
+
+    @cached_property
+    def gaps(self) -> Floats:
+        """The distance between the classes at positions p and p + 1."""
+        # The node that follows a leaf is a child of that leaf's common ancestor with the next one.
+        return self.heights[self.parents[np.sort(self.class_nodes)[:-1] + 1]]
+
+
+def path_sums(parents: Ints, values: NDArray) -> NDArray:
+    """Sum `values` over each node and its ancestors, in log(depth) vector steps."""
+    total, jump = values.copy(), parents.copy()
+    for _ in range(len(parents).bit_length() + 1):
+        climbing = np.flatnonzero(jump >= 0)
+        if not len(climbing):
+            return total
+        total[climbing] += total[jump[climbing]]
+        jump[climbing] = jump[jump[climbing]]
+    raise _CycleFound(int(jump[jump >= 0][0]))
+
+
+class _CycleFound(TaxonomyError):
+    def __init__(self, node: int) -> None:
+        super().__init__(f"node {node} is its own ancestor")
+        self.node = node
+
+
+def build_tree(
+    parents: ArrayLike, names: Sequence[Name], class_nodes: ArrayLike, heights: ArrayLike | None = None
+) -> Tree:
+    """Make the canonical tree of a forest whose nodes come in any order.
+
+    `parents` has -1 for a root, and `class_nodes` gives the node of each label. Nodes above no
+    class are dropped, a class with classes below it becomes a leaf under its own node, several
+    roots get one above them, and the lowest node above all classes becomes the root. Heights are
+    taken after that, unless they are given (for one root, with leaves as classes).
+    """
+    parent = np.asarray(parents, dtype=np.int64)
+    leaves = np.array(class_nodes, dtype=np.int64)
+    names = list(names)
+    _check_classes(leaves, names)
+    depth = _depths(parent, names)
+
+    top = len(parent)
+    parent = np.append(np.where(parent < 0, top, parent), -1)
+    depth = np.append(depth + 1, 0)
+    names.append(ADDED_ROOT)
+
+    count = np.zeros(len(parent), dtype=np.int64)
+    count[leaves] = 1
+    count = _subtree_sums(parent, np.argsort(-depth, kind="stable")[:-1], count)
+    inner = np.flatnonzero(count[leaves] > 1)
+    hosts = leaves[inner]
+    leaves[inner] = len(parent) + np.arange(len(inner))
+    names.extend([names[host] for host in hosts.tolist()])
+    parent, depth = np.append(parent, hosts), np.append(depth, depth[hosts] + 1)
+    count = np.append(count, np.ones_like(hosts))
+
+    above_all = np.flatnonzero(count == len(leaves))
+    root = above_all[np.argmax(depth[above_all])]
+    below = np.flatnonzero((count > 0) & (count < len(leaves)))
+    kept = np.append(root, below[np.argsort(depth[below], kind="stable")])  # parents before children
+    parent, leaves = _renumber(parent, leaves, kept)
+
+    order, height = _canonical_order(parent, leaves, count[kept])
+    source = kept[order]
+    parent, leaves = _renumber(parent, leaves, order)
+    height = height[order] if heights is None else np.asarray(heights, dtype=np.float64)[source]
+    return Tree(parent, height, tuple([names[node] for node in source.tolist()]), leaves)
+
+
+def _check_classes(leaves: Ints, names: list[Name]) -> None:
+    if len(leaves) < 2:
+        found = f"only {names[leaves[0]]!r}" if len(leaves) else "none"
+        raise TaxonomyError(f"a taxonomy needs at least two classes, found {found}")
+    repeated = np.flatnonzero(np.bincount(leaves) > 1)
+    if len(repeated):
+        raise TaxonomyError(f"class {names[repeated[0]]!r} is repeated")
+
+
+def _depths(parent: Ints, names: list[Name]) -> Ints:
+    try:
+        return path_sums(parent, (parent >= 0).astype(np.int64))
+    except _CycleFound as found:
+        cycle = [found.node]
+        while (above := int(parent[cycle[-1]])) != found.node:
+            cycle.append(above)
+        shown = [repr(names[node]) for node in [found.node, *cycle[:-9:-1]]]
+        raise TaxonomyError(
+            f"the taxonomy has a cycle: {' -> '.join(shown)}{' -> ...' if len(cycle) > 8 else ''}"
+        ) from None
+
+
+def _subtree_sums(parent: Ints, upwards: Ints, values: Ints) -> Ints:
+    total = values.tolist()
+    for node, above in zip(upwards.tolist(), parent[upwards].tolist()):
+        total[above] += total[node]
+    return np.array(total, dtype=np.int64)
+
+
+def _renumber(parent: Ints, leaves: Ints, order: Ints) -> tuple[Ints, Ints]:
+    """Keep the nodes in `order`, whose first is the root."""
+    index = np.full(len(parent), -1, dtype=np.int64)
+    index[order] = np.arange(len(order))
+    return np.append(-1, index[parent[order[1:]]]), index[leaves]
+
+
+def _canonical_order(parent: Ints, leaves: Ints, count: Ints) -> tuple[Ints, Floats]:
+    """The depth-first order and the heights of a tree that lists parents before children."""
+    nodes = len(parent)
+    labels = np.full(nodes, len(leaves))
+    labels[leaves] = np.arange(len(leaves))
+    least, size, height, parents = labels.tolist(), [1] * nodes, [0] * nodes, parent.tolist()
+    for node in range(nodes - 1, 0, -1):
+        above = parents[node]
+        size[above] += size[node]
+        if least[node] < least[above]:
+            least[above] = least[node]
+        if height[node] >= height[above]:
+            height[above] = height[node] + 1
+
+    children = np.lexsort((np.array(least), count > 1, parent))[1:]
+    sizes = np.array(size)[children]
+    before = np.cumsum(sizes) - sizes
+    is_first = np.diff(parent[children], prepend=-1) != 0
+    step = np.zeros(nodes, dtype=np.int64)  # from the parent's place to the node's
+    step[children] = 1 + before - np.maximum.accumulate(np.where(is_first, before, 0))
+    return np.argsort(path_sums(parent, step)), np.array(height, dtype=np.float64)

@@ -1,0 +1,72 @@
+"""Builds the native extensions. They do not link against torch, so build isolation works."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError, PlatformError
+
+BUILD_ERRORS = (CCompilerError, ExecError, PlatformError, OSError)
+
+
+def files(folder: str, *patterns: str) -> list[str]:
+    return sorted(path.as_posix() for pattern in patterns for path in Path(folder).glob(pattern))
+
+
+class BuildExtensions(build_ext):
+    """Builds what this machine can. The package runs without any extension, on its slow path."""
+
+    def build_extension(self, ext: Extension) -> None:
+        try:
+            self.build_cpu(ext)
+        except BUILD_ERRORS as error:
+            if os.environ.get("HAFRAME_FAST_REQUIRE_CPU") == "1":
+                raise
+            print(
+                f"warning: the CPU kernel was not built ({error}). haframe_fast will run its slow "
+                "pure-PyTorch path. Install a C++17 compiler (GCC or Clang) and install again.",
+                file=sys.stderr,
+            )
+
+    def build_cpu(self, ext: Extension) -> None:
+        if self.links_with("-fopenmp"):
+            ext.extra_compile_args.append("-fopenmp")
+            ext.extra_link_args.append("-fopenmp")
+        super().build_extension(ext)
+
+    def links_with(self, flag: str) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.cpp")
+            source.write_text("#include <omp.h>\nint probe() { return omp_get_max_threads(); }\n")
+            try:
+                objects = self.compiler.compile([str(source)], output_dir=folder, extra_postargs=[flag])
+                self.compiler.link_shared_object(
+                    objects, str(Path(folder, "probe.so")), extra_postargs=[flag]
+                )
+            except BUILD_ERRORS:
+                return False
+        return True
+
+
+cpu = Pybind11Extension(
+    "haframe_fast._cpu",
+    files("csrc/cpu", "*.cpp"),
+    depends=files("csrc/cpu", "*.h"),
+    cxx_std=17,
+    extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-pthread"],
+    optional=True,
+)
+
+with ParallelCompile("MAX_JOBS"):
+    setup(
+        # kernels/ has no __init__.py: from the checkout's root it would shadow Hugging Face's `kernels`.
+        packages=[*find_packages(include=["haframe_fast*"]), "haframe_fast.kernels"],
+        package_dir={"haframe_fast": "haframe_fast", "haframe_fast.kernels": "kernels"},
+        package_data={"haframe_fast": ["py.typed"]},
+        ext_modules=[cpu],
+        cmdclass={"build_ext": BuildExtensions},
+    )
