@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from numbers import Integral
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .._tensors import as_labels, widest_float
 from ..errors import TaxonomyError
-from . import ultrametric
+from . import readers, ultrametric
 from .distances import MatrixDistances, TreeDistances
 from .tree import Floats, Name, Tree, build_tree
 
@@ -32,6 +33,19 @@ class Taxonomy:
             classes = [source.names[node] for node in source.class_nodes.tolist()]
         self._classes = list(classes)
         self._distances: dict[torch.device, TreeDistances | MatrixDistances] = {}
+
+    @classmethod
+    def read(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        classes: Any = None,
+        format: str | None = None,
+        ranks: Sequence[str] | None = None,
+        multiple_parents: str = "error",
+    ) -> Taxonomy:
+        """From a file."""
+        return cls.from_edges(readers.read_edges(path), classes=classes)
 
     @classmethod
     def from_edges(
