@@ -8,7 +8,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -105,7 +105,7 @@ class TreeTables:
     ``sqrt(leaf_weight[parent])`` and rho is its reciprocal.
     """
 
-    _by_key: weakref.WeakValueDictionary[str, TreeTables] = weakref.WeakValueDictionary()
+    _by_key: ClassVar[weakref.WeakValueDictionary[str, TreeTables]] = weakref.WeakValueDictionary()
 
     def __init__(self, tree: Tree, mapping: Mapping, s_min: float | None, signs: np.ndarray) -> None:
         self.nodes = nodes = Branches.of(tree)

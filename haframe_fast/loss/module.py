@@ -107,4 +107,4 @@ class FixedFrameLoss(nn.Module):
         return evaluate(features, target, tables_of(frame), frame.device, mix, settings, details)
 
     def extra_repr(self) -> str:
-        return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}, backend={self.backend!r}"
+        return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}"

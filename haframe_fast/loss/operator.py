@@ -1,4 +1,4 @@
-"""The loss as a PyTorch operator, for `torch.compile`. Eager calls skip it: dispatch costs more than a small batch."""
+"""The loss as an operator, for `torch.compile`. Eager calls skip it, to save the cost of dispatch."""
 
 from __future__ import annotations
 

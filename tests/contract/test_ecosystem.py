@@ -1,0 +1,195 @@
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import haframe_fast as hf
+from haframe_fast.backends.interface import LossOptions
+from haframe_fast.loss.function import Call
+from haframe_fast.loss.functional import mix_tensor
+from haframe_fast.loss.operator import operator_arguments
+from tests.contract.cases import HALF_TYPES
+from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
+@pytest.mark.parametrize("cast", [False, True], ids=["float32-features", "half-features"])
+def test_autocast(case, dtype, cast):
+    features, target = case.batch(dtype=dtype if cast else torch.float32)
+    with torch.autocast(case.device, dtype=dtype):
+        loss, grad = loss_and_grad(lambda x: case.criterion()(x, target), features)
+    exact = loss_and_grad(lambda x: dense_loss(x, target.cpu(), case.vectors()), features.cpu().double())
+    assert loss.dtype == torch.float32
+    assert_within_contract(loss, exact[0], features.dtype)
+    assert_within_contract(grad, exact[1], features.dtype)
+
+
+def test_grad_scaler(case):
+    features, target = case.batch()
+    criterion, shift = case.criterion(), torch.nn.Parameter(torch.zeros_like(features))
+    scaler, optimizer = torch.amp.GradScaler(case.device), torch.optim.SGD([shift], lr=1.0)
+    scaler.scale(criterion((features + shift).half(), target)).backward()
+    scaler.step(optimizer)
+    exact = loss_and_grad(
+        lambda x: dense_loss(x, target.cpu(), case.vectors()), features.half().cpu().double()
+    )
+    assert_within_contract((-shift * 65536).half(), exact[1] * 65536, torch.float16)
+
+
+def test_half_does_not_degrade_the_frame(case):
+    features, target = case.batch()
+    expected = case.criterion()(features, target)
+    assert torch.equal(case.criterion().half()(features, target), expected)
+    assert torch.equal(case.criterion().bfloat16().float()(features, target), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_compile_in_one_graph(case, dtype):
+    features, target = case.batch(dtype=dtype)
+    target[5] = -100
+    criterion = case.criterion(weight=torch.rand(37), label_smoothing=0.1)
+
+    def step(x):
+        details = criterion(2 * x, target, details=True)
+        return 3 * details.loss + details.cosine + details.logits.float().mean()
+
+    compiled = torch.compile(
+        step, fullgraph=True, backend="inductor" if dtype == torch.float32 else "aot_eager"
+    )
+    actual, expected = loss_and_grad(compiled, features), loss_and_grad(step, features)
+    assert max(map(relative_error, actual, expected)) < 1e-6
+    assert not actual[1][5].any()
+
+
+def test_compiled_logits_and_changing_batch_sizes(case):
+    criterion, counter = case.criterion(), CompileCounterWithBackend("aot_eager")
+
+    def step(x, target):
+        return criterion(x, target) + criterion.frame(x).square().mean()
+
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    for rows in (4, 5, 6, 9):
+        features, target = case.batch(rows)
+        actual, expected = (
+            loss_and_grad(lambda x, f=f, y=target: f(x, y), features) for f in (compiled, step)
+        )
+        assert max(map(relative_error, actual, expected)) < 1e-6
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("functional", [False, True], ids=["module", "functional"])
+def test_changing_alpha_does_not_recompile(case, functional):
+    features, target = case.batch()
+    criterion, counter = case.criterion(), CompileCounterWithBackend("aot_eager")
+
+    def call(x, alpha):
+        return hf.fixed_frame_loss(x, target, criterion.frame, alpha, backend=case.backend)
+
+    compiled = torch.compile(call if functional else criterion, fullgraph=True, backend=counter)
+    for alpha in (0.1, 0.2, 0.3, 0.5, 0.8):
+        criterion.alpha = alpha
+        loss = compiled(features, alpha if functional else target)
+        assert (
+            relative_error(loss, dense_loss(features.cpu().double(), target.cpu(), case.vectors(), alpha))
+            < 1e-5
+        )
+    assert counter.frame_count == (2 if functional else 1)  # a float argument starts as a constant
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_opcheck(case, reduction):
+    features, target = case.batch(5)
+    frame, options = case.frame(), LossOptions(-100, reduction, 0.1, True, reduction == "none")
+    call = Call(frame.tables, target, None, mix_tensor(0.4, None, features.device), options, case.backend)
+    checks = torch.library.opcheck(
+        torch.ops.haframe_fast.fixed_frame_loss, operator_arguments(features.requires_grad_(), call)
+    )
+    if case.kind == "tree":
+        arguments = (features, frame.tables.key, reduction == "none", case.backend)
+        checks |= torch.library.opcheck(torch.ops.haframe_fast.tree_product, arguments)
+    assert set(checks.values()) == {"SUCCESS"}
+
+
+VIEWS = {
+    "transposed": lambda x: x.T.contiguous().T if x.dim() == 2 else x,
+    "sliced": lambda x: torch.stack([x, x], -1)[..., 1],
+    "misaligned": lambda x: torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape),
+    "expanded": lambda x: x[:1].expand(x.shape),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+def test_strided_tensors(case, name, soft):
+    tensors = [*case.batch(soft=soft), torch.rand(37), torch.rand(11), torch.rand(11, 37)]
+    views = [VIEWS[name](tensor.to(case.device)) for tensor in tensors]
+    frame, named = case.frame(), {"backend": case.backend} if case.kind == "tree" else {}
+
+    def run(features, target, weight, upstream, logit_upstream):
+        options = {"weight": weight, "reduction": "none", "backend": case.backend}
+        return (
+            *loss_and_grad(lambda x: hf.fixed_frame_loss(x, target, frame, **options), features, upstream),
+            *loss_and_grad(lambda x: frame(x, **named), features, logit_upstream),
+        )
+
+    copies = [view.clone(memory_format=torch.contiguous_format) for view in views]
+    assert max(map(relative_error, run(*views), run(*copies))) < 1e-6
+
+
+def test_copies_give_the_same_loss(case):
+    features, target = case.batch()
+    criterion = case.criterion(alpha=0.2, weight=torch.rand(37))
+    expected = criterion(features, target)
+    restored = case.criterion(alpha=0.2, weight=torch.ones(37))
+    restored.load_state_dict(criterion.state_dict())
+    moved = copy.deepcopy(criterion).to("meta").to_empty(device=case.device)
+    moved.load_state_dict(criterion.state_dict())
+    for twin in (
+        copy.copy(criterion),
+        copy.deepcopy(criterion),
+        pickle.loads(pickle.dumps(criterion)),
+        restored,
+        moved,
+    ):
+        assert torch.equal(twin(features, target), expected)
+        twin.alpha = 0.9
+    assert torch.equal(criterion(features, target), expected)
+
+
+def test_calls_from_several_threads(case):
+    if (case.backend, case.device) == ("triton", "cpu"):
+        pytest.skip("Triton's interpreter is not thread-safe")
+    criterion, batches = case.criterion(257), [case.batch(200, 257) for _ in range(12)]
+
+    def run(batch):
+        return loss_and_grad(lambda x: criterion(x, batch[1]), batch[0])
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(run, batches))
+    for result, batch in zip(results, batches):
+        assert max(map(relative_error, result, run(batch))) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes).*")
+def test_forked_data_loader(case):
+    if case.device != "cpu":
+        pytest.skip("CUDA cannot be used after a fork")
+    rows = 8 if case.backend == "triton" else 600  # enough for the parent to start its threads
+    criterion, batch = case.criterion(257), case.batch(rows, 257)
+    expected = criterion(*batch)
+    loader = torch.utils.data.DataLoader(
+        [0, 1],
+        num_workers=1,
+        collate_fn=lambda _: criterion(*batch),
+        multiprocessing_context="fork",
+        timeout=120,
+    )
+    assert [relative_error(loss, expected) < 1e-6 for loss in loader] == [True, True]

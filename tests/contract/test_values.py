@@ -1,0 +1,1 @@
+from tests.contract.value_checks import *  # noqa: F403

@@ -1,0 +1,213 @@
+"""The contract's values. A module that imports these tests gives them its own `case` fixture."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.contract.cases import HALF_TYPES
+from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
+
+TYPES = [torch.float32, *HALF_TYPES, torch.float64]
+WEIGHT = torch.linspace(0.2, 2.0, 37)
+OPTIONS = {
+    "plain": {},
+    "sum": {"reduction": "sum", "alpha": 1.5},
+    "none": {"reduction": "none", "alpha": 0.3, "beta": 0.9},
+    "weight": {"weight": WEIGHT},
+    "smoothing": {"label_smoothing": 0.1},
+    "all": {"weight": WEIGHT, "label_smoothing": 0.2, "ignore_index": 3},
+}
+
+
+def type_name(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def hold(case, features, target, num_classes=37, upstream=None, **options):
+    """Loss and gradient against the float64 definition, on the same rounded input."""
+    criterion, vectors = case.criterion(num_classes, **options), case.vectors(num_classes)
+    loss, grad = loss_and_grad(lambda x: criterion(x, target), features, upstream)
+    exact = loss_and_grad(
+        lambda x: dense_loss(x, target.cpu(), vectors, **options), features.cpu().double(), upstream
+    )
+    assert loss.dtype == (torch.float64 if features.dtype == torch.float64 else torch.float32)
+    assert grad.dtype == features.dtype
+    # A dense frame keeps its cosines in the float32 of its vectors.
+    dtype = torch.float32 if features.dtype == torch.float64 and case.kind != "tree" else features.dtype
+    assert_within_contract(loss, exact[0], dtype)
+    assert_within_contract(grad, exact[1], dtype)
+    return loss, grad
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=type_name)
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_matches_the_definition(case, name, soft, dtype):
+    features, target = case.require(dtype).batch(dtype=dtype, soft=soft)
+    options = OPTIONS[name]
+    if not soft:
+        target[2] = options.get("ignore_index", -100)
+    hold(case, features, target, upstream=torch.rand(11) if name == "none" else None, **options)
+
+
+@pytest.mark.parametrize("num_classes", [2, 3, 16, 33, 129, 257])
+@pytest.mark.parametrize("rows", [1, 19])
+def test_any_number_of_classes(case, num_classes, rows):
+    features, target = case.batch(rows, num_classes)
+    # Logits far below zero: a padding column at zero would win the softmax.
+    lower = torch.linalg.pinv(case.vectors(num_classes)).sum(1)
+    hold(case, features - (5 * lower / lower.abs().max()).to(features), target, num_classes)
+
+
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_alpha_zero_is_cross_entropy(case, name, soft):
+    options = {key: value for key, value in OPTIONS[name].items() if key not in ("alpha", "beta")}
+    if soft:
+        options.pop("ignore_index", None)
+    features, target = case.batch(soft=soft)
+    criterion = case.criterion(alpha=0, **options)
+    if "weight" in options:
+        options["weight"] = criterion.weight
+    actual = loss_and_grad(lambda x: criterion(x, target), features)
+    expected = loss_and_grad(lambda x: F.cross_entropy(criterion.frame(x), target, **options), features)
+    assert max(map(relative_error, actual, expected)) < 1e-5
+
+
+def test_mixup_is_the_expected_loss(case):
+    features, first = case.batch()
+    second, criterion = first.roll(1), case.criterion(weight=WEIGHT, reduction="none", label_smoothing=0.1)
+    mixed = 0.3 * F.one_hot(first, 37) + 0.7 * F.one_hot(second, 37)
+    actual = loss_and_grad(lambda x: criterion(x, mixed), features)
+    expected = loss_and_grad(lambda x: 0.3 * criterion(x, first) + 0.7 * criterion(x, second), features)
+    assert max(map(relative_error, actual, expected)) < 1e-5
+
+
+def test_probabilities_need_not_sum_to_one(case):
+    features, target = case.batch(soft=True)
+    target[0], target[1] = 0, 3 * target[1]
+    hold(case, features, target)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=type_name)
+def test_details_come_from_the_same_pass(case, dtype):
+    features, target = case.require(dtype).batch(dtype=dtype)
+    target[4] = -100
+    vectors, exact = case.vectors(), features.cpu().double()
+    details = case.criterion()(features.requires_grad_(), target, details=True)
+    assert [part.requires_grad for part in details] == [True, False, False, False]
+    assert details.logits.dtype == dtype
+    assert_within_contract(details.logits, exact @ vectors.T, dtype)
+    assert relative_error(details.cross_entropy, dense_loss(exact, target.cpu(), vectors, 0, 1)) < 1e-5
+    assert relative_error(details.cosine, dense_loss(exact, target.cpu(), vectors, 1, 0)) < 1e-5
+    assert relative_error(details.loss, 0.6 * details.cross_entropy + 0.4 * details.cosine) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=type_name)
+def test_logits_and_their_backward(case, dtype):
+    features, _ = case.require(dtype).batch(dtype=dtype)
+    frame, vectors, upstream = case.frame(), case.vectors(), torch.randn(11, 37).to(dtype)
+    named = {"backend": case.backend} if case.kind == "tree" else {}
+    logits, grad = loss_and_grad(lambda x: frame(x, **named), features, upstream)
+    assert_within_contract(logits, features.cpu().double() @ vectors.T, dtype)
+    assert_within_contract(grad, upstream.double() @ vectors, dtype)
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 3)])
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+def test_leading_dimensions(case, leading, soft):
+    features, target = case.batch(torch.Size(leading).numel(), soft=soft)
+    criterion = case.criterion(reduction="none")
+    shaped = criterion(features.view(*leading, -1), target.view(leading + target.shape[1:]), details=True)
+    assert shaped.loss.shape == shaped.cosine.shape == leading
+    assert shaped.logits.shape == (*leading, 37)
+    assert torch.equal(shaped.loss.reshape(-1), criterion(features, target, details=True).loss)
+
+
+@pytest.mark.parametrize("rows", [0, 5], ids=["empty", "ignored"])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_nothing_to_count(case, rows, reduction):
+    features, target = case.batch(rows)
+    target[:] = -100
+    loss, grad = loss_and_grad(lambda x: case.criterion(reduction=reduction)(x, target), features)
+    expected = F.cross_entropy(torch.zeros(rows, 37), target.cpu(), reduction=reduction)
+    torch.testing.assert_close(loss.cpu(), expected, equal_nan=True)
+    assert torch.equal(grad, torch.zeros_like(features))
+
+
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+def test_confident_rows(case, soft):
+    if case.kind == "narrow":
+        pytest.skip("with D < K the logits cannot be chosen")
+    vectors, labels = case.vectors(), torch.arange(0, 37, 4)
+    picks = F.one_hot(labels, 37)
+    features = ((torch.randn(10, 37) + 22 * picks).double() @ torch.linalg.pinv(vectors).T).float()
+    target = (picks.float() if soft else labels).to(case.device)
+    criterion = case.criterion(alpha=0, reduction="none")
+    loss, grad = loss_and_grad(lambda x: criterion(x, target), features.to(case.device))
+    logits = features.double() @ vectors.T
+    others = (logits - logits.gather(1, labels[:, None])).exp() * (1 - picks)
+    rest = others.sum(1, keepdim=True)
+    assert rest.max() < 1e-6  # in float32, 1 - p would keep a few bits at most
+    assert relative_error(loss, rest[:, 0].log1p()) < 1e-5
+    assert relative_error(grad, (others - picks * rest) / (1 + rest) @ vectors) < 1e-5
+
+
+def test_nearly_collapsed_rows(case):
+    vectors, labels = case.vectors(), torch.arange(0, 37, 4)
+    features = 4 * F.normalize(vectors[labels]) + 0.6 * F.normalize(torch.randn(10, vectors.shape[1]))
+    hold(case, features.float().to(case.device), labels.to(case.device), alpha=1.0)
+
+
+@pytest.mark.parametrize("norm", [1e-6, 1e-2, 30.0, 1e4])
+def test_small_and_large_norms(case, norm):
+    features, target = case.batch()
+    loss, grad = hold(case, F.normalize(features) * norm, target)
+    assert loss.isfinite()
+    assert grad.isfinite().all()
+
+
+@pytest.mark.parametrize("norm", [0.0, 5e-9])
+def test_a_tiny_row_has_cosine_zero(case, norm):
+    features, target = case.batch()
+    features[3] *= norm / features[3].norm()
+    hold(case, features, target)
+    _, grad = loss_and_grad(lambda x: case.criterion(alpha=1.0)(x, target), features)
+    assert not grad[3].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=type_name)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_nan_stays_in_its_row(case, poison, dtype):
+    features, target = case.batch(dtype=dtype)
+    target[7] = -100
+    criterion = case.criterion(reduction="none")
+    clean = loss_and_grad(lambda x: criterion(x, target), features)
+    features[3, 1] = features[7, 0] = poison
+    loss, grad = loss_and_grad(lambda x: criterion(x, target), features)
+    assert not loss[3].isfinite()
+    assert not grad[3].isfinite().all()
+    others = torch.arange(11) != 3  # the ignored row too
+    assert torch.equal(loss[others], clean[0][others])
+    assert torch.equal(grad[others], clean[1][others])
+
+
+def test_results_repeat_bit_for_bit(case):
+    features, target = case.batch(23)
+    criterion = case.criterion(weight=WEIGHT)
+    first, second = (loss_and_grad(lambda x: criterion(x, target), features) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALF_TYPES], ids=type_name)
+def test_upstream_factors(case, dtype):
+    features, target = case.batch(dtype=dtype)
+    hold(case, features, target, upstream=torch.tensor(65536.0))
+    _, grad = loss_and_grad(lambda x: case.criterion()(x, target), features, torch.tensor(0.0))
+    assert not grad.any()
+
+
+@pytest.mark.parametrize(("size", "upstream"), [(1e-7, 65536.0), (1e7, 1e-4)], ids=["underflow", "overflow"])
+def test_float16_gradient_survives_until_the_scale_reaches_it(case, size, upstream):
+    features, target = case.batch(dtype=torch.float16)
+    hold(case, features, target, upstream=torch.tensor(upstream), alpha=size, beta=size)
