@@ -1,0 +1,90 @@
+"""Checks that turn the arguments of `build_frame` into plain Python values."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._tensors import FLOAT_TYPES
+from ..errors import FrameError
+from ..taxonomy import Taxonomy
+
+
+def as_real(name: str, value: Any) -> float:
+    """From a Python or NumPy number, or a tensor that holds one."""
+    return float(_scalar(name, value, Real, "a number"))
+
+
+def as_integer(name: str, value: Any) -> int:
+    return int(_scalar(name, value, Integral, "an integer"))
+
+
+def _scalar(name: str, value: Any, kind: type, described: str) -> Any:
+    if isinstance(value, Tensor | np.ndarray):
+        if any(length != 1 for length in value.shape):
+            raise TypeError(f"expected {name} to be {described}, got an array of shape {tuple(value.shape)}")
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(f"expected {name} to be {described}, got {type(value).__name__} {value!r:.60}")
+    return value
+
+
+def as_seed(value: Any) -> int:
+    seed = as_integer("seed", value)
+    if not -(2**63) <= seed < 2**64:
+        raise FrameError(f"expected a seed that fits 64 bits, got one of {seed.bit_length()}")
+    return seed
+
+
+def as_placement(device: Any, dtype: Any) -> torch.device:
+    """The device with its index. A bad device or dtype fails here, before any work is done."""
+    if dtype not in FLOAT_TYPES:
+        raise TypeError(f"expected dtype to be one of {FLOAT_TYPES}, got {dtype!r}")
+    return torch.empty(0, device=device, dtype=dtype).device
+
+
+def as_taxonomy(value: Any) -> Taxonomy:
+    if isinstance(value, Taxonomy):
+        return value
+    expected = "expected a Taxonomy or a K x K distance matrix"
+    if isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{expected}, got the path {value!r}: open it with Taxonomy.read(path)")
+    if is_many_taxonomies(value):
+        raise TypeError(f"{expected}, got a {type(value).__name__} of them: use build_frames for several")
+    if _depth(value) == 0:
+        raise TypeError(f"{expected}, got {type(value).__name__}")
+    if _depth(value) == 2 and isinstance(value, Sequence) and any(isinstance(x, str) for x in value[0]):
+        raise TypeError(f"{expected}, got rows of names: use Taxonomy.from_edges or Taxonomy.from_paths")
+    return Taxonomy.from_distances(value)
+
+
+def is_many(value: Any) -> bool:
+    """Whether `value` lists several numbers."""
+    return _depth(value) > 0
+
+
+def is_many_taxonomies(value: Any) -> bool:
+    """A nested list of numbers is one matrix, and any other list holds several taxonomies."""
+    if isinstance(value, Sequence) and _depth(value) == 1:
+        return not value or not isinstance(value[0], Real)
+    return _depth(value) > 2
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return 1 + (_depth(value[0]) if value else 0)
+    return getattr(value, "ndim", 0)
+
+
+def pair_up(lists: dict[str, list[Any]], singles: dict[str, Any]) -> list[dict[str, Any]]:
+    """One set of arguments for each entry of the lists, which must be equally long."""
+    if len({len(values) for values in lists.values()}) > 1:
+        lengths = ", ".join(f"{len(values)} for {name}" for name, values in lists.items())
+        raise FrameError(f"expected lists of one length, to be taken in step, got {lengths}")
+    return [singles | dict(zip(lists, values)) for values in zip(*lists.values())] if lists else [singles]
