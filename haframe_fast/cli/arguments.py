@@ -1,0 +1,60 @@
+"""Argument types and path checks for the commands that train and predict."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+Number = TypeVar("Number", int, float)
+
+
+def number(kind: type[Number], least: float, *, strict: bool = False) -> Callable[[str], Number]:
+    """A finite number of at least `least`, or above it if `strict`."""
+
+    def parse(text: str) -> Number:
+        try:
+            value = kind(text)
+            if (value > least if strict else value >= least) and value < (2**63 if kind is int else math.inf):
+                return value
+        except ValueError:
+            pass
+        wanted = (
+            f"{'an integer' if kind is int else 'a number'} {'above' if strict else 'of at least'} {least}"
+        )
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
+
+    return parse
+
+
+def several(parse: Callable[[str], Number]) -> Callable[[str], list[Number]]:
+    """Values between commas, without repeats."""
+    return lambda text: list(dict.fromkeys(parse(part) for part in text.split(",")))
+
+
+def device(text: str) -> str:
+    try:
+        torch.zeros(1, device=text).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0][:200]}") from None
+    return text
+
+
+def check_output(path: str, inputs: Iterable[str | None]) -> None:
+    """Fail before the work, not after it, and never overwrite an input."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(
+            f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}"
+        )
+    if not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
+        raise ValueError(f"cannot write {path}: its folder does not exist or is read-only")
+    if target.exists() and any(
+        other and os.path.exists(other) and target.samefile(other) for other in inputs
+    ):
+        raise ValueError(f"cannot write {path}: it is one of the inputs")

@@ -1,0 +1,253 @@
+"""The frame beside a cross-entropy baseline: what `fit` and `demo` both run."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from dataclasses import asdict, dataclass, field, fields
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from .. import metrics
+from .._training import Examples, Recipe, rankings, train_baseline, train_frame
+from ..backends import choose
+from ..classifier import Classifier
+from ..frame import Frame, build_frame
+from ..taxonomy import Taxonomy
+from .arguments import device, number, several
+
+METRICS = ("top1", "severity", "distance@1", "distance@5", "distance@20")
+MODELS = {
+    "frame": "frame",
+    "cross_entropy": "cross-entropy",
+    "frame_reranked": "frame, re-ranked",
+    "cross_entropy_reranked": "cross-entropy, re-ranked",
+}
+DEFAULT_GAMMA = 2.0
+Scores = dict[str, float]
+
+
+def default_alpha(num_classes: int) -> float:
+    """The cosine term is a sum over the classes, so its weight falls as they grow. See docs/results.md."""
+    return float(f"{min(0.4, 200 / num_classes):.2g}")
+
+
+def add_training_options(parser: argparse.ArgumentParser) -> None:
+    count, positive = number(int, 1), number(float, 0, strict=True)
+    add = parser.add_argument_group(
+        "the loss (several values, as in --gamma 1,2,3, start a sweep)"
+    ).add_argument
+    add(
+        "--gamma",
+        type=several(positive),
+        help=f"how fast similarity falls with distance (default: {DEFAULT_GAMMA:g})",
+    )
+    add(
+        "--alpha",
+        type=several(number(float, 0)),
+        help="the cosine term's weight (default: 200 / classes, at most 0.4)",
+    )
+    add(
+        "--select",
+        choices=METRICS,
+        default="distance@1",
+        help="what a sweep optimises (default: %(default)s)",
+    )
+    add(
+        "--method", choices=("tree", "eigen"), default="tree", help="the kind of frame (default: %(default)s)"
+    )
+    add = parser.add_argument_group("training").add_argument
+    add("--head", choices=("narrow", "paper"), default=Recipe.head, help="(default: %(default)s)")
+    add("--width", type=count, help="of the narrow head (default: the features' width, at most 512)")
+    add(
+        "--blocks", type=number(int, 0), help=f"residual blocks of the narrow head (default: {Recipe.blocks})"
+    )
+    add("--epochs", type=count, default=Recipe.epochs, help="(default: %(default)s)")
+    add("--batch-size", type=number(int, 2), default=Recipe.batch_size, help="(default: %(default)s)")
+    add("--learning-rate", type=positive, default=Recipe.learning_rate, help="(default: %(default)s)")
+    add("--weight-decay", type=number(float, 0), default=Recipe.weight_decay, help="(default: %(default)s)")
+    add(
+        "--seed",
+        type=several(number(int, 0)),
+        default=[0],
+        help="several, as in 0,1,2, are averaged (default: 0)",
+    )
+    add("--device", type=device, default=Recipe.device, help="(default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--quiet", action="store_true", help="show no progress bar")
+
+
+@dataclass
+class Run:
+    """A trained model, its scores, and the label it gave each row."""
+
+    model: nn.Module
+    plain: Scores
+    reranked: Scores
+    predicted: Tensor
+    collapse: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    """`report` is what --json prints. The runs are those of the first seed."""
+
+    report: dict[str, Any]
+    frame: Run
+    baseline: Run
+    labels: Tensor
+
+    @property
+    def classifier(self) -> Classifier:
+        assert isinstance(self.frame.model, Classifier)
+        return self.frame.model
+
+
+class Comparison:
+    def __init__(self, taxonomy: Taxonomy, args: argparse.Namespace, *, track_collapse: bool = False) -> None:
+        if args.head == "paper" and (args.width is not None or args.blocks is not None):
+            raise ValueError("--width and --blocks shape the narrow head, and do not go with --head paper")
+        given = {option.name: getattr(args, option.name) for option in fields(Recipe)}
+        self.recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
+        self.taxonomy, self.args, self.track_collapse = taxonomy, args, track_collapse
+        alphas = args.alpha or [default_alpha(taxonomy.num_classes)]
+        self.grid = list(itertools.product(args.gamma or [DEFAULT_GAMMA], alphas))
+        self.frames = {  # built first, so that a gamma with no frame fails before any training
+            (gamma, args.seed[0]): self._build(gamma, args.seed[0]) for gamma in dict(self.grid)
+        }
+
+    def _build(self, gamma: float, seed: int) -> Frame:
+        return build_frame(
+            self.taxonomy, gamma=gamma, method=self.args.method, seed=seed, device=self.recipe.device
+        )
+
+    def run(self, train: Examples, validation: Examples | float, test: Examples | None) -> Outcome:
+        """Sweep on `validation` (rows, or a share of `train`), then score on `test` if there is one."""
+        if len(train.labels) < 2:
+            raise ValueError("training needs at least 2 rows")
+        args, sweeping = self.args, len(self.grid) > 1
+        if not sweeping and test is not None:
+            tuning = final = (train, test)
+        else:
+            tuning = (train, validation) if isinstance(validation, Examples) else train.split(validation)
+            final = tuning if test is None else (train, test)
+        reuse = final[0] is tuning[0] and test is None  # the sweep's winner is then the first seed's run
+        tuning_steps, final_steps = (
+            self.recipe.steps_per_epoch(len(pair[0].labels)) for pair in (tuning, final)
+        )
+        total = (
+            sweeping * len(self.grid) * tuning_steps
+            + (2 * len(args.seed) - (sweeping and reuse)) * final_steps
+        )
+        dense = args.method != "tree"
+        backend = choose("auto", torch.empty(0, device=self.recipe.device).device, torch.float32, dense)
+
+        with tqdm(
+            total=total * self.recipe.epochs, unit="step", leave=False, disable=args.quiet or None
+        ) as bar:
+            (gamma, alpha), winner, sweep = (
+                self._sweep(*tuning, bar) if sweeping else (self.grid[0], None, [])
+            )
+            first = None
+            runs: list[dict[str, Scores]] = []
+            for seed in args.seed:
+                frame = (
+                    winner
+                    if winner and reuse and not runs
+                    else self._frame_run(*final, gamma, alpha, seed, bar)
+                )
+                bar.set_description(f"cross-entropy, seed {seed}")
+                model = train_baseline(final[0], self.taxonomy.num_classes, self.recipe, seed, bar)
+                baseline = self._score(model, final[1])
+                first = first or (frame, baseline)
+                runs.append(
+                    dict(zip(MODELS, (frame.plain, baseline.plain, frame.reranked, baseline.reranked)))
+                )
+
+        assert first is not None
+        report: dict[str, Any] = {
+            name: {metric: fmean(run[name][metric] for run in runs) for metric in METRICS} for name in MODELS
+        }
+        report["settings"] = {
+            "num_classes": self.taxonomy.num_classes,
+            "train_rows": len(final[0].labels),
+            "scored_rows": len(final[1].labels),
+            "scored_on": "validation" if test is None else "test",
+            "gamma": gamma,
+            "alpha": alpha,
+            "select": args.select,
+            "method": args.method,
+            "backend": backend,
+            "seeds": args.seed,
+            **asdict(self.recipe),
+            "width": first[0].model.get_submodule("head").width,
+            "blocks": len(list(first[0].model.get_submodule("head.blocks").children())),
+        }
+        report |= {"sweep": sweep, "runs": [{"seed": seed, **run} for seed, run in zip(args.seed, runs)]}
+        return Outcome(report, *first, final[1].labels)
+
+    def _sweep(
+        self, train: Examples, validation: Examples, bar: tqdm
+    ) -> tuple[tuple[float, float], Run, list[dict[str, Any]]]:
+        select, table = self.args.select, []
+        best: tuple[float, tuple[float, float], Run] | None = None
+        for gamma, alpha in self.grid:
+            run = self._frame_run(train, validation, gamma, alpha, self.args.seed[0], bar)
+            table.append({"gamma": gamma, "alpha": alpha, "frame": run.plain, "frame_reranked": run.reranked})
+            cost = -run.plain[select] if select == "top1" else run.plain[select]
+            if best is None or cost < best[0]:
+                best = cost, (gamma, alpha), run
+        assert best is not None
+        return best[1], best[2], table
+
+    def _frame_run(
+        self, train: Examples, scored: Examples, gamma: float, alpha: float, seed: int, bar: tqdm
+    ) -> Run:
+        bar.set_description(f"gamma {gamma:g}, alpha {alpha:g}, seed {seed}")
+        frame = self.frames.get((gamma, seed)) or self._build(gamma, seed)
+        history: list[dict[str, float]] = []
+        tracked = self.track_collapse and seed == self.args.seed[0]
+        run = self._score(
+            train_frame(train, frame, alpha, self.recipe, seed, bar, history if tracked else None), scored
+        )
+        run.collapse = history
+        return run
+
+    def _score(self, model: nn.Module, examples: Examples) -> Run:
+        both = rankings(model, examples.features, self.taxonomy, self.recipe.device)
+        plain, reranked = (metrics.summary(ranking, examples.labels, self.taxonomy) for ranking in both)
+        for scores in (plain, reranked):
+            scores["top1"] *= 100
+        return Run(model, plain, reranked, both[0][:, 0])
+
+
+def format_report(report: dict[str, Any]) -> str:
+    settings, lines = report["settings"], []
+    if report["sweep"]:
+        rows = {}
+        for entry in report["sweep"]:
+            chosen = (entry["gamma"], entry["alpha"]) == (settings["gamma"], settings["alpha"])
+            rows[f"gamma {entry['gamma']:g}, alpha {entry['alpha']:g}{' *' * chosen}"] = entry["frame"]
+        lines += [f"Sweep on the validation rows (* has the best {settings['select']}):", *_table(rows), ""]
+    seeds = settings["seeds"]
+    lines += [
+        "{num_classes:,} classes, {train_rows:,} training rows, {head} head, {method} frame, "
+        "gamma {gamma:g}, alpha {alpha:g}, back end {backend!r}".format(**settings),
+        f"On {settings['scored_rows']:,} {settings['scored_on']} rows"
+        + (f", mean of {len(seeds)} seeds:" if len(seeds) > 1 else ":"),
+        *_table({title: report[name] for name, title in MODELS.items()}),
+    ]
+    return "\n".join(lines)
+
+
+def _table(rows: dict[str, Scores]) -> list[str]:
+    width = max(map(len, rows))
+    lines = [" " * width + "".join(f"{title:>13}" for title in ("top-1 %", *METRICS[1:]))]
+    for title, scores in rows.items():
+        cells = (f"{scores[metric]:13.{2 if metric == 'top1' else 3}f}" for metric in METRICS)
+        lines.append(title.ljust(width) + "".join(cells))
+    return lines

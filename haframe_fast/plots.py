@@ -1,0 +1,139 @@
+"""Pictures of frames and results. Each function returns a matplotlib figure and opens no window."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .frame import Frame, build_frame, mapping
+from .metrics import ranked
+from .taxonomy import Taxonomy
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("the pictures need matplotlib: pip install matplotlib") from error
+
+__all__ = ["collapse_history", "severity_histogram", "similarity_curves", "similarity_matrix"]
+
+MOST_MARKS = 30  # more distinct distances than this are not marked or binned one by one
+
+
+def similarity_curves(
+    taxonomy: Taxonomy, gammas: Iterable[float] = (1, 2, 3, 5, 10), *, ax: Axes | None = None
+) -> Figure:
+    """Similarity against distance for each gamma, at its own `s_min`. Dots mark the tree's distances."""
+    ax = _axes(ax)
+    curve, marks = np.linspace(0, taxonomy.height, 200), _distances(taxonomy)
+    for gamma in gammas:
+        s_min = build_frame(taxonomy, gamma=gamma, method="tree" if taxonomy.is_tree else "eigen").s_min
+        assert s_min is not None
+        similarity = mapping.Mapping(gamma).similarity
+        (line,) = ax.plot(
+            curve, similarity(curve / taxonomy.height, s_min), label=f"gamma {gamma:g}, s_min {s_min:.3g}"
+        )
+        if len(marks) <= MOST_MARKS:
+            ax.plot(
+                marks, similarity(marks / taxonomy.height, s_min), "o", color=line.get_color(), markersize=4
+            )
+    ax.axhline(0, color="0.75", linewidth=0.8, zorder=0)
+    ax.set(xlabel="distance between two classes", ylabel="cosine of their vectors")
+    _tick_distances(ax, marks)
+    ax.legend(frameon=False)
+    return _figure(ax)
+
+
+def similarity_matrix(frame: Frame, *, max_classes: int = 500, ax: Axes | None = None) -> Figure:
+    """S with the classes in tree order. Above `max_classes`, evenly spaced classes stand for the rest."""
+    if max_classes < 2:
+        raise ValueError(f"expected max_classes of at least 2, got {max_classes}")
+    ax, taxonomy, count = _axes(ax, (7.0, 5.6)), frame.taxonomy, frame.num_classes
+    tree = taxonomy.tree if taxonomy is not None and taxonomy.is_tree else None
+    positions = np.linspace(0, count - 1, min(count, max_classes)).round().astype(np.int64)
+    labels = torch.as_tensor(positions if tree is None else tree.labels[positions], device=frame.device)
+    rows = torch.cat([frame.similarity(block)[:, labels] for block in labels.split(max(1, 2**22 // count))])
+    image = ax.imshow(rows.float().cpu().numpy(), extent=(0, count, count, 0), interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label="cosine of two class vectors")
+    shown = f" ({len(labels):,} of {count:,} drawn)" if len(labels) < count else ""
+    ax.set_xlabel(f"classes in {'label' if tree is None else 'tree'} order{shown}")
+    if tree is not None:
+        groups = np.flatnonzero((tree.depths == 1) & (tree.ends - tree.begins >= count / MOST_MARKS))
+        names = [str(tree.names[node])[:28] for node in groups]
+        ax.set_yticks((tree.begins + tree.ends)[groups] / 2, names, parse_math=False)
+    return _figure(ax)
+
+
+def severity_histogram(
+    predictions: Tensor | Mapping[str, Tensor],
+    target: Tensor,
+    taxonomy: Taxonomy,
+    *,
+    ignore_index: int = -100,
+    ax: Axes | None = None,
+) -> Figure:
+    """Mistakes by distance. `predictions` is what the metrics take, or a dict of those by model name."""
+    ax, mistakes = _axes(ax), {}
+    for name, each in (predictions if isinstance(predictions, Mapping) else {"model": predictions}).items():
+        ranking, labels = ranked(each, target, 1, taxonomy.num_classes, ignore_index)
+        distances = taxonomy.distance(ranking[:, 0], labels)[ranking[:, 0] != labels].cpu().numpy()
+        mistakes[f"{name}: mean {distances.mean():.2f}" if len(distances) else f"{name}: no mistakes"] = (
+            distances
+        )
+    marks = _distances(taxonomy)[1:]
+    if len(marks) <= MOST_MARKS and (marks % 1 == 0).all() and taxonomy.height <= MOST_MARKS:
+        edges = np.arange(0.5, taxonomy.height + 1)
+    else:
+        edges = np.linspace(0, taxonomy.height, 21)
+    ax.hist(list(mistakes.values()), edges.tolist(), rwidth=0.8, label=list(mistakes))
+    ax.set(xlabel="distance from the label to the prediction", ylabel="mistakes")
+    ax.margins(y=0.2)
+    ax.yaxis.set_major_locator(MaxNLocator(integer=True))
+    _tick_distances(ax, marks)
+    ax.legend(frameon=False)
+    return _figure(ax)
+
+
+def collapse_history(history: Sequence[Mapping[str, float]]) -> Figure:
+    """The results of `CollapseStats.compute`, one for each epoch."""
+    titles = {
+        "angle_mean": "mean |cosine - S|",
+        "angle_std": "standard deviation of cosine - S",
+        "self_duality": "self-duality",
+    }
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    epochs = range(1, len(history) + 1)
+    for ax, (key, title) in zip(figure.subplots(1, len(titles)), titles.items()):
+        ax.plot(epochs, [entry[key] for entry in history], "o-", markersize=4, label="raw means")
+        ax.plot(
+            epochs,
+            [entry[f"centered_{key}"] for entry in history],
+            "s--",
+            markersize=4,
+            label="centred means",
+        )
+        ax.set(title=title, xlabel="epoch", ylim=(0, None))
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.axes[0].legend(frameon=False)
+    return figure
+
+
+def _axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4.0)) -> Axes:
+    return Figure(figsize=size, layout="constrained").add_subplot() if ax is None else ax
+
+
+def _figure(ax: Axes) -> Figure:
+    return ax.figure.figure  # the top one, if `ax` is in a subfigure
+
+
+def _distances(taxonomy: Taxonomy) -> np.ndarray:
+    """The distinct distances, from 0 up."""
+    return np.unique(np.append(0, taxonomy.tree.gaps) if taxonomy.is_tree else taxonomy.distance_matrix())
+
+
+def _tick_distances(ax: Axes, marks: np.ndarray) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(integer=bool((marks % 1 == 0).all()), min_n_ticks=1))
