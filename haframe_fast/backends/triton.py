@@ -1,0 +1,95 @@
+"""The Triton kernels of kernels/. Triton itself is imported when one is first asked for."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+import shutil
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .interface import DenseTables, LossOptions, LossResult
+
+if TYPE_CHECKING:
+    from ..frame.tables import TreeTables
+
+OLDEST_TRITON = (3, 6)
+OLDEST_CAPABILITY = (8, 0)
+
+
+@functools.cache
+def _kernels(name: str) -> ModuleType:
+    return importlib.import_module(f"haframe_fast.kernels.{name}")
+
+
+def why_not(device: torch.device, dtype: torch.dtype, dense: bool) -> str | None:
+    if dtype == torch.float64:
+        return "its kernels compute in float32: pass float32, bfloat16 or float16 features"
+    needs_gpu = (
+        f"it needs tensors on a CUDA device, got {device.type} "
+        "(or set TRITON_INTERPRET=1 before Triton is imported, to test it slowly on the CPU)"
+    )
+    if device.type != "cuda" and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET")):
+        return needs_gpu
+    if reason := _why_no_triton():
+        return reason
+    if _kernels("launch").INTERPRETED:
+        return None if device.type == "cpu" else "TRITON_INTERPRET is set: unset it to run on a GPU"
+    return _why_no_compiler(device) if device.type == "cuda" else needs_gpu
+
+
+def _why_no_triton() -> str | None:
+    wanted = "pip install 'triton>={}.{}'".format(*OLDEST_TRITON)
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}): {wanted}"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TRITON:
+        return f"Triton {version} is too old: {wanted}"
+    return None
+
+
+def _why_no_compiler(device: torch.device) -> str | None:
+    if torch.version.hip:
+        return "its kernels are for NVIDIA GPUs, and this is a ROCm build of PyTorch"
+    if not torch.cuda.is_available():
+        return "PyTorch sees no CUDA device"
+    if (capability := torch.cuda.get_device_capability(device)) < OLDEST_CAPABILITY:
+        return "it needs compute capability {}.{} or newer, got {}.{}".format(*OLDEST_CAPABILITY, *capability)
+    if os.name == "posix" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton builds its launcher with a C compiler: install gcc, or set CC"
+    return None
+
+
+def prepare_tree(tables: TreeTables, device: torch.device) -> Any:
+    return _kernels("tree_layout").arrange(tables, device)
+
+
+def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
+    return _kernels("tree_product").tree_product(layout, rows, transpose)
+
+
+def tree_loss(
+    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+) -> LossResult:
+    return _kernels("tree_loss").tree_loss(layout, features, target, weight, mix, options)
+
+
+def dense_loss(
+    tables: DenseTables,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mix: Tensor,
+    options: LossOptions,
+) -> LossResult:
+    return _kernels("dense_loss").dense_loss(tables, features, target, weight, mix, options)
+
+
+def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:
+    return _kernels("batch").scale_grad(grad, grad_scale, upstream, reuse)

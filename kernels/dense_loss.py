@@ -1,0 +1,293 @@
+"""The loss of a dense frame: one launch for a small frame, and else a row kernel between two products."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from haframe_fast.backends.dense import Chunk, chunked_loss
+from haframe_fast.backends.interface import DenseTables, LossOptions, LossResult
+
+from .batch import Batch, call_arguments
+from .launch import Block, Pointer, kernel, launch
+from .rows import (
+    NEED_GRAD,
+    NEED_LOGITS,
+    Call,
+    Rows,
+    Totals,
+    add_tile,
+    finish_rows,
+    float16_gain,
+    grad_factor,
+    has,
+    inverse_norm,
+    label_totals,
+    labelled_rows,
+    logit_grad,
+    merge_lanes,
+    no_sums,
+    row_sum,
+    store_rounded,
+    store_terms,
+    target_tile,
+    weighted_target,
+)
+from .tree_layout import LONG_ROWS, LONGEST_SHORT_ROW, SHORT_ROWS
+
+SMALL_BLOCK = Block(rows=16, columns=32, warps=4)
+SMALL_DIM = tl.constexpr(128)
+MOST_SMALL_CLASSES = 2048  # a program takes all classes in turn, so beyond this the library's products win
+DEPTH = tl.constexpr(16)  # features in one `tl.dot`: without tensor cores, a deeper one spills
+
+# Where the cosine targets come from.
+BY_ROW, BY_LABEL, BY_PRODUCT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class Frame(NamedTuple):
+    vectors: tl.tensor
+    inv_norms: tl.tensor
+    cosines: tl.tensor
+    source: tl.tensor
+    dim: tl.tensor
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:  # tensor cores drop the last 13 bits, so round first, as cuBLAS does
+        left = _round_to_tf32(left)
+        right = _round_to_tf32(right)
+    return tl.dot(left, right, total, input_precision="tf32" if TF32 else "ieee")
+
+
+@triton.jit
+def _round_to_tf32(values: tl.tensor) -> tl.tensor:
+    rounded = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(values == values, rounded, values)
+
+
+@triton.jit
+def _times_vectors(
+    starts: tl.tensor, frame: Frame, labels: tl.tensor, valid: tl.tensor, TF32: tl.constexpr
+) -> tl.tensor:
+    """The products of the rows at `starts` with the vectors of `labels`."""
+    total = tl.full((starts.shape[0], labels.shape[1]), 0, tl.float32)
+    done = 0
+    while done < frame.dim:
+        column = done + tl.arange(0, DEPTH)
+        left = tl.load(starts + column[None, :], column[None, :] < frame.dim, 0.0).to(tl.float32)
+        right = tl.load(
+            frame.vectors + labels * frame.dim + column[:, None], valid & (column[:, None] < frame.dim), 0.0
+        )
+        total = _dot(left, right, total, TF32)
+        done += DEPTH
+    return total
+
+
+@triton.jit
+def _given_cosines(call: Call, rows: Rows, cosines: tl.tensor, source: tl.tensor) -> tl.tensor:
+    return cosines + tl.where(source == BY_LABEL, rows.label.to(tl.int64), rows.index) * call.classes
+
+
+@triton.jit
+def _small_tile(
+    call: Call, rows: Rows, frame: Frame, features: tl.tensor, labels: tl.tensor, TF32: tl.constexpr
+) -> tuple:
+    """The logits, cosine targets and inverse lengths of the classes `labels`."""
+    valid = labels < call.classes
+    inv_norms = tl.load(frame.inv_norms + labels, valid, 0.0)
+    if frame.source == BY_PRODUCT:
+        target = _times_vectors(frame.vectors + rows.label * frame.dim, frame, labels, valid, TF32)
+        target *= tl.load(frame.inv_norms + rows.label) * inv_norms
+    else:
+        target = tl.load(_given_cosines(call, rows, frame.cosines, frame.source) + labels, valid, 0.0)
+    return _times_vectors(features, frame, labels, valid, TF32), target, inv_norms
+
+
+@kernel
+def small_loss_kernel(
+    features: Pointer, grad: Pointer, grad_scale: Pointer, logits: Pointer, terms: Pointer, losses: Pointer,
+    given_factor: Pointer, target: Pointer, weight: Pointer, mix: Pointer, count: tl.int64, classes: tl.int32,
+    ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
+    vectors: Pointer, inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
+    TF32: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Two passes over the classes: one for the loss, and one that sums the gradient in registers."""
+    call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
+    frame = Frame(vectors, inv_norms, cosines, source, dim)
+    rows = labelled_rows(call, tl.program_id(0), False, ROWS)
+    starts, column = features + rows.index * dim, tl.arange(0, SMALL_DIM)[None, :]
+    x = tl.load(starts + column, column < dim, 0.0).to(tl.float32)
+    totals = label_totals(call, rows, row_sum(x * x))
+    inv_norm, lanes = inverse_norm(totals), no_sums(ROWS, COLUMNS)
+
+    start = 0
+    while start < classes:
+        labels = (start + tl.arange(0, COLUMNS))[None, :]
+        valid = labels < classes
+        z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels, TF32)
+        if has(flags, NEED_LOGITS):
+            store_rounded(logits + rows.index * classes + labels, z, valid & rows.exists)
+        _share, tau, pivot = target_tile(call, rows, totals, labels, valid, False)
+        cos = z * inv_lengths * inv_norm
+        residual = cos - similarity
+        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
+        start += COLUMNS
+    factor = grad_factor(call, given_factor, False, ROWS * COLUMNS)
+    cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), factor)
+    store_terms(call, rows, terms, losses, cross_entropy, cosine)
+
+    if has(flags, NEED_GRAD):
+        dx = tl.full((ROWS, SMALL_DIM), 0, tl.float32)
+        start = 0
+        while start < classes:
+            vector = start + tl.arange(0, COLUMNS)
+            labels = vector[None, :]
+            valid = labels < classes
+            z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels, TF32)
+            _share, tau, pivot = target_tile(call, rows, totals, labels, valid, False)
+            residual = z * inv_lengths * inv_norm - similarity
+            g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
+            inside = (vector[:, None] < classes) & (column < dim)
+            dx = _dot(g, tl.load(vectors + vector[:, None] * dim + column, inside, 0.0), dx, TF32)
+            start += COLUMNS
+        # Loading x again is cheaper than holding it through both loops.
+        dx -= slopes.radial * tl.load(starts + column, column < dim, 0.0).to(tl.float32)
+        if grad.dtype.element_ty == tl.float16:
+            dx *= float16_gain(rows, tl.max(tl.abs(dx), 1, keep_dims=True), grad_scale, rows.exists)
+        store_rounded(
+            grad + rows.index * dim + column, tl.where(rows.counted, dx, 0.0), (column < dim) & rows.exists
+        )
+
+
+@triton.jit
+def _row_totals(
+    call: Call, rows: Rows, features: tl.tensor, dim: tl.tensor, SOFT: tl.constexpr, COLUMNS: tl.constexpr
+) -> Totals:
+    zero = tl.full((features.shape[0], COLUMNS), 0, tl.float32)
+    squares, mass, size = zero, zero, zero
+    start = 0
+    while start < dim:
+        column = (start + tl.arange(0, COLUMNS))[None, :]
+        x = tl.load(features + column, column < dim, 0.0)
+        squares += x * x
+        start += COLUMNS
+    if SOFT:
+        start = 0
+        while start < call.classes:
+            labels = (start + tl.arange(0, COLUMNS))[None, :]
+            share = weighted_target(call, rows, labels, labels < call.classes)[1]
+            mass += share
+            size += tl.abs(share)
+            start += COLUMNS
+        totals = Totals(row_sum(squares), row_sum(mass), row_sum(size), row_sum(zero))
+    else:
+        totals = label_totals(call, rows, row_sum(squares))
+    return totals
+
+
+@triton.jit
+def _row_tile(
+    logits: tl.tensor,
+    cosines: tl.tensor,
+    inv_norms: tl.tensor,
+    totals: Totals,
+    labels: tl.tensor,
+    valid: tl.tensor,
+) -> tuple:
+    z, inv_lengths = tl.load(logits + labels, valid, 0.0), tl.load(inv_norms + labels, valid, 0.0)
+    cos = z * inv_lengths * inverse_norm(totals)
+    return z, cos, cos - tl.load(cosines + labels, valid, 0.0), inv_lengths
+
+
+@kernel
+def row_loss_kernel(
+    logits: Pointer, features: Pointer, grad: Pointer, terms: Pointer, given_factor: Pointer,
+    target: Pointer, weight: Pointer, mix: Pointer, count: tl.int64, classes: tl.int32,
+    ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
+    inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
+    SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Does a `Chunk`: the terms, the gradient in the logits in their place, and the gradient through |x|."""
+    call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
+    rows = labelled_rows(call, tl.program_id(0), SOFT, ROWS)
+    logit_rows, feature_rows = logits + rows.index * classes, features + rows.index * dim
+    cosine_rows = _given_cosines(call, rows, cosines, source)
+    totals = _row_totals(call, rows, feature_rows, dim, SOFT, COLUMNS)
+
+    lanes = no_sums(ROWS, COLUMNS)
+    start = 0
+    while start < classes:
+        labels = (start + tl.arange(0, COLUMNS))[None, :]
+        valid = labels < classes
+        z, cos, residual, inv_lengths = _row_tile(logit_rows, cosine_rows, inv_norms, totals, labels, valid)
+        _share, tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
+        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
+        start += COLUMNS
+    cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), tl.load(given_factor))
+    tl.store(terms + 2 * rows.index, cross_entropy, rows.exists)
+    tl.store(terms + 2 * rows.index + 1, cosine, rows.exists)
+
+    if has(flags, NEED_GRAD):
+        tl.debug_barrier()  # all threads have read the logits
+        start = 0
+        while start < classes:
+            labels = (start + tl.arange(0, COLUMNS))[None, :]
+            valid = labels < classes
+            z, cos, residual, inv_lengths = _row_tile(
+                logit_rows, cosine_rows, inv_norms, totals, labels, valid
+            )
+            _share, tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
+            g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
+            tl.store(logit_rows + labels, tl.where(rows.counted, g, 0.0), valid & rows.exists)
+            start += COLUMNS
+        start = 0
+        while start < dim:
+            column = (start + tl.arange(0, COLUMNS))[None, :]
+            dx = -slopes.radial * tl.load(feature_rows + column, column < dim, 0.0)
+            tl.store(
+                grad + rows.index * dim + column,
+                tl.where(rows.counted, dx, 0.0),
+                (column < dim) & rows.exists,
+            )
+            start += COLUMNS
+
+
+def row_loss(chunk: Chunk, options: LossOptions) -> None:
+    (count, classes), dim = chunk.logits.shape, chunk.features.shape[1]
+    block = (SHORT_ROWS if max(classes, dim) <= LONGEST_SHORT_ROW else LONG_ROWS).for_batch(count)
+    call = call_arguments(chunk.target, chunk.weight, chunk.mix, classes, options, chunk.factor, 0)
+    grad = chunk.features if chunk.grad is None else chunk.grad
+    tensors = chunk.logits, chunk.features, grad, chunk.terms, chunk.factor
+    frame = chunk.inv_norms, chunk.cosine_targets, (BY_LABEL if chunk.by_label else BY_ROW).value, dim
+    grid = (triton.cdiv(count, block.rows),)
+    launch(row_loss_kernel, grid, block, *tensors, *call, *frame, SOFT=chunk.target.is_floating_point())
+
+
+def dense_loss(
+    tables: DenseTables,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mix: Tensor,
+    options: LossOptions,
+) -> LossResult:
+    classes, dim = tables.vectors.shape
+    if dim > SMALL_DIM.value or classes > MOST_SMALL_CLASSES or target.is_floating_point():
+        return chunked_loss(row_loss, tables, features, target, weight, mix, options)
+    if tables.cosine_targets is not None:
+        cosines, source = tables.cosine_targets, BY_ROW
+    elif tables.similarity is not None:
+        cosines, source = tables.similarity, BY_LABEL
+    else:
+        cosines, source = tables.vectors, BY_PRODUCT
+    batch, block = Batch(features, target, weight, mix, classes, options), SMALL_BLOCK
+    frame = tables.vectors, tables.inv_norms, cosines, source.value, dim
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    grid = (triton.cdiv(len(features), block.rows),)
+    launch(small_loss_kernel, grid, block, *batch.arguments, *frame, TF32=tf32)
+    return batch.result()
