@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._tensors import FLOAT_TYPES
-from ..errors import FrameError
+from ..errors import FrameError, TaxonomyError
 from ..taxonomy import Taxonomy
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def as_real(name: str, value: Any) -> float:
@@ -56,7 +59,10 @@ def as_taxonomy(value: Any) -> Taxonomy:
     if isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{expected}, got the path {value!r}: open it with Taxonomy.read(path)")
     if is_many_taxonomies(value):
-        raise TypeError(f"{expected}, got a {type(value).__name__} of them: use build_frames for several")
+        if not len(value):
+            raise TypeError(f"{expected}, got an empty {type(value).__name__}")
+        found = f"a {type(value).__name__} of {type(value[0]).__name__}"
+        raise TypeError(f"{expected}, got {found}; build_frames takes several")
     if _depth(value) == 0:
         raise TypeError(f"{expected}, got {type(value).__name__}")
     if _depth(value) == 2 and isinstance(value, Sequence) and any(isinstance(x, str) for x in value[0]):
@@ -80,6 +86,19 @@ def _depth(value: Any) -> int:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return 1 + (_depth(value[0]) if value else 0)
     return getattr(value, "ndim", 0)
+
+
+def for_each_frame(step: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Among several frames, an error says which one it is about."""
+    results: list[Result] = []
+    try:
+        for item in items:
+            results.append(step(item))
+    except (FrameError, TaxonomyError, TypeError) as error:
+        if len(items) > 1:
+            error.args = (f"frame {len(results) + 1} of {len(items)}: {error}",)
+        raise
+    return results
 
 
 def pair_up(lists: dict[str, list[Any]], singles: dict[str, Any]) -> list[dict[str, Any]]:

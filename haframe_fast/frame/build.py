@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import FrameError, TaxonomyError
 from ..taxonomy import Taxonomy
 from . import arguments, eigen, storage
+from .arguments import for_each_frame
 from .base import Frame
 from .dense import DenseFrame
 from .mapping import Mapping
@@ -120,11 +121,11 @@ def _build(
     if method not in METHODS:
         raise FrameError(f"expected method to be one of {METHODS}, got {method!r}")
     place = arguments.as_placement(device, dtype)
-    checked = [_checked(dim=dim, mapping=mapping, **request) for request in requests]
+    checked = for_each_frame(lambda request: _checked(dim=dim, mapping=mapping, **request), requests)
     if method == "tree" or not checked:
-        return [TreeFrame(_tree_record(*settings), place, dtype) for settings in checked]
-    records = eigen.solve([eigen.Problem.of(*settings) for settings in checked], place, dtype)
-    return [DenseFrame(record, place, dtype) for record in records]
+        return for_each_frame(lambda settings: TreeFrame(_tree_record(*settings), place, dtype), checked)
+    problems = for_each_frame(lambda settings: eigen.Problem.of(*settings), checked)
+    return [DenseFrame(record, place, dtype) for record in eigen.solve(problems, place, dtype)]
 
 
 def _checked(
@@ -142,6 +143,8 @@ def _checked(
 
 def _checked_dim(dim: Any, num_classes: int, rank: int) -> int:
     width = num_classes if dim is None else arguments.as_integer("dim", dim)
+    if width < 1:
+        raise FrameError(f"dim must be positive, got {width}")
     if width < rank:
         raise FrameError(
             f"dim={width} is too small: the cosines of these {num_classes} classes have rank {rank}, so "

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import FLOAT_TYPES, no_autocast, sum_type, widest_float
-from ..backends.interface import DenseTables
+from .._tensors import FLOAT_TYPES, no_autocast, sum_type
+from ..backends.interface import TINY_NORM, DenseTables
 from ..errors import FrameError
 from .base import Frame, check_rows
+from .limits import solver_device
 from .mapping import Mapping
 from .spectrum import eigenvalue_bounds
 from .storage import Record
@@ -22,19 +23,24 @@ KEPT_SIMILARITY = 2**26
 
 
 class DenseFrame(Frame):
-    """Class vectors as a matrix, from ``build_frame(method="eigen")`` or `from_vectors`.
+    """Class vectors as a matrix, from ``build_frame(method="eigen")``, `simplex_etf` or `from_vectors`.
 
-    The vectors are never held in less than float32, so ``.half()`` does not degrade them.
+    The vectors keep the precision they were made with, float32 or float64, through every cast:
+    ``.half()`` does not degrade them, and ``.double()`` adds no digits.
     """
 
     @classmethod
     def from_vectors(cls, vectors: Tensor) -> DenseFrame:
         """A frame with a copy of these K x D vectors, which need not have unit length."""
         check_vectors(vectors)
+        if vectors.is_meta:
+            raise ValueError("expected class vectors with values, got a tensor on the meta device")
         host = vectors.to("cpu", sum_type(vectors.dtype), copy=True).contiguous()
-        unusable = ~host.isfinite().all(1) | (host == 0).all(1)
+        lengths = torch.linalg.vector_norm(host, dim=1)
+        unusable = ~lengths.isfinite() | (lengths < TINY_NORM)
         if unusable.any():
-            raise FrameError(f"class vector {int(unusable.nonzero()[0])} is zero or not finite")
+            label = int(unusable.nonzero()[0])
+            raise FrameError(f"class vector {label} is zero or not finite: its length is {lengths[label]:g}")
         return cls(Record("vectors", vectors=host.numpy()), vectors.device, vectors.dtype)
 
     def _restore(self, record: Record) -> None:
@@ -44,49 +50,86 @@ class DenseFrame(Frame):
         self._place()
 
     def _place(self) -> None:
-        with torch.inference_mode(False):
-            stored = torch.as_tensor(self._record.vectors, device="cpu")
-            wide = torch.float64 in (stored.dtype, self.dtype)
-            self.tables = DenseTables.of(stored.to(self.device, widest_float(self.device) if wide else None))
-            if self.num_classes <= self.dim or self.num_classes**2 <= KEPT_SIMILARITY:
-                self.tables = self.tables._replace(similarity=self._cosines(self._labels(None)))
+        self._derived: dict[Any, Any] = {}  # made on first use
+        self.tables = self._make_tables(sum_type(self.dtype))
 
-    def _cosines(self, labels: Tensor) -> Tensor:
-        if self.taxonomy is not None and self.device.type != "meta":
-            return self._taxonomy_similarity(labels, self.tables.vectors.dtype)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_derived": {}}
+
+    def tables_for(self, dtype: torch.dtype) -> DenseTables:
+        """The tables for features of `dtype`. Those of the other precision are made once, not each call."""
+        real = sum_type(dtype)
+        if real == self.tables.vectors.dtype or torch.compiler.is_compiling():
+            return self.tables
+        if real not in self._derived:
+            self._derived[real] = self._make_tables(real)
+        return self._derived[real]
+
+    def _make_tables(self, real: torch.dtype) -> DenseTables:
+        with torch.inference_mode(False):
+            tables = DenseTables.of(torch.as_tensor(self._record.vectors, dtype=real, device=self.device))
+            if self.num_classes <= self.dim or self.num_classes**2 <= KEPT_SIMILARITY:
+                tables = tables._replace(similarity=self._cosines(tables, self._labels(None)))
+            return tables
+
+    def _cosines(self, tables: DenseTables, labels: Tensor) -> Tensor:
+        """Rows of S: exact where a formula gives them, and else the vectors' own cosines."""
+        if tables.similarity is None and self.device.type != "meta":
+            if self.method == "eigen":
+                return self._taxonomy_similarity(labels, tables.vectors.dtype)
+            if self.method == "etf":
+                rows = tables.vectors.new_full((len(labels), self.num_classes), -1 / (self.num_classes - 1))
+                return rows.scatter_(1, labels[:, None], 1.0)
         with no_autocast(self.device):
-            return self.tables.similarity_rows(labels)
+            return tables.similarity_rows(labels)
 
     def forward(self, features: Tensor) -> Tensor:
         check_rows("features", features, self.dim, self.device)
-        return _product(features, self.tables.vectors.T)
+        return _product(features, self.tables_for(features.dtype).vectors.T)
 
     def transpose(self, values: Tensor) -> Tensor:
         check_rows("values", values, self.num_classes, self.device)
-        return _product(values, self.tables.vectors)
+        return _product(values, self.tables_for(values.dtype).vectors)
 
     def inverse(self, logits: Tensor) -> Tensor:
-        """The shortest features whose logits are nearest to these, by least squares."""
+        """The shortest features whose logits are nearest to these, by least squares.
+
+        The first call computes the pseudo-inverse, and the frame keeps it.
+        """
         check_rows("logits", logits, self.num_classes, self.device)
-        vectors = self.tables.vectors
-        cutoff = torch.finfo(vectors.dtype).eps * max(vectors.shape) ** 0.5
-        return _product(logits, torch.linalg.pinv(vectors.to(widest_float(self.device)), rtol=cutoff).T)
+        key = ("inverse", sum_type(logits.dtype))
+        if key not in self._derived:
+            with torch.inference_mode(False):
+                stored = torch.as_tensor(self._record.vectors, device="cpu")
+                cutoff = torch.finfo(stored.dtype).eps * max(stored.shape) ** 0.5  # what rounding leaves
+                inverse = torch.linalg.pinv(stored.to(solver_device(self.device), torch.float64), rtol=cutoff)
+                self._derived[key] = inverse.to(self.device, key[1])
+        return _product(logits, self._derived[key].T)
 
     def vectors(self, labels: Any = None) -> Tensor:
         return self.tables.vectors[self._labels(labels)].to(self.dtype)
 
     def similarity(self, labels: Any = None) -> Tensor:
         rows = self._labels(labels)
-        return self._cosines(rows.reshape(-1)).to(self.dtype).reshape(*rows.shape, self.num_classes)
+        cosines = self._cosines(self.tables, rows.reshape(-1))
+        return cosines.to(self.dtype).reshape(*rows.shape, self.num_classes)
 
     def bounds(self) -> tuple[float, float]:
         """A and B of the frame condition. Where D > K, it holds within the span of the vectors."""
-        taxonomy, s_min = self.taxonomy, self.s_min
-        if taxonomy is not None and taxonomy.is_tree and s_min is not None:
+        taxonomy, s_min, count = self.taxonomy, self.s_min, self.num_classes
+        if self.method == "etf":  # its vectors sum to 0
+            return 0.0 if self.dim >= count else count / (count - 1), count / (count - 1)
+        solver = solver_device(self.device)
+        if taxonomy is None or s_min is None:
+            stored = torch.as_tensor(self._record.vectors, dtype=torch.float64, device=solver)
+            values = torch.linalg.svdvals(stored).square()
+        elif taxonomy.is_tree:
             nodes = Branches.of(taxonomy.tree)
             return eigenvalue_bounds(nodes, *nodes.weights(Mapping(self.gamma), s_min))
-        values = torch.linalg.svdvals(self.tables.vectors.to(widest_float(self.device))).square()
-        return float(values[-1]), float(values[0])
+        else:
+            labels = torch.arange(count, device=solver)
+            values = torch.linalg.eigvalsh(self._taxonomy_similarity(labels, torch.float64))
+        return float(values.min()), float(values.max())
 
 
 def check_vectors(vectors: Any) -> None:
@@ -94,6 +137,8 @@ def check_vectors(vectors: Any) -> None:
         raise TypeError(f"expected a frame or a K x D tensor, got {type(vectors).__name__}")
     if vectors.dtype not in FLOAT_TYPES:
         raise TypeError(f"expected class vectors of a floating-point type, got {vectors.dtype}")
+    if vectors.layout != torch.strided:
+        raise TypeError(f"expected class vectors as a dense tensor, got layout {vectors.layout}")
     if vectors.dim() != 2 or 0 in vectors.shape:
         raise ValueError(f"expected class vectors of shape (classes, dim), got {tuple(vectors.shape)}")
     if vectors.requires_grad:

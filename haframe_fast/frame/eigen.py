@@ -18,6 +18,7 @@ from .._tensors import sum_type
 from ..taxonomy import Taxonomy
 from ..taxonomy.tree import Floats, Ints
 from . import limits
+from .arguments import for_each_frame
 from .limits import HOST, Size, row_blocks
 from .mapping import Mapping
 from .matrix import matrix_floor
@@ -99,7 +100,7 @@ def solve(problems: Sequence[Problem], device: torch.device, dtype: torch.dtype)
         remedy = f"cluster the distances into a tree and {remedy}"
     spare = limits.check_limits([problem.size for problem in problems], device, dtype, remedy)
     solver = limits.solver_device(device)
-    problems = [problem.settled(solver) for problem in problems]
+    problems = for_each_frame(lambda problem: problem.settled(solver), problems)
 
     records: dict[Problem, Record] = {}
     rotations: dict[tuple[int, int, int], Tensor] = {}  # the latest only

@@ -32,7 +32,9 @@ class Mapping:
             if gamma is not None:
                 raise FrameError(f"the linear mapping takes no gamma, got gamma={gamma}")
             return cls(None)
-        if gamma is None or not 0 < gamma < math.inf:
+        if gamma is None:
+            raise FrameError("gamma must be given, unless mapping='linear'; the paper uses 1 to 5")
+        if not 0 < gamma < math.inf:
             raise FrameError(f"gamma must be a finite number greater than 0, got {gamma}")
         return cls(float(gamma))
 

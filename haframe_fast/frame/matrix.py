@@ -20,8 +20,8 @@ def matrix_floor(taxonomy: Taxonomy, mapping: Mapping, s_min: float | None, devi
     if placed < taxonomy.num_classes:
         raise FrameError(
             f"these distances give no frame with {_setting(mapping)}, since S is not positive definite at "
-            f"any s_min: no vectors have the cosines asked of {taxonomy.classes[placed]!r} and the {placed} "
-            f"classes before it; {_larger_gamma(taxonomy, mapping, device)}"
+            f"any s_min: no vectors have the cosines asked of class {taxonomy.classes[placed]!r} and the "
+            f"{placed} before it; {_larger_gamma(taxonomy, mapping, device)}"
         )
     if radius < 1 - MARGIN:
         mass = 1 / (1 - radius)

@@ -1,0 +1,173 @@
+"""The call signatures of the HAFrame authors' release, on this package's kernels.
+
+Import these names from here instead of from ``HAFrame.losses`` and ``HAFrame.solve_HAF``.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ._tensors import no_autocast, sum_type
+from .backends import check_name
+from .backends.interface import DenseTables
+from .frame import arguments, build_frame
+from .frame.base import check_rows
+from .frame.dense import check_vectors
+from .frame.limits import HOST
+from .frame.mapping import Mapping
+from .frame.matrix import matrix_floor
+from .frame.tables import Branches
+from .loss import checks
+from .loss.functional import Settings, evaluate, mix_tensor
+from .schedules import scheduled_alpha
+
+__all__ = [
+    "GeneralSquareCosineSimilarityLoss",
+    "MixedLoss_CEandGeneralSCSL",
+    "distance_matrix_to_haf_cls_weights",
+    "hdistance_to_similarity_matrix",
+    "mixing_ratio_scheduler",
+]
+
+REDUCTIONS = {"batchmean": "mean", "sum": "sum"}
+NEVER_IGNORED = -(2**31)
+
+
+class _GivenTargetsLoss(nn.Module):
+    """The fused dense loss, with the caller's cosine targets in place of the frame's."""
+
+    def __init__(self, num_classes: int, reduction: str = "batchmean", *, backend: str = "auto") -> None:
+        super().__init__()
+        self.num_classes = arguments.as_integer("num_classes", num_classes)
+        self.reduction = reduction
+        self.backend = check_name(backend)
+        self._settings()
+
+    def _settings(self) -> Settings:
+        if self.reduction not in REDUCTIONS:
+            raise ValueError(f"expected reduction to be 'batchmean' or 'sum', got {self.reduction!r}")
+        return Settings(None, NEVER_IGNORED, REDUCTIONS[self.reduction], 0.0, self.backend)
+
+    def _tables(self, fixed_cls: Tensor, x: Tensor, name: str, cosine_targets: Tensor) -> DenseTables:
+        """Check the arguments. `fixed_cls` is read afresh on each call, so it may change between them."""
+        if isinstance(fixed_cls, Tensor) and not torch.is_grad_enabled():
+            fixed_cls = fixed_cls.detach()
+        check_vectors(fixed_cls)
+        count, dim = fixed_cls.shape
+        if count != self.num_classes:
+            raise ValueError(f"expected fixed_cls of shape ({self.num_classes}, dim), got {(count, dim)}")
+        check_rows("x", x, dim, fixed_cls.device)
+        if x.dim() != 2:
+            raise ValueError(f"expected x of shape (rows, {dim}), got {tuple(x.shape)}")
+        checks.check_constant(name, cosine_targets, x.device)
+        if cosine_targets.is_complex():
+            raise TypeError(f"expected {name} to be real, got {cosine_targets.dtype}")
+        if cosine_targets.shape != (x.shape[0], count):
+            shape = tuple(cosine_targets.shape)
+            raise ValueError(f"expected {name} of shape {(x.shape[0], count)}, got {shape}")
+        real = sum_type(x.dtype)
+        return DenseTables.of(fixed_cls.to(real))._replace(cosine_targets=cosine_targets.to(real))
+
+    def _fused(self, tables: DenseTables, x: Tensor, labels: Tensor, alpha: float, beta: float) -> Tensor:
+        mix = mix_tensor(alpha, beta, x.device)
+        loss = evaluate(x, labels, tables, x.device, mix, self._settings(), False)
+        assert isinstance(loss, Tensor)
+        return loss
+
+    def extra_repr(self) -> str:
+        return f"num_classes={self.num_classes}, reduction={self.reduction!r}"
+
+
+class GeneralSquareCosineSimilarityLoss(_GivenTargetsLoss):
+    """The cosine term alone. `reduction` is "batchmean", which divides by the rows, or "sum"."""
+
+    def forward(self, fixed_cls: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """``sum((cos(x, fixed_cls) - y)^2)`` for [K, D] vectors, [rows, D] features and [rows, K] targets."""
+        tables = self._tables(fixed_cls, x, "y", y)
+        return self._fused(tables, x, x.new_zeros(x.shape[0], dtype=torch.int64), 1.0, 0.0)
+
+
+class MixedLoss_CEandGeneralSCSL(_GivenTargetsLoss):
+    """Cross-entropy and the cosine term in one pass. `CE` and `GSCSL` give each term alone."""
+
+    def __init__(self, num_classes: int, reduction: str = "batchmean", *, backend: str = "auto") -> None:
+        super().__init__(num_classes, reduction, backend=backend)
+        self.CE = nn.CrossEntropyLoss(reduction=REDUCTIONS[reduction])
+        self.GSCSL = GeneralSquareCosineSimilarityLoss(num_classes, reduction, backend=backend)
+
+    def forward(
+        self, beta: float, alpha: float, fixed_cls: Tensor, x: Tensor, y_scaler: Tensor, y_simlabel: Tensor
+    ) -> Tensor:
+        """``beta * cross_entropy(x @ fixed_cls.T, y_scaler) + alpha * GSCSL(fixed_cls, x, y_simlabel)``."""
+        alpha, beta = checks.resolve_mix(_mixing_weight("alpha", alpha), _mixing_weight("beta", beta))
+        tables = self._tables(fixed_cls, x, "y_simlabel", y_simlabel)
+        target = checks.flat_target(y_scaler, x, self.num_classes)
+        if self._one_pass_is_exact(target):
+            return self._fused(tables, x, target, alpha, beta)
+        with no_autocast(x.device):
+            cross_entropy = self.CE(x.to(tables.vectors.dtype) @ tables.vectors.T, target)
+        return beta * cross_entropy + alpha * self.GSCSL(fixed_cls, x, y_simlabel)
+
+    def _one_pass_is_exact(self, target: Tensor) -> bool:
+        """Not for probabilities, a changed term, or rows that `CE` ignores and the cosine term counts."""
+        loss, cosine = self.CE, self.GSCSL
+        unchanged = (
+            type(loss) is nn.CrossEntropyLoss
+            and type(cosine) is GeneralSquareCosineSimilarityLoss
+            and loss.weight is None
+            and not loss.label_smoothing
+            and loss.reduction == REDUCTIONS.get(self.reduction)
+            and cosine.reduction == self.reduction
+        )
+        if target.is_floating_point() or not unchanged:
+            return False
+        if target.device.type == "cpu" and not torch.compiler.is_compiling():
+            return not (target == loss.ignore_index).any()
+        # A look at the labels would stall a GPU or break a graph. The kernel refuses an ignored one.
+        return not 0 <= loss.ignore_index < self.num_classes
+
+
+def _mixing_weight(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"the loss gives no gradient for {name}, but it requires grad: detach it")
+    return value if type(value) is float else arguments.as_real(name, value)
+
+
+def distance_matrix_to_haf_cls_weights(
+    hdist: Any, classes: Any, num_features: int, gamma: float, *, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.float64]:
+    """The [K, num_features] frame, S and s_min, in float64, of a [K, K] distance matrix in label order.
+
+    `classes` is not used, as in the authors' release. `seed` chooses the rotation.
+    """
+    frame = build_frame(
+        hdist, gamma=gamma, method="eigen", dim=num_features, seed=seed, device=HOST, dtype=torch.float64
+    )
+    return frame.vectors().numpy(), frame.similarity().numpy(), np.float64(frame.s_min)
+
+
+def hdistance_to_similarity_matrix(hd_mat: Any, gamma: float, num_classes: int | None = None) -> np.ndarray:
+    """S in float64, without the frame. `num_classes` must be the size of `hd_mat`, which is the default."""
+    taxonomy = arguments.as_taxonomy(hd_mat)
+    mapping, count = Mapping.named("exponential", arguments.as_real("gamma", gamma)), taxonomy.num_classes
+    if num_classes is not None and arguments.as_integer("num_classes", num_classes) != count:
+        raise ValueError(f"expected num_classes={count}, the size of hd_mat, got {num_classes}")
+    if taxonomy.is_tree:
+        s_min = Branches.of(taxonomy.tree).floor(mapping, None)
+    else:
+        s_min = matrix_floor(taxonomy, mapping, None, HOST)
+    distances = taxonomy.distance_matrix(torch.arange(count, device=HOST))
+    return mapping.similarity(distances / taxonomy.height, s_min).numpy()
+
+
+def mixing_ratio_scheduler(sargs: Any, epoch: float) -> tuple[float, float]:
+    """(beta, alpha) from the options `loss_schedule`, `epochs` and `loss_schedule_period` of `sargs`."""
+    period = getattr(sargs, "loss_schedule_period", None)
+    if isinstance(period, str) and "cosine" in str(sargs.loss_schedule):
+        period = float(period)  # their command line leaves it as text
+    alpha = scheduled_alpha(sargs.loss_schedule, epoch, getattr(sargs, "epochs", None), period=period)
+    return checks.resolve_mix(alpha, None)[1], alpha
