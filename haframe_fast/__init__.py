@@ -5,25 +5,42 @@ import pkgutil
 # From a checkout's root this folder shadows the installed package, which holds the built extensions.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from . import compat, distributed, metrics, prediction, schedules
 from ._version import __version__
+from .classifier import Classifier, load_classifier
+from .collapse import CollapseStats
 from .errors import BackendError, FrameError, SlowPathWarning, TaxonomyError
-from .frame import DenseFrame, Frame, TreeFrame, build_frame, load_frame
+from .frame import DenseFrame, Frame, TreeFrame, build_frame, build_frames, load_frame, simplex_etf
+from .heads import NarrowHead, PaperHead, fold_frame
 from .loss import FixedFrameLoss, LossDetails, fixed_frame_loss
 from .taxonomy import Taxonomy
 
 __all__ = [
     "BackendError",
+    "Classifier",
+    "CollapseStats",
     "DenseFrame",
     "FixedFrameLoss",
     "Frame",
     "FrameError",
     "LossDetails",
+    "NarrowHead",
+    "PaperHead",
     "SlowPathWarning",
     "Taxonomy",
     "TaxonomyError",
     "TreeFrame",
     "__version__",
     "build_frame",
+    "build_frames",
+    "compat",
+    "distributed",
     "fixed_frame_loss",
+    "fold_frame",
+    "load_classifier",
     "load_frame",
+    "metrics",
+    "prediction",
+    "schedules",
+    "simplex_etf",
 ]

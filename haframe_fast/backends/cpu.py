@@ -1,7 +1,161 @@
 """The fused CPU kernels of csrc/cpu."""
 
+from __future__ import annotations
+
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
 import torch
+from torch import Tensor
+
+from .._tensors import sum_type
+from ..errors import BackendError
+from . import common
+from .dense import Chunk, chunked_loss
+from .extension import load_extension
+from .interface import DenseTables, LossOptions, LossResult
+
+if TYPE_CHECKING:
+    from ..frame.tables import TreeTables
+
+INTERFACE_VERSION = 1
+PIECE_SIZE = 1024  # classes; a piece of a tile should stay in the first two cache levels
+
+# The enumerations of csrc/cpu/calls.h.
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
+_REDUCTIONS = {"mean": 0, "sum": 1, "none": 2}
+
+
+def extension() -> Any:
+    return load_extension("_cpu", INTERFACE_VERSION)
+
+
+def instruction_set() -> str:
+    """The best that this processor runs, or the one that HAFRAME_FAST_CPU_ISA names."""
+    available = list(extension().INSTRUCTION_SETS)
+    name = os.environ.get("HAFRAME_FAST_CPU_ISA") or available[0]
+    if name not in available:
+        raise BackendError(f"HAFRAME_FAST_CPU_ISA is {name!r}, but this processor runs only {available}")
+    return name
+
+
+@functools.cache
+def _kernels() -> Any:
+    return extension().INSTRUCTION_SETS[instruction_set()]
 
 
 def why_not(device: torch.device, dtype: torch.dtype, dense: bool) -> str | None:
-    return "the CPU extension is not built"
+    if device.type != "cpu":
+        return f"it takes CPU tensors, and these are on {device}"
+    try:
+        _kernels()
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+def prepare_tree(tables: TreeTables, device: torch.device) -> Any:
+    return extension().Plan(tables, PIECE_SIZE)
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _objective(target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions) -> tuple[Any, ...]:
+    soft = target.dim() == 2
+    return (
+        target.data_ptr(),
+        soft,
+        _address(weight),
+        mix.data_ptr(),
+        options.label_smoothing,
+        options.ignore_index,
+    )
+
+
+def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
+    result = torch.empty_like(rows)
+    _kernels().tree_product(
+        layout,
+        _DTYPES[rows.dtype],
+        rows.shape[0],
+        rows.data_ptr(),
+        result.data_ptr(),
+        transpose,
+        torch.get_num_threads(),
+    )
+    return result
+
+
+def tree_loss(
+    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+) -> LossResult:
+    rows, dtype = features.shape[0], features.dtype
+    shape, real = (rows,) if options.reduction == "none" else (), sum_type(dtype)
+    loss, terms = features.new_empty(shape, dtype=real), features.new_empty((2, *shape), dtype=real)
+    grad, grad_scale = common.empty_grad(features, options)
+    logits = torch.empty_like(features) if options.need_logits else None
+    _kernels().tree_loss(
+        layout,
+        _DTYPES[dtype],
+        rows,
+        features.data_ptr(),
+        _objective(target, weight, mix, options),
+        _REDUCTIONS[options.reduction],
+        loss.data_ptr(),
+        terms.data_ptr(),
+        _address(grad),
+        _address(grad_scale),
+        _address(logits),
+        torch.get_num_threads(),
+    )
+    return LossResult(loss, terms, grad, grad_scale, logits)
+
+
+def _dense_rows(chunk: Chunk, options: LossOptions) -> None:
+    _kernels().dense_rows(
+        _DTYPES[chunk.logits.dtype],
+        *chunk.logits.shape,
+        chunk.features.shape[1],
+        chunk.logits.data_ptr(),
+        chunk.features.data_ptr(),
+        _objective(chunk.target, chunk.weight, chunk.mix, options),
+        chunk.cosine_targets.data_ptr(),
+        chunk.by_label,
+        chunk.inv_norms.data_ptr(),
+        chunk.factor.item(),
+        chunk.terms.data_ptr(),
+        _address(chunk.grad),
+        torch.get_num_threads(),
+    )
+
+
+def dense_loss(
+    tables: DenseTables,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mix: Tensor,
+    options: LossOptions,
+) -> LossResult:
+    return chunked_loss(_dense_rows, tables, features, target, weight, mix, options)
+
+
+def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:
+    factors = upstream if grad_scale is None else upstream * grad_scale
+    per_row = factors.dim() == 1
+    if reuse and not per_row and factors.item() == 1:
+        return grad
+    result = grad if reuse else torch.empty_like(grad)
+    _kernels().scale_rows(
+        _DTYPES[grad.dtype],
+        *grad.shape,
+        grad.data_ptr(),
+        result.data_ptr(),
+        factors.data_ptr(),
+        per_row,
+        torch.get_num_threads(),
+    )
+    return result

@@ -43,11 +43,14 @@ def hold(case, features, target, num_classes=37, upstream=None, **options):
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_matches_the_definition(case, name, soft, dtype):
-    features, target = case.require(dtype).batch(dtype=dtype, soft=soft)
+    # An upstream factor rounds a half gradient a second time, for 1.4 times the error of one
+    # rounding. That ratio of two random errors needs more than a few large entries to show.
+    rows = 67 if name == "none" else 11
+    features, target = case.require(dtype).batch(rows, dtype=dtype, soft=soft)
     options = OPTIONS[name]
     if not soft:
         target[2] = options.get("ignore_index", -100)
-    hold(case, features, target, upstream=torch.rand(11) if name == "none" else None, **options)
+    hold(case, features, target, upstream=torch.rand(rows) if name == "none" else None, **options)
 
 
 @pytest.mark.parametrize("num_classes", [2, 3, 16, 33, 129, 257])

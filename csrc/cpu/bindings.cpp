@@ -1,0 +1,118 @@
+// The Python module. It takes addresses and sizes, and does not link against torch.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "calls.h"
+
+namespace py = pybind11;
+using namespace haframe;
+
+namespace {
+
+using Address = uintptr_t;
+using InstructionSets = std::vector<std::pair<std::string, const Kernels*>>;
+
+// Those that this processor runs, the best first.
+InstructionSets find_instruction_sets() {
+  InstructionSets sets;
+#ifdef HAFRAME_X86
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // these imply F16C
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.emplace_back("avx512", &avx512::kKernels);
+  }
+  if (avx2) sets.emplace_back("avx2", &avx2::kKernels);
+#endif
+  sets.emplace_back("portable", &portable::kKernels);
+  return sets;
+}
+
+template <class T = void>
+T* pointer(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// A fake or wrapped tensor has no address.
+template <class T = void>
+T* required(Address address) {
+  if (address == 0) throw py::value_error("expected a tensor with data in memory");
+  return pointer<T>(address);
+}
+
+template <class T>
+std::vector<T> values(const py::handle& source) {
+  const auto array = source.cast<py::array_t<T, py::array::c_style | py::array::forcecast>>();
+  return {array.data(), array.data() + array.size()};
+}
+
+Plan make_plan(const py::object& tables, int32_t piece_size) {
+  const py::object nodes = tables.attr("nodes");
+  const auto ints = [&](const char* name) { return values<int32_t>(nodes.attr(name)); };
+  const auto reals = [&](const char* name) { return values<double>(tables.attr(name)); };
+  Tree tree{ints("parent"), ints("begin"), ints("end"), ints("leaves"),
+            reals("rho"), reals("theta"), reals("level"), reals("weight"), reals("leaf_weight")};
+  return Plan(std::move(tree), values<int8_t>(tables.attr("signs")), values<int32_t>(tables.attr("positions")), piece_size);
+}
+
+// target, whether it is probabilities, weight, mix, smoothing, ignore_index
+using ObjectiveArguments = std::tuple<Address, bool, Address, Address, double, int64_t>;
+
+Objective checked_objective(const ObjectiveArguments& arguments, int64_t rows, int64_t classes) {
+  const auto [target, soft, weight, mix, smoothing, ignore_index] = arguments;
+  const int64_t* labels = soft ? nullptr : required<int64_t>(target);
+  for (int64_t row = 0; labels && row < rows; ++row) {
+    if (labels[row] != ignore_index && (labels[row] < 0 || labels[row] >= classes)) {
+      throw py::index_error("label " + std::to_string(labels[row]) + " is out of range: expected 0 to " + std::to_string(classes - 1));
+    }
+  }
+  const double* alpha_beta = required<double>(mix);
+  return {labels, soft ? required(target) : nullptr, pointer(weight), alpha_beta[0], alpha_beta[1], smoothing, ignore_index};
+}
+
+void tree_loss(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address features,
+               const ObjectiveArguments& objective, int reduction, Address loss, Address terms, Address grad,
+               Address grad_scale, Address logits, int threads) {
+  kernels.tree_loss({&plan, DType(dtype), rows, required(features), checked_objective(objective, rows, plan.classes),
+                     Reduction(reduction), required(loss), required(terms), pointer(grad), pointer<float>(grad_scale),
+                     pointer(logits), threads});
+}
+
+void tree_product(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address input, Address output,
+                  bool transpose, int threads) {
+  kernels.tree_product({&plan, DType(dtype), rows, required(input), required(output), transpose, threads});
+}
+
+void dense_rows(const Kernels& kernels, int dtype, int64_t rows, int64_t classes, int64_t dim, Address logits,
+                Address features, const ObjectiveArguments& objective, Address cosine_targets, bool by_label,
+                Address inv_norms, double factor, Address terms, Address grad, int threads) {
+  kernels.dense_rows({DType(dtype), rows, classes, dim, required(logits), required(features),
+                      checked_objective(objective, rows, classes), required(cosine_targets), by_label,
+                      required(inv_norms), factor, required(terms), pointer(grad), threads});
+}
+
+void scale_rows(const Kernels& kernels, int dtype, int64_t rows, int64_t dim, Address input, Address output,
+                Address factors, bool per_row, int threads) {
+  kernels.scale_rows({DType(dtype), rows, dim, required(input), required(output), required(factors), per_row, threads});
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  const auto unlocked = py::call_guard<py::gil_scoped_release>();
+  module.attr("INTERFACE_VERSION") = 1;
+  py::class_<Plan>(module, "Plan", py::module_local()).def(py::init(&make_plan));
+  py::class_<Kernels>(module, "Kernels", py::module_local())
+      .def("tree_loss", &tree_loss, unlocked)
+      .def("tree_product", &tree_product, unlocked)
+      .def("dense_rows", &dense_rows, unlocked)
+      .def("scale_rows", &scale_rows, unlocked);
+  py::dict sets;
+  for (const auto& [name, kernels] : find_instruction_sets()) sets[name.c_str()] = *kernels;
+  module.attr("INSTRUCTION_SETS") = sets;
+}

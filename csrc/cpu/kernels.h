@@ -1,0 +1,20 @@
+// The kernels, written once on compiler vector types. An isa_*.cpp file includes this inside its
+// own namespace, after defining HAFRAME_VECTOR_BYTES.
+namespace {
+
+// clang-format off
+#include "simd.h"
+#include "storage.h"
+#include "row_loss.h"
+#include "tile.h"
+#include "sweeps.h"
+#include "tree_product.h"
+#include "piece_loss.h"
+#include "tree_loss.h"
+#include "dense_rows.h"
+#include "scale_rows.h"
+// clang-format on
+
+}  // namespace
+
+const Kernels kKernels = {tree_loss, tree_product, dense_rows, scale_rows};

@@ -1,0 +1,23 @@
+// Everything that the kernels include, read before an isa_*.cpp file switches its target. The
+// library's inline functions are shared between files, so they must stay at the baseline.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "calls.h"
+#include "plan.h"
+#include "runtime.h"
+
+#ifdef HAFRAME_X86
+#include <immintrin.h>
+#endif
+
+#define HAFRAME_INLINE inline __attribute__((always_inline))
+#define HAFRAME_LAMBDA __attribute__((always_inline))

@@ -1,0 +1,47 @@
+// Threads and scratch memory. Compiled once, for the baseline instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace haframe {
+
+// Calls `work(context, task, thread)` for every task, with `thread` below `threads`. Tasks must not throw.
+void run_tasks(int64_t tasks, int threads, void (*work)(const void*, int64_t, int), const void* context);
+
+// How many of `threads` it pays to wake for this many elements.
+int useful_threads(int threads, int64_t elements);
+
+// Asks for huge pages under a fresh output. Faulting it in by small ones costs more than the kernel.
+void expect_writes(void* data, size_t bytes);
+
+// Uninitialised memory, aligned to 64 bytes. The calling thread keeps a small block for its next call.
+class Scratch {
+ public:
+  Scratch(size_t bytes, int threads);
+  char* data() const { return data_; }
+
+ private:
+  std::unique_ptr<char[]> owned_;
+  char* data_;
+};
+
+// Deals out aligned arrays from a block. Without a block it only measures.
+class Arena {
+ public:
+  explicit Arena(char* block = nullptr) : block_(block) {}
+  size_t used() const { return used_; }
+
+  void* take(size_t bytes) {
+    char* start = block_ ? block_ + used_ : nullptr;
+    used_ += (bytes + 63) / 64 * 64;
+    return start;
+  }
+
+ private:
+  char* block_;
+  size_t used_ = 0;
+};
+
+}  // namespace haframe

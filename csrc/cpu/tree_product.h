@@ -1,0 +1,105 @@
+// z = W x and its transpose. Both are one sweep up and one down, with rho on opposite sides.
+
+template <class Real, int L, bool kTranspose>
+class TreeProduct {
+ public:
+  using V = Vec<Real, L>;
+
+  TreeProduct(const TreeProductCall& call, Arena& arena, int helpers)
+      : call_(call),
+        walk_(*call.plan),
+        helpers_(helpers),
+        leaves_(take<V>(arena, call.plan->classes)),
+        sums_(take<V>(arena, call.plan->total_slots)) {}
+
+  void run(int64_t index) {
+    const Plan& plan = walk_.plan;
+    const Tile<Real, L> tile(index * L, call_.rows, plan.classes);
+    const Real* signs = walk_.coefficients.signs.data();
+
+    if constexpr (kTranspose) {
+      walk_.pieces(helpers_, [&](const Piece& span, size_t, int) {
+        tile.load_classes(call_.dtype, call_.input, span.begin, span.end, plan.positions.data(), leaves_);
+      });
+    }
+    walk_.pieces(helpers_, [&](const Piece& piece, size_t, int) {
+      if constexpr (!kTranspose) tile.load_signed(call_.dtype, call_.input, piece.begin, piece.end, signs, leaves_ + piece.begin);
+      sum_leaves(piece);
+      sweep_up(piece);
+    });
+
+    std::fill_n(sums_, plan.top.slots, V{});
+    for (const Piece& piece : plan.pieces) {
+      walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) { sums_[target] += sums_[piece.first_slot + port]; });
+    }
+    sweep_up(plan.top);
+    sums_[0] = V{};
+    sweep_down(plan.top);
+
+    walk_.pieces(helpers_, [&](const Piece& piece, size_t, int) {
+      walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) { sums_[piece.first_slot + port] = sums_[target]; });
+      sweep_down(piece);
+      finish_leaves(piece);
+      if constexpr (kTranspose) tile.store_signed(call_.dtype, call_.output, piece.begin, piece.end, signs, leaves_ + piece.begin);
+    });
+    if constexpr (!kTranspose) {
+      walk_.pieces(helpers_, [&](const Piece& span, size_t, int) {
+        tile.store_classes(call_.dtype, call_.output, span.begin, span.end, plan.positions.data(), leaves_);
+      });
+    }
+  }
+
+ private:
+  void sum_leaves(const Piece& piece) {
+    V* sums = sums_ + piece.first_slot;
+    const V* leaves = leaves_ + piece.begin;
+    std::fill_n(sums, piece.ports, V{});
+    walk_.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
+      V sum{};
+      for (int j = 0; j < size; ++j) sum += leaves[group.first + j];
+      sums[group.slot] = kTranspose ? sum : sum * group.rho;
+    });
+  }
+
+  void sweep_up(const Part& part) {
+    V* sums = sums_ + part.first_slot;
+    walk_.up(part, [&](int64_t slot, const Node<Real>& node) HAFRAME_LAMBDA {
+      sums[node.parent] += kTranspose ? sums[slot] : sums[slot] * node.rho;
+    });
+  }
+
+  void sweep_down(const Part& part) {
+    V* sums = sums_ + part.first_slot;
+    walk_.down(part, [&](int64_t slot, const Node<Real>& node) HAFRAME_LAMBDA {
+      sums[slot] = sums[slot] * node.theta + (kTranspose ? sums[node.parent] * node.rho : sums[node.parent]);
+    });
+  }
+
+  void finish_leaves(const Piece& piece) {
+    const V* sums = sums_ + piece.first_slot;
+    V* leaves = leaves_ + piece.begin;
+    walk_.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
+      const V above = kTranspose ? sums[group.slot] * group.rho : sums[group.slot];
+      for (int j = 0; j < size; ++j) leaves[group.first + j] = leaves[group.first + j] * group.theta + above;
+    });
+  }
+
+  const TreeProductCall& call_;
+  Walker<Real> walk_;
+  int helpers_;
+  V* leaves_;  // by position
+  V* sums_;    // by slot
+};
+
+void tree_product(const TreeProductCall& call) {
+  const int64_t classes = call.plan->classes;
+  expect_writes(call.output, call.rows * classes * size_of(call.dtype));
+  with_tile_shape(call.dtype, call.rows, [&](auto real, auto lanes) {
+    using Real = decltype(real);
+    if (call.transpose) {
+      for_each_tile<TreeProduct<Real, lanes, true>, lanes>(call, call.rows, classes, call.threads);
+    } else {
+      for_each_tile<TreeProduct<Real, lanes, false>, lanes>(call, call.rows, classes, call.threads);
+    }
+  });
+}
