@@ -190,7 +190,7 @@ struct PieceLoss {
     walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
       const V above = self.at.logit[group.slot], similar = self.at.similar[group.slot];
       Ints to_pivot = pivot - group.first;
-      V exp_sum{}, r_sum{}, r_squares{}, r_times_z{}, tau_sum{}, tau_below{};
+      V r_sum{}, r_squares{}, r_times_z{}, tau_sum{}, tau_below{};
       for (int j = 0; j < size; ++j, to_pivot -= 1) {
         const int64_t leaf = int64_t{group.first} + j;
         const auto is_pivot = to_pivot == 0;
@@ -198,9 +198,7 @@ struct PieceLoss {
         V r = z * inv_norm - similar;
         if constexpr (kSoft) r -= self.masses[leaf] * inv_mass * (group.theta * group.theta);
         r = is_pivot ? V{} : r;
-        const V e = is_pivot ? V{} : exp_negative<Real, L>(z - top);
-        self.exps[leaf] = e;
-        exp_sum += e;
+        self.exps[leaf] = z - top;
         r_sum += r;
         r_squares += r * r;
         r_times_z += r * z;
@@ -210,12 +208,14 @@ struct PieceLoss {
           tau_below += tau * (top - z);
         }
       }
-      self.at.exps[group.slot] = exp_sum;
       self.at.rest[group.slot] = kSpread ? r_sum * pull - tau_sum * self.beta : r_sum * pull;
       residuals += r_squares;
       alignment += r_times_z;
       if constexpr (kSpread) other_mass += tau_sum, shortfall += tau_below;
     });
+    pivots(rows, [&](int l, int64_t leaf, int32_t, Real) HAFRAME_LAMBDA { set_lane(exps[leaf], l, -kInfinity<Real>); });
+    exp_negative(reinterpret_cast<Real*>(exps), int64_t{piece.end - piece.begin} * L);
+    sum_leaves(walk, piece, self.exps, [&](Group<Real> group, V sum) HAFRAME_LAMBDA { self.at.exps[group.slot] = sum; });
     if constexpr (kSoft) sums.spread += leaf_spread(inv_mass);
     Sweeps::gradient_up(walk, piece, self.at);
     sums.top = top;

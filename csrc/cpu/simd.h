@@ -34,6 +34,11 @@ HAFRAME_INLINE V read(const void* source) {
   return result;
 }
 
+template <class V>
+HAFRAME_INLINE void write(void* target, V value) {
+  std::memcpy(target, &value, sizeof(V));
+}
+
 template <class V, class T>
 HAFRAME_INLINE V splat(T value) {
   return value - V{};
@@ -72,32 +77,64 @@ HAFRAME_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
-// exp(x) for x <= 0: exactly 1 at 0, and exactly 0 below the normal range.
-template <class Real, int L>
-HAFRAME_INLINE Vec<Real, L> exp_negative(Vec<Real, L> x) {
+// exp(x) for x <= 0, in place: exactly 1 at 0, and exactly 0 below the normal range. The steps of
+// the N vectors are interleaved, since one alone is a chain too long for the processor to overlap.
+template <class Real, int L, int N>
+HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
   using V = Vec<Real, L>;
   using Bits = Vec<std::make_unsigned_t<IntLike<Real>>, L>;
-  // Adding `round` leaves the nearest integer n, plus the exponent's bias, in the low bits.
-  if constexpr (sizeof(Real) == 4) {
-    constexpr float log2e = 1.44269504f, round = 0x1.8p23f + 127;
-    x = larger(splat<V>(-88.0f), x);
-    const V rounded = x * log2e + round;
-    const V f = x * log2e - (rounded - round);
-    // 2^f on [-1/2, 1/2], to a relative error of 2e-7.
-    const V p = ((((1.3264727e-3f * f + 9.6715130e-3f) * f + 5.5507336e-2f) * f + 0.24022242f) * f + 0.69314698f) * f + 1.0f;
-    return p * bits<V>(bits<Bits>(rounded) << 23);
+  constexpr bool single = sizeof(Real) == 4;
+  // Adding `round` leaves the nearest integer, plus the exponent's bias, in the low bits.
+  constexpr Real log2e = 1.4426950408889634, round = single ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+  V power[N], p[N];
+  const auto each = [](auto step) HAFRAME_LAMBDA {
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) step(i);
+  };
+  const auto horner = [&](Real coefficient) HAFRAME_LAMBDA { each([&](int i) HAFRAME_LAMBDA { p[i] = p[i] * x[i] + coefficient; }); };
+
+  each([&](int i) HAFRAME_LAMBDA { x[i] = larger(splat<V>(Real(single ? -88 : -709)), x[i]); });
+  each([&](int i) HAFRAME_LAMBDA { power[i] = x[i] * log2e + round; });
+  if constexpr (single) {
+    // 2^x on [-1/2, 1/2], to a relative error of 1e-7.
+    each([&](int i) HAFRAME_LAMBDA { x[i] = x[i] * log2e - (power[i] - round); });
+    each([&](int i) HAFRAME_LAMBDA { p[i] = x[i] * 1.3264727e-3f + 9.6715130e-3f; });
+    horner(5.5507336e-2f), horner(0.24022242f), horner(0.69314698f), horner(1);
   } else {
-    constexpr double round = 0x1.8p52 + 1023;
-    x = larger(splat<V>(-709.0), x);
-    const V rounded = x * 1.4426950408889634 + round;
-    const V n = rounded - round;
-    const V r = x - n * 6.93147180369123816490e-01 - n * 1.90821492927058770002e-10;  // ln 2 in two parts
-    V p = splat<V>(1 / 6227020800.0);  // the Taylor series, from 1 / 13! down
-    for (double factorial : {479001600.0, 39916800.0, 3628800.0, 362880.0, 40320.0, 5040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0}) {
-      p = p * r + 1 / factorial;
-    }
-    return p * bits<V>(bits<Bits>(rounded) << 52);
+    // ln 2 in two parts, then the Taylor series.
+    each([&](int i) HAFRAME_LAMBDA {
+      x[i] = x[i] - (power[i] - round) * 6.93147180369123816490e-01 - (power[i] - round) * 1.90821492927058770002e-10;
+      p[i] = x[i] * (1 / 479001600.0) + 1 / 39916800.0;
+    });
+#pragma GCC unroll 11
+    for (double factorial : {3628800, 362880, 40320, 5040, 720, 120, 24, 6, 2, 1, 1}) horner(1 / factorial);
   }
+  each([&](int i) HAFRAME_LAMBDA { x[i] = p[i] * bits<V>(bits<Bits>(power[i]) << (single ? 23 : 52)); });
+}
+
+template <class Real, int L>
+HAFRAME_INLINE Vec<Real, L> exp_negative(Vec<Real, L> x) {
+  Vec<Real, L> one[] = {x};
+  exp_negative<Real, L, 1>(one);
+  return one[0];
+}
+
+// The same over an array of any length.
+template <class Real>
+__attribute__((noinline)) void exp_negative(Real* values, int64_t count) {
+  constexpr int L = kLanes<Real>, N = 4;
+  using V = Vec<Real, L>;
+  int64_t at = 0;
+  for (; at + N * L <= count; at += N * L) {
+    V x[N];
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) x[i] = read<V>(values + at + i * L);
+    exp_negative<Real, L, N>(x);
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) write(values + at + i * L, x[i]);
+  }
+  for (; at + L <= count; at += L) write(values + at, exp_negative<Real, L>(read<V>(values + at)));
+  for (; at < count; ++at) values[at] = exp_negative<Real, 1>(values[at]);
 }
 
 // Lane i of the result is lane Pick::at(i) of a and b laid end to end.

@@ -85,13 +85,12 @@ HAFRAME_INLINE Vec<Real, L> load(const Stored* source) {
 
 template <class Real, int L, class Stored>
 HAFRAME_INLINE void store(Stored* target, Vec<Real, L> value) {
-  const auto write = [&](auto rounded) HAFRAME_LAMBDA { std::memcpy(static_cast<void*>(target), &rounded, sizeof(rounded)); };
   if constexpr (std::is_same_v<Stored, BFloat16>) {
-    write(to_bfloat16<L>(convert<Vec<float, L>>(value)));
+    write(target, to_bfloat16<L>(convert<Vec<float, L>>(value)));
   } else if constexpr (std::is_same_v<Stored, Float16>) {
-    write(to_float16<L>(convert<Vec<float, L>>(value)));
+    write(target, to_float16<L>(convert<Vec<float, L>>(value)));
   } else {
-    write(convert<Vec<Stored, L>>(value));
+    write(target, convert<Vec<Stored, L>>(value));
   }
 }
 

@@ -62,3 +62,16 @@ struct Walker {
   const Plan& plan;
   const Coefficients<Real>& coefficients;
 };
+
+// use(group, the sum of its leaves)
+template <class Real, class V, class Use>
+HAFRAME_INLINE void sum_leaves(const Walker<Real>& walk, const Piece& piece, const V* leaves, const Use& use) {
+  walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
+    const V* leaf = leaves + group.first;
+    V even{}, odd{};
+    int j = size % 2;
+    if (j) even = leaf[0];
+    for (; j < size; j += 2) even += leaf[j], odd += leaf[j + 1];
+    use(group, size < 2 ? even : even + odd);
+  });
+}

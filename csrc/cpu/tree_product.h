@@ -24,7 +24,7 @@ class TreeProduct {
     }
     walk_.pieces(helpers_, [&](const Piece& piece, size_t, int) {
       if constexpr (!kTranspose) tile.load_signed(call_.dtype, call_.input, piece.begin, piece.end, signs, leaves_ + piece.begin);
-      sum_leaves(piece);
+      start_sums(piece);
       sweep_up(piece);
     });
 
@@ -50,13 +50,10 @@ class TreeProduct {
   }
 
  private:
-  void sum_leaves(const Piece& piece) {
+  void start_sums(const Piece& piece) {
     V* sums = sums_ + piece.first_slot;
-    const V* leaves = leaves_ + piece.begin;
     std::fill_n(sums, piece.ports, V{});
-    walk_.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      V sum{};
-      for (int j = 0; j < size; ++j) sum += leaves[group.first + j];
+    sum_leaves(walk_, piece, leaves_ + piece.begin, [&](Group<Real> group, V sum) HAFRAME_LAMBDA {
       sums[group.slot] = kTranspose ? sum : sum * group.rho;
     });
   }
