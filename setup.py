@@ -10,6 +10,9 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError, PlatformError
 
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # a build front end leaves this folder out
+import cuda_build
+
 BUILD_ERRORS = (CCompilerError, ExecError, PlatformError, OSError)
 
 
@@ -21,6 +24,9 @@ class BuildExtensions(build_ext):
     """Builds what this machine can. The package runs without any extension, on its slow path."""
 
     def build_extension(self, ext: Extension) -> None:
+        if ext.name == cuda.name:
+            self.build_cuda(ext)
+            return
         try:
             self.build_cpu(ext)
         except BUILD_ERRORS as error:
@@ -29,6 +35,26 @@ class BuildExtensions(build_ext):
             print(
                 f"warning: the CPU kernel was not built ({error}). haframe_fast will run its slow "
                 "pure-PyTorch path. Install a C++17 compiler (GCC or Clang) and install again.",
+                file=sys.stderr,
+            )
+
+    def build_cuda(self, ext: Extension) -> None:
+        output = Path(self.get_ext_fullpath(ext.name))
+        output.unlink(missing_ok=True)  # an earlier build must not be shipped in place of this one
+        required = os.environ.get("HAFRAME_FAST_REQUIRE_CUDA") == "1"
+        if os.environ.get("HAFRAME_FAST_SKIP_CUDA") == "1":
+            if required:
+                sys.exit("error: HAFRAME_FAST_REQUIRE_CUDA and HAFRAME_FAST_SKIP_CUDA are both set")
+            return
+        try:
+            cuda_build.build(output, Path(self.build_temp, "cuda"), ext.include_dirs)
+        except cuda_build.CudaBuildError as error:
+            if required:  # setuptools would swallow a compiler error, since the extension is optional
+                sys.exit(
+                    f"error: HAFRAME_FAST_REQUIRE_CUDA is set, and the CUDA kernels were not built: {error}"
+                )
+            print(
+                f"warning: the CUDA kernels were not built ({error}). On a GPU, haframe_fast will use Triton.",
                 file=sys.stderr,
             )
 
@@ -61,12 +87,14 @@ cpu = Pybind11Extension(
     optional=True,
 )
 
+cuda = Pybind11Extension("haframe_fast._cuda", files("csrc/cuda", "*.cpp"), optional=True)
+
 with ParallelCompile("MAX_JOBS"):
     setup(
         # kernels/ has no __init__.py: from the checkout's root it would shadow Hugging Face's `kernels`.
         packages=[*find_packages(include=["haframe_fast*"]), "haframe_fast.kernels"],
         package_dir={"haframe_fast": "haframe_fast", "haframe_fast.kernels": "kernels"},
         package_data={"haframe_fast": ["py.typed"]},
-        ext_modules=[cpu],
+        ext_modules=[cpu, cuda],
         cmdclass={"build_ext": BuildExtensions},
     )

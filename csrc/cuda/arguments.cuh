@@ -1,0 +1,153 @@
+// What Python hands to the kernels. backends/cuda_layout.py fills the tables, and
+// backends/cuda_arguments.py packs the arguments; a change here raises kInterfaceVersion.
+//
+// A row's features are cut into tiles, of which a resident row has one. Within a tile, up to 16
+// sibling leaves form a group, which one thread handles. Groups and inner nodes each have a slot
+// for the sums that go up the tree: slot 0 stays zero, then come the nodes, then the groups.
+#pragma once
+
+#include "platform.cuh"
+
+namespace haframe {
+
+// A node with only a few leaves below it is no more than its group, with kappa = theta[node] / theta.
+// Any other group has kappa = 0 and hangs below its node.
+struct alignas(16) Group {
+  uint16_t begin, end;  // columns of the tile
+  int32_t parent;
+  float theta;  // of each leaf
+  float kappa;
+};
+
+struct alignas(16) Node {
+  uint32_t quads;  // its first Quad times 8, plus their number
+  int32_t parent;
+  float theta, rho;
+};
+
+// The slots of four children, padded with slot 0.
+template <class Index>
+struct alignas(4 * sizeof(Index)) Quad {
+  Index slot[4];
+};
+
+// A node that stands, within one tile, for an ancestor that spans several: a node of the top tree.
+// It is its own parent with theta = 0 and rho = 1, so a downward sweep keeps what was put there.
+struct Port {
+  int32_t node, top_node, tile;
+};
+
+struct Tile {
+  int32_t begin, columns;
+  int32_t first_group, groups;
+  int32_t first_node, nodes;  // slot 0 counts as a node
+  int32_t first_level, levels;
+  int32_t wide_levels;  // those with more nodes than a warp has lanes, which come first
+  int32_t first_port, ports;
+};
+
+// Where a class lies.
+struct Place {
+  int32_t position, group, port;
+};
+
+struct Tables {
+  const Tile* tiles;  // [tile_count + 1]; the last describes the top tree, whose leaves are the ports
+  const Group* groups;
+  const Node* nodes;
+  const int32_t* levels;  // each level's first node, lowest level first, and the end of the last
+  const Quad<uint16_t>* quads;
+  const Quad<int32_t>* top_quads;
+  const Port* ports;
+  const uint16_t* signs;           // entry i has a set bit for each minus at positions 8 i to 8 i + 15
+  const int32_t* labels;           // by position
+  const int32_t* sorted_labels;    // ascending within each tile; null for a resident row
+  const uint16_t* sorted_columns;  // where those lie in their tile
+  const Place* places;             // by label
+  const float* energy;             // by label: |S[k]|^2
+  int32_t classes, tile_count, top_nodes, top_slots;
+};
+
+// A resident row takes one launch. A streamed row takes one for each step over its tiles, with a
+// launch over the top tree between two steps.
+enum Step : int32_t { kResident, kGather, kScore, kWrite };
+
+// Where the divisor of the mean comes from.
+enum Divisor : int32_t { kOne, kRows, kCounted, kStored };
+
+// The scalars of one row's loss. y is the label, or the class with the largest target.
+struct alignas(16) Row {
+  Place place;         // of y
+  int32_t counted;     // 0 for an ignored row
+  float mass;          // sum(w q)
+  float tau_total;     // sum(tau)
+  float tau_rest;      // the same without y
+  float mean_energy;   // sum(w q energy) / mass
+  float inv_norm;      // 1 / |x|, or 0 for a tiny row
+  float pull;          // 2 alpha mass / |x|
+  float shift;         // terms of the softmax are exp2(z log2(e) - shift)
+  float label_logit;   // z[y]
+  float label_grad;    // beta (tau_total softmax[y] - tau[y])
+  float scale;         // of the stored gradient
+  float softmax_grad;  // scale beta tau_total softmax[j], over j's term
+  float radial_grad;   // scale pull (r . cos) / |x|
+};
+
+// Sums over the classes of a tile. r = cos - s, where s = S[y] or its mean over the target.
+struct alignas(16) Sums {
+  float rest;       // terms of the softmax, without y
+  float r_r, r_s;   // r . r and r . s
+  float tau_z;      // tau . z, without y
+  float s_s;        // s . s
+  float label_logit;
+  float x_x;
+  float shift;
+};
+
+template <int R>
+struct alignas(R == 1 ? 8 : 16) Slot {
+  float first[R], second[R];
+};
+
+static_assert(sizeof(Row) == 64 && sizeof(Sums) == 32, "Python allocates them");
+
+struct Arguments {
+  Tables tables;
+
+  const void* input;           // [total_rows, classes]
+  void* output;                // the product, or the gradient; may be null for a loss
+  void* logits;                // may be null
+  const int64_t* labels;       // or else
+  const float* probabilities;  // [total_rows, classes]
+  const float* weight;         // may be null
+  const double* mix;           // alpha and beta; null for a product
+  float* grad_scale;           // for float16
+  float* row_terms;            // [2, total_rows]
+  float* loss;                 // [total_rows], or the reduced loss
+  float* terms;                // the reduced terms; null where nothing is reduced
+  double* stored_divisor;
+
+  // Scratch memory for the rows of this launch.
+  Row* row_states;     // [rows]
+  Sums* tile_sums;     // [rows, tile_count]
+  Slot<1>* top_slots;  // [rows, top_slots]
+  Slot<1>* top_above;  // [rows, top_nodes]
+
+  int64_t total_rows, first_row, rows, ignore_index;
+  float smoothing;
+  Divisor divisor;
+  int32_t transpose;
+  int32_t period;  // rows this far apart are aligned alike; a power of two
+  int32_t slots_offset, above_offset, shares_offset;  // in shared memory; no shares where that is 0
+  Step step;
+};
+
+struct ScaleArguments {
+  const void* input;
+  void* output;  // may be the input
+  const float* grad_scale;  // [rows] or null
+  const float* upstream;
+  int64_t rows, columns, upstream_stride;
+};
+
+}  // namespace haframe

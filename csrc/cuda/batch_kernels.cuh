@@ -1,0 +1,103 @@
+// The small kernels around the loss. None reads the features.
+#pragma once
+
+#include "row.cuh"
+
+namespace haframe {
+
+// Grid: one block. For batches too long for every block of the loss to count them itself.
+__global__ void __launch_bounds__(1024) divisor_kernel(const __grid_constant__ Arguments args) {
+  const double count = count_divisor(args);
+  if (thread() == 0) *args.stored_divisor = count;
+}
+
+// Grid: one block.
+__global__ void __launch_bounds__(1024) reduce_kernel(const __grid_constant__ Arguments args) {
+  double cross_entropy = 0, cosine = 0;
+#pragma unroll 4
+  for (int64_t row = thread(); row < args.total_rows; row += threads()) {
+    cross_entropy += args.row_terms[row];
+    cosine += args.row_terms[args.total_rows + row];
+  }
+  const double by = divisor(args);
+  cross_entropy = block_reduce(cross_entropy, Add()) / by;
+  cosine = block_reduce(cosine, Add()) / by;
+  if (thread() > 0) return;
+  args.terms[0] = static_cast<float>(cross_entropy);
+  args.terms[1] = static_cast<float>(cosine);
+  *args.loss = static_cast<float>(args.mix[1] * cross_entropy + args.mix[0] * cosine);
+}
+
+// Grid: rows. Starts the Row of a target that differs from class to class.
+__global__ void __launch_bounds__(256) summary_kernel(const __grid_constant__ Arguments args) {
+  const int classes = args.tables.classes;
+  const int64_t row = args.first_row + blockIdx.x;
+  const float* probabilities = args.probabilities ? args.probabilities + row * classes : nullptr;
+  const int64_t label = probabilities ? -1 : args.labels[row];
+  const float floor = smoothing_floor(args);
+
+  // Each thread keeps its likeliest class out of its sum, so that y's tau is never subtracted.
+  float mass = 0, energy = 0, tau_rest = 0, best_tau = 0;
+  unsigned long long best = 0;  // the bits of |q|, then 1 + the class
+#pragma unroll 4
+  for (int k = thread(); k < classes; k += threads()) {
+    const float q = probabilities ? probabilities[k] : k == label, w = args.weight ? args.weight[k] : 1.0f;
+    const float tau = w * fmaf(1.0f - args.smoothing, q, floor);
+    const auto key = static_cast<unsigned long long>(bit_cast<uint32_t>(fabsf(q))) << 32 | (k + 1u);
+    mass += w * q;
+    energy += w * q * args.tables.energy[k];
+    tau_rest += key > best ? best_tau : tau;
+    if (key > best) best = key, best_tau = tau;
+  }
+  const unsigned long long winner = block_reduce(best, Larger());
+  tau_rest = block_reduce(best == winner ? tau_rest : tau_rest + best_tau, Add());
+  mass = block_reduce(mass, Add());
+  energy = block_reduce(energy, Add());
+  if (best != winner) return;
+
+  Row state = probabilities ? Row{args.tables.places[static_cast<uint32_t>(winner) - 1], 1}
+                            : labelled_row(args, blockIdx.x);
+  state.mass = mass;
+  state.tau_total = tau_rest + best_tau;
+  state.tau_rest = tau_rest;
+  state.mean_energy = mass == 0 ? 0.0f : energy / mass;
+  args.row_states[blockIdx.x] = state;
+}
+
+// output = input * grad_scale * upstream, by rows. In place, a factor of 1 moves no memory.
+template <class T>
+__global__ void __launch_bounds__(256, 6) scale_kernel(const __grid_constant__ ScaleArguments args) {
+  constexpr int V = kPerVector<T>;
+  const bool in_place = args.input == args.output, by_rows = args.grad_scale || args.upstream_stride;
+  const auto factor_of = [&](int64_t row) {
+    return __ldg(args.upstream + row * args.upstream_stride) * (args.grad_scale ? __ldg(args.grad_scale + row) : 1.0f);
+  };
+  if (in_place && !by_rows && factor_of(0) == 1.0f) return;
+
+  const int64_t count = args.rows * args.columns;
+  const int64_t start = int64_t{blockIdx.x} * threads() + thread(), stride = int64_t{gridDim.x} * threads();
+  const bool aligned = (reinterpret_cast<uintptr_t>(args.input) | reinterpret_cast<uintptr_t>(args.output)) % 16 == 0;
+  const int64_t vectors = aligned && args.columns >= V ? count / V : 0;
+  // The row and column move on with the vector, which spares a 64-bit division for each.
+  int64_t row = start * V / args.columns, column = start * V % args.columns;
+  const int64_t row_step = stride * V / args.columns, column_step = stride * V % args.columns;
+#pragma unroll 1
+  for (int64_t i = start; i < vectors; i += stride) {
+    Floats<V> values = static_cast<const Packed<T, V>*>(args.input)[i].get();
+    const int in_row = args.columns - column < V ? static_cast<int>(args.columns - column) : V;
+    const float factor = factor_of(row), next_factor = in_row < V ? factor_of(row + 1) : factor;
+#pragma unroll
+    for (int e = 0; e < V; ++e) values[e] *= e < in_row ? factor : next_factor;
+    static_cast<Packed<T, V>*>(args.output)[i].set(values);
+    row += row_step, column += column_step;
+    if (column >= args.columns) ++row, column -= args.columns;
+  }
+#pragma unroll 1
+  for (int64_t i = vectors * V + start; i < count; i += stride) {
+    Floats<1> value = static_cast<const Packed<T, 1>*>(args.input)[i].get();
+    value[0] *= factor_of(i / args.columns);
+    static_cast<Packed<T, 1>*>(args.output)[i].set(value);
+  }
+}
+
+}  // namespace haframe

@@ -1,0 +1,90 @@
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+
+#include "catalog.cuh"
+#include "launch.h"
+
+namespace haframe {
+namespace {
+
+struct Kernel {
+  std::string name;
+  const void* function;
+  size_t argument_bytes;
+};
+
+template <class Argument>
+Kernel describe(const std::string& name, void (*function)(Argument)) {
+  return {name, reinterpret_cast<const void*>(function), sizeof(Argument)};
+}
+
+const std::vector<Kernel>& kernels() {
+  static const std::vector<Kernel> all = [] {
+    std::vector<Kernel> list;
+    each_kernel([&](const std::string& name, auto function) { list.push_back(describe(name, function)); });
+    return list;
+  }();
+  return all;
+}
+
+void check(cudaError_t status, const char* action, const std::string& object = "") {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that it is not reported again by a later call
+  throw std::runtime_error(std::string("CUDA could not ") + action + object + ": " + cudaGetErrorString(status));
+}
+
+// The caller has made `device` PyTorch's current one, and restores the previous one. PyTorch may
+// defer the switch, so make sure of it.
+void use_device(int device) {
+  int current = -1;
+  check(cudaGetDevice(&current), "start");
+  if (current != device) check(cudaSetDevice(device), "select the device");
+}
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "read the device's limits");
+  return value;
+}
+
+}  // namespace
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const Kernel& kernel : kernels()) names.push_back(kernel.name);
+  return names;
+}
+
+std::tuple<int, int, int, int, int, int> prepare_device(int device) {
+  use_device(device);
+  const int block_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  for (const Kernel& kernel : kernels()) {
+    // No kernel has static shared memory, so all of it can be dynamic.
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, block_bytes),
+          "load the kernel ", kernel.name);
+  }
+  return {attribute(cudaDevAttrMultiProcessorCount, device),
+          block_bytes,
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+          attribute(cudaDevAttrReservedSharedMemoryPerBlock, device),
+          attribute(cudaDevAttrMaxBlocksPerMultiprocessor, device),
+          attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device)};
+}
+
+void launch(int device, uintptr_t stream, size_t index, unsigned grid_x, unsigned grid_y, unsigned threads,
+            size_t shared_bytes, std::string_view arguments) {
+  const Kernel& kernel = kernels().at(index);
+  if (arguments.size() != kernel.argument_bytes) {
+    throw std::runtime_error("the arguments do not fit the kernel " + kernel.name + ": install the package again");
+  }
+  use_device(device);
+  void* pointer = const_cast<char*>(arguments.data());  // the runtime copies from it before it returns
+  check(cudaLaunchKernel(kernel.function, dim3(grid_x, grid_y), dim3(threads), &pointer, shared_bytes,
+                         reinterpret_cast<cudaStream_t>(stream)),
+        "launch the kernel ", kernel.name);
+}
+
+std::tuple<int, std::vector<int>> build_info() { return {CUDART_VERSION, {__CUDA_ARCH_LIST__}}; }
+
+}  // namespace haframe

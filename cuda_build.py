@@ -1,0 +1,139 @@
+"""Compiles the CUDA extension with nvcc, for setup.py. It needs neither a GPU nor torch."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SOURCES = Path("csrc/cuda")
+KERNEL_FLAGS = ["-std=c++17", "-O3"]
+# Code for an architecture also runs on the later ones of its major version, so the first of each
+# newer family is enough. sm_110 is only found beside Arm processors.
+DEFAULT_ARCHITECTURES = ("80", "86", "89", "90", "100", "120")
+FIRST_OF_UNKNOWN = 130
+NAMED_ARCHITECTURES = {
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+OLDEST = 75
+
+
+class CudaBuildError(Exception):
+    pass
+
+
+def find_nvcc() -> str | None:
+    """nvcc under CUDA_HOME or CUDA_PATH if one is set; else on the PATH, or in the usual place."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if home:
+        return shutil.which("nvcc", path=os.path.join(home, "bin"))
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+
+
+def why_no_nvcc() -> str:
+    for name in ("CUDA_HOME", "CUDA_PATH"):
+        if home := os.environ.get(name):
+            return f"{name} is {home}, which has no bin/nvcc"
+    return "nvcc is not on the PATH, and CUDA_HOME is not set"
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise CudaBuildError(f"{command[0]} does not run: {error}") from None
+    if result.returncode:
+        raise CudaBuildError(f"{shlex.join(command)} failed:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def supported_architectures(nvcc: str) -> list[str]:
+    return re.findall(r"sm_(\d+)", _run([nvcc, "--list-gpu-code"]))
+
+
+def gencode_flags(supported: Sequence[str], requested: str | None) -> list[str]:
+    """The targets of TORCH_CUDA_ARCH_LIST, or by default sm_80 and newer, with PTX for later GPUs."""
+    if requested and requested.strip():
+        machine, ptx = _parse_list(requested, supported)
+    else:
+        newer = [name for name in supported if int(name) >= FIRST_OF_UNKNOWN and int(name) % 10 == 0]
+        machine = [name for name in (*DEFAULT_ARCHITECTURES, *newer) if name in supported]
+        if not machine:
+            raise CudaBuildError("this nvcc cannot compile for sm_80: install CUDA 12 or newer")
+        # Older PTX also serves the families in between, such as sm_110.
+        ptx = ["90" if "90" in machine else machine[-1]]
+    flags = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in machine]
+    return flags + [f"-gencode=arch=compute_{name},code=compute_{name}" for name in ptx]
+
+
+def _parse_list(requested: str, supported: Sequence[str]) -> tuple[list[str], list[str]]:
+    words = re.split(r"[;,\s]+", requested.strip())
+    entries = [entry for word in words if word for entry in NAMED_ARCHITECTURES.get(word, word).split(";")]
+    machine, ptx = [], []
+    for entry in entries:
+        if not (match := re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)):
+            raise CudaBuildError(
+                f"expected entries such as 8.6 or 9.0+PTX in TORCH_CUDA_ARCH_LIST, got {entry!r}"
+            )
+        number = match[1] + match[2]
+        # Container images set the list for torch, with GPUs too old for these kernels or for nvcc.
+        if int(number) < OLDEST or number not in supported:
+            print(
+                f"warning: TORCH_CUDA_ARCH_LIST has {entry}, for which the CUDA kernels cannot be built here"
+            )
+            continue
+        machine.append(number + match[3])
+        if match[4]:
+            ptx.append(number + match[3])
+    if not machine:
+        raise CudaBuildError(
+            f"this nvcc can build the kernels for nothing in TORCH_CUDA_ARCH_LIST={requested}"
+        )
+    return list(dict.fromkeys(machine)), list(dict.fromkeys(ptx))
+
+
+def build(output: Path, folder: Path, include_dirs: Sequence[str]) -> None:
+    """Write the extension module to `output`, with temporary files in `folder`."""
+    if (nvcc := find_nvcc()) is None:
+        raise CudaBuildError(why_no_nvcc())
+    targets = gencode_flags(supported_architectures(nvcc), os.environ.get("TORCH_CUDA_ARCH_LIST"))
+    folder.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    host = ["-Xcompiler=-fPIC,-fvisibility=hidden"]
+    python = [sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
+    jobs = os.environ.get("MAX_JOBS") or "0"  # 0 is one for each core
+    kernels, bindings = str(folder / "launch.o"), str(folder / "bindings.o")
+    commands = [
+        [
+            nvcc,
+            *KERNEL_FLAGS,
+            *host,
+            *targets,
+            "--threads",
+            jobs,
+            "-c",
+            str(SOURCES / "launch.cu"),
+            "-o",
+            kernels,
+        ],
+        [nvcc, "-std=c++17", "-O1", *host, *(f"-I{path}" for path in (*include_dirs, *python))]
+        + ["-c", str(SOURCES / "bindings.cpp"), "-o", bindings],
+    ]
+    print(f"building the CUDA kernels with {nvcc} {' '.join(targets)}")
+    with ThreadPoolExecutor(1 if jobs == "1" else 2) as pool:
+        list(pool.map(_run, commands))
+    # The runtime is linked in and hidden, so the module needs only the driver and cannot clash with torch's.
+    hide = "-Xlinker=--exclude-libs=ALL"
+    _run([nvcc, "-shared", "-cudart=static", hide, targets[0], kernels, bindings, "-o", str(output)])
