@@ -23,7 +23,8 @@ LARGE = 10_000
 def test_beside_eigendecompositions(race: Race, report: Report, source: str) -> None:
     taxonomy = synthetic.ranked_taxonomy(1010)
     if source == "matrix":  # the same tree, blurred so that no tree gives it
-        blur = torch.cdist(*[torch.rand(1010, 8, dtype=torch.float64)] * 2).fill_diagonal_(0)
+        points = torch.rand(1010, 8, dtype=torch.float64)
+        blur = torch.cdist(points, points).fill_diagonal_(0)
         taxonomy = hf.Taxonomy.from_distances(taxonomy.distance_matrix() + (blur + blur.T) / 10)
     similarity = hf.build_frame(taxonomy, gamma=5.0, method="eigen", dtype=torch.float64).similarity()
     seconds = race(

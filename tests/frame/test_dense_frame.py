@@ -113,6 +113,15 @@ def test_the_linear_maps(build):
     assert frame.bounds() == pytest.approx((singular[-1], singular[0]), rel=1e-9)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logits_compile_and_export(dtype):
+    frame, features = BUILDERS["wide"](torch.float32), torch.randn(3, 45, dtype=dtype)
+    compiled = torch.compile(frame, fullgraph=True, backend="aot_eager")(features)
+    exported = torch.export.export(frame, (features,)).module()(features)
+    assert torch.equal(compiled, frame(features))
+    assert torch.equal(exported, frame(features))
+
+
 def test_results_are_copies(build):
     frame = build()
     frame.vectors().zero_(), frame.similarity().zero_()

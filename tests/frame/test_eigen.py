@@ -167,7 +167,7 @@ class TestAnyDistances:
             assert_gram(frame, similarity(distances, gamma, s_min))
 
     def test_where_no_floor_helps_the_error_names_a_gamma_that_works(self):
-        taxonomy = hf.Taxonomy.from_distances(bipartite_distances(), classes="abcxyz")
+        taxonomy = hf.Taxonomy.from_distances(bipartite_distances(), classes=list("abcxyz"))
         with pytest.raises(hf.FrameError, match="gamma=0.2.* at any s_min.* 'y' and the 4 before") as caught:
             eigen_frame(taxonomy, 0.2)
         gamma = float(re.search(r"has one at gamma=(\S+)$", str(caught.value))[1])
