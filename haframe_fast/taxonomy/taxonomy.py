@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+import warnings
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._tensors import as_labels, widest_float
 from ..errors import TaxonomyError
-from . import readers, ultrametric
+from . import inputs, loading, ultrametric, writer
+from .assemble import assemble_matrix, assemble_tree
 from .distances import MatrixDistances, TreeDistances
-from .tree import Floats, Name, Tree, build_tree
+from .parents import check_rule
+from .readers import Reading
+from .tree import Floats, Name, Tree
+
+Classes = Iterable[Name] | str | os.PathLike[str] | None
 
 
 class Taxonomy:
     """Classes in label order, and the distances between them.
 
     The distance of two classes is the height of their lowest common ancestor. Make one with
-    `read`, `from_edges`, `from_paths` or `from_distances`.
+    `read`, `from_table`, `from_edges`, `from_paths` or `from_distances`.
     """
 
     def __init__(self, source: Tree | Floats, classes: Sequence[Name] = ()) -> None:
@@ -39,71 +42,89 @@ class Taxonomy:
         cls,
         path: str | os.PathLike[str],
         *,
-        classes: Any = None,
+        classes: Classes = None,
         format: str | None = None,
         ranks: Sequence[str] | None = None,
         multiple_parents: str = "error",
     ) -> Taxonomy:
-        """From a file."""
-        return cls.from_edges(readers.read_edges(path), classes=classes)
+        """From a file, whose format is told from its content.
+
+        Args:
+            path: an edge list, paths, a table of ranks or of parent ids, JSON, Newick, NCBI's
+                ``nodes.dmp``, a distance matrix, or a pickle of the HAFrame authors (no code in it
+                runs). It may be packed with gzip, xz or bzip2.
+            classes: the classes in label order, as names, ids or a file that lists them. The tree
+                is pruned to them. By default they are the leaves sorted by name, unless the file
+                numbers them from 0 or is a matrix.
+            format: overrules the content. One of "edges", "parent-child", "child-parent", "paths",
+                "ranks", "parents", "nested", "newick", "ncbi", "distances" and "pickle".
+            ranks: a table's rank columns from the root down, by name or, with no header, by number
+                from 1.
+            multiple_parents: for a node with several parents, "error", or which one to keep: the
+                "first" in the file, or the "deepest".
+
+        Raises:
+            TaxonomyError: where the file is damaged or ambiguous. It names the cause and the remedy.
+        """
+        source, names, reading = loading.load_file(path, classes, format, ranks, multiple_parents)
+        _warn(reading, f"{os.fspath(path)}: ")
+        return cls(source, names)
+
+    @classmethod
+    def from_table(
+        cls,
+        table: Any,
+        *,
+        classes: Classes = None,
+        format: str | None = None,
+        ranks: Sequence[str] | None = None,
+        multiple_parents: str = "error",
+    ) -> Taxonomy:
+        """From a data frame, a dict of columns or a list of records, read as `read` reads a table."""
+        tree, reading = loading.load_table(table, classes, format, ranks, multiple_parents)
+        _warn(reading, "")
+        return cls(tree)
 
     @classmethod
     def from_edges(
-        cls, pairs: Iterable[Sequence[Name]], *, classes: Iterable[Name] | None = None
+        cls, pairs: Iterable[Sequence[Name]], *, classes: Classes = None, multiple_parents: str = "error"
     ) -> Taxonomy:
         """From (parent, child) pairs. Without `classes`, the classes are the leaves sorted by name."""
-        index: dict[Name, int] = {}
-        edges = [
-            index.setdefault(_name(name), len(index)) for parent, child in pairs for name in (parent, child)
-        ]
-        above, below = np.array(edges, dtype=np.int64).reshape(-1, 2).T
-        names = list(index)
-        parents = np.full(len(names), -1)
-        parents[below] = above
-        if (clash := parents[below] != above).any():
-            raise TaxonomyError(f"{names[below[clash][0]]!r} has several parents")
-        if classes is None:
-            leaves = np.flatnonzero(np.bincount(above, minlength=len(names)) == 0).tolist()
-            nodes = sorted(leaves, key=lambda node: (isinstance(names[node], str), names[node]))
-        else:
-            wanted = [_name(name) for name in classes]
-            if unknown := [name for name in wanted if name not in index]:
-                raise TaxonomyError(f"unknown classes: {unknown[:10]}")
-            nodes = [index[name] for name in wanted]
-        return cls(build_tree(parents, names, nodes))
+        check_rule(multiple_parents)
+        readings = inputs.class_readings(classes)
+        return cls(assemble_tree(inputs.forest_of_edges(pairs), readings, multiple_parents))
 
     @classmethod
     def from_paths(cls, paths: Iterable[Sequence[Name]]) -> Taxonomy:
-        """From one path of names for each class, root first. The classes keep the paths' order."""
-        index: dict[tuple[int, Name], int] = {}
-        nodes = []
-        for path in paths:
-            node = -1
-            for name in path:
-                node = index.setdefault((node, _name(name)), len(index))
-            nodes.append(node)
-        return cls(build_tree([parent for parent, _ in index], [name for _, name in index], nodes))
+        """From one path for each class, root first: a list of names, or text such as ``"A > B"``.
+
+        The classes keep the paths' order. Those that share a name get ancestors put before it.
+        """
+        return cls(assemble_tree(inputs.forest_of_paths(paths), None))
 
     @classmethod
-    def from_distances(cls, matrix: Any, *, classes: Iterable[Name] | None = None) -> Taxonomy:
+    def from_distances(cls, matrix: Any, *, classes: Classes = None) -> Taxonomy:
         """From a square matrix whose rows `classes` names (by default 0, 1, ...).
 
         An ultrametric gives back its tree and heights. Any other matrix is kept as it is:
         `is_tree` is then False, and its frame needs ``method="eigen"``.
         """
-        values = ultrametric.as_square(matrix)
-        names: list[Name] = list(range(len(values))) if classes is None else [_name(name) for name in classes]
-        if len(names) != len(values):
-            raise TaxonomyError(f"expected {len(values)} class names, one for each row, got {len(names)}")
-        if len(set(names)) < len(names):
-            raise TaxonomyError(f"class {Counter(names).most_common(1)[0][0]!r} is repeated")
-        ultrametric.check_distances(values, names)
-        return cls(ultrametric.recover_tree(values, names) or (values + values.T) / 2, names)
+        return cls(
+            *assemble_matrix(inputs.matrix_of(matrix, classes is None), inputs.class_readings(classes))
+        )
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Store the taxonomy, atomically, so that `read` gives the same classes, order and distances.
+
+        The name ends in ``.json``, ``.csv`` or ``.tsv``, and may add ``.gz``, ``.xz`` or ``.bz2``.
+        A table gives integer names back as text.
+        """
+        writer.write(path, self._source, self._classes)
 
     @property
     def classes(self) -> list[Name]:
-        """The class names in label order."""
-        return self._classes
+        """The class names in label order, as a new list."""
+        return list(self._classes)
 
     @property
     def num_classes(self) -> int:
@@ -154,9 +175,6 @@ class Taxonomy:
         return f"Taxonomy(num_classes={self.num_classes}, height={self.height:g})"
 
 
-def _name(name: Any) -> Name:
-    if isinstance(name, str):
-        return str(name)
-    if isinstance(name, Integral):
-        return int(name)
-    raise TaxonomyError(f"a name must be a string or an integer, got {name!r}")
+def _warn(reading: Reading, prefix: str) -> None:
+    for doubt in reading.doubts:
+        warnings.warn(prefix + doubt, stacklevel=3)

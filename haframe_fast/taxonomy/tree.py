@@ -107,7 +107,7 @@ def build_tree(
     leaves = np.array(class_nodes, dtype=np.int64)
     names = list(names)
     _check_classes(leaves, names)
-    depth = _depths(parent, names)
+    depth = depths(parent, names)
 
     top = len(parent)
     parent = np.append(np.where(parent < 0, top, parent), -1)
@@ -146,7 +146,8 @@ def _check_classes(leaves: Ints, names: list[Name]) -> None:
         raise TaxonomyError(f"class {names[repeated[0]]!r} is repeated")
 
 
-def _depths(parent: Ints, names: list[Name]) -> Ints:
+def depths(parent: Ints, names: list[Name]) -> Ints:
+    """Edges between each node and its root. A cycle is an error that names its nodes."""
     try:
         return path_sums(parent, (parent >= 0).astype(np.int64))
     except _CycleFound as found:

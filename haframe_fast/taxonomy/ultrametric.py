@@ -18,8 +18,8 @@ def as_square(matrix: Any) -> Floats:
     if isinstance(matrix, torch.Tensor):
         matrix = matrix.detach().cpu().double().numpy()
     try:
-        values = np.array(matrix, dtype=np.float64)
-    except (TypeError, ValueError) as error:
+        values = np.asarray(matrix, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
         raise TaxonomyError(f"a distance matrix must hold numbers in rows of one length: {error}") from None
     if values.ndim != 2 or values.shape[0] != values.shape[1]:
         raise TaxonomyError(f"expected a square distance matrix, got shape {values.shape}")
@@ -31,7 +31,7 @@ def as_square(matrix: Any) -> Floats:
 def check_distances(matrix: Floats, classes: Sequence[Name]) -> None:
     def refuse(wrong: np.ndarray, rule: str) -> None:
         if wrong.any():
-            i, j = np.unravel_index(np.argmax(wrong), wrong.shape)
+            i, j = divmod(int(np.argmax(wrong)), len(wrong))
             raise TaxonomyError(f"{rule}, but d({classes[i]!r}, {classes[j]!r}) = {matrix[i, j]:g}")
 
     diagonal = np.eye(len(matrix), dtype=bool)

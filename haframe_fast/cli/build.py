@@ -1,0 +1,56 @@
+"""`haframe-fast build`: store the frame of a taxonomy."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..errors import FrameError
+from ..frame import build_frame
+from ..frame.build import METHODS
+from .frame_options import add_similarity_options, describe_mapping
+from .taxonomy_options import add_taxonomy_options, as_flags, read_taxonomy
+
+DEFAULT_GAMMA = 3.0  # the middle of the paper's range
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("taxonomy", metavar="FILE", type=Path, help="a taxonomy file")
+    parser.add_argument("-o", "--output", required=True, type=Path, help="such as frame.safetensors")
+    add_similarity_options(parser, f"how fast similarity falls with distance (default: {DEFAULT_GAMMA:g})")
+    parser.add_argument(
+        "--method",
+        choices=METHODS,
+        default="tree",
+        help="eigen is the paper's dense construction, for --dim or any distances (default: tree)",
+    )
+    parser.add_argument("--dim", type=int, help="the length of the features (default: the number of classes)")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the rotation (default: 0)")
+    add_taxonomy_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    _check_output(args)
+    taxonomy = read_taxonomy(args.taxonomy, args)
+    gamma = DEFAULT_GAMMA if args.gamma is None and args.mapping == "exponential" else args.gamma
+    settings = {name: getattr(args, name) for name in ("s_min", "method", "dim", "seed", "mapping")}
+    try:
+        frame = build_frame(taxonomy, gamma=gamma, **settings)
+    except FrameError as error:
+        raise FrameError(as_flags(str(error))) from None
+    frame.save(args.output)
+    print(
+        f"wrote {args.output}: {frame.num_classes:,} classes, dim {frame.dim:,}, method {args.method}, "
+        f"{describe_mapping(frame)}, s_min {frame.s_min:.7g}"
+    )
+
+
+def _check_output(args: argparse.Namespace) -> None:
+    """Before the work, which can be long."""
+    if args.output.is_dir():
+        raise ValueError(f"the output {args.output} is a folder: give a file name")
+    if not args.output.parent.is_dir():
+        raise ValueError(f"there is no folder {args.output.parent} for the output")
+    for source in filter(None, (args.taxonomy, args.classes)):
+        if args.output.exists() and Path(source).exists() and args.output.samefile(source):
+            raise ValueError(f"the output would overwrite the input {source}")

@@ -1,0 +1,77 @@
+"""From what a source gives, and the user's classes, to the canonical tree or a checked matrix."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..errors import TaxonomyError
+from . import ultrametric
+from .forest import Forest, Matrix
+from .labels import default_classes
+from .matching import check_unrepeated, match_classes
+from .names import clean, show
+from .parents import choose_parents, refuse_several
+from .tree import Floats, Name, Tree, build_tree
+
+Readings = list[list[Name]] | None  # the ways to read `classes=`, the likeliest first
+
+
+def assemble_tree(forest: Forest, readings: Readings, multiple_parents: str = "error") -> Tree:
+    parents, several = choose_parents(forest, multiple_parents)
+    if readings is None:
+        nodes, classes = default_classes(forest, parents)
+    else:
+        nodes, classes = match_classes(forest, parents, readings)
+    if several and multiple_parents == "error":
+        refuse_several(forest, parents, several, nodes)
+
+    heights, leaves = forest.heights, np.array(nodes, dtype=np.int64)
+    own_leaf = np.zeros(len(nodes), dtype=bool) if heights is None else heights[leaves] > 0
+    if len(set(nodes)) < len(nodes):
+        _check_items(forest, nodes, classes)
+        own_leaf[:] = True
+    hosts = leaves[own_leaf]
+    leaves[own_leaf] = len(parents) + np.arange(len(hosts))
+    tree = build_tree(
+        np.append(parents, hosts),
+        [*forest.names, *(forest.names[host] for host in hosts.tolist())],
+        leaves,
+        None if heights is None else np.append(heights, np.zeros(len(hosts))),
+    )
+    names = list(tree.names)
+    for node, name in zip(tree.class_nodes.tolist(), classes):
+        names[node] = name
+    return replace(tree, names=tuple(names))
+
+
+def assemble_matrix(matrix: Matrix, readings: Readings) -> tuple[Tree | Floats, list[Name]]:
+    """`classes=` picks among named rows, and names rows that have no names."""
+    values, names = matrix.values, matrix.names
+    if names is None:
+        names = list(range(len(values))) if readings is None else readings[0]
+        if len(names) != len(values):
+            raise TaxonomyError(f"expected {len(values)} class names, one for each row, got {len(names)}")
+    elif readings is not None:
+        check_unrepeated(names)
+        parents = np.full(len(names), -1)
+        rows, names = match_classes(Forest.from_parents(names, parents), parents, readings)
+        values = values[np.ix_(rows, rows)]
+    values = ultrametric.as_square(values)
+    check_unrepeated(names)
+    ultrametric.check_distances(values, names)
+    return ultrametric.recover_tree(values, names) or (values + values.T) / 2, names
+
+
+def _check_items(forest: Forest, nodes: list[int], classes: list[Name]) -> None:
+    """Classes may share a node only as different ids of one column, like genomes of one species."""
+    texts = set(map(clean, classes))
+    if len(texts) == len(classes) and any(texts <= set(values) for values, _ in forest.ids):
+        return
+    first: dict[int, Name] = {}
+    for node, name in zip(nodes, classes):
+        if node in first:
+            also = "" if first[node] == name else f": {show(name)} is the same node"
+            raise TaxonomyError(f"class {show(first[node])} is repeated{also}")
+        first[node] = name

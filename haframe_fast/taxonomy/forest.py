@@ -1,0 +1,81 @@
+"""A hierarchy as its source gives it, before parents and classes are chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .names import as_name, is_blank
+from .tree import Floats, Ints, Name
+
+Ids = tuple[Sequence[str], Sequence[int]]  # values, and the node that each stands for
+
+
+@dataclass
+class Forest:
+    """Nodes and edges in the source's order. A node may have several parents, and names may repeat."""
+
+    names: list[Name]
+    above: Ints  # [edges]
+    below: Ints  # [edges]
+    ids: list[Ids] = field(default_factory=list)  # what else `classes=` may call a node
+    class_nodes: list[int] | None = None  # where the source itself gives the labels
+    heights: Floats | None = None
+
+    @classmethod
+    def from_parents(cls, names: list[Name], parents: ArrayLike) -> Forest:
+        parent = np.asarray(parents, dtype=np.int64)
+        below = np.flatnonzero(parent >= 0)
+        return cls(names, parent[below], below)
+
+    @classmethod
+    def from_edges(cls, above: Sequence[Name], below: Sequence[Name]) -> Forest:
+        """A node is its name. An empty parent marks a root."""
+        index: dict[Name, int] = {"": -1}
+        children = np.array([index.setdefault(name, len(index) - 1) for name in below], dtype=np.int64)
+        parents = np.array([index.setdefault(name, len(index) - 1) for name in above], dtype=np.int64)
+        return cls(list(index)[1:], parents[parents >= 0], children[parents >= 0])
+
+    @classmethod
+    def from_paths(cls, paths: Iterable[Sequence[Any]]) -> tuple[Forest, list[int]]:
+        """A node is its path. Also gives the node on which each path ends, -1 for an empty one.
+
+        A blank rank makes no node, since what shares a blank has nothing known in common.
+        """
+        index: dict[tuple[Any, ...], int] = {}
+        names: list[Name] = []
+        parents, ends = [], []
+        for path in paths:
+            node = -1
+            blanks: tuple[int, ...] = ()  # keeps a genus apart from a family of the same name
+            for name in path:
+                if type(name) is not str and type(name) is not int:
+                    name = "" if is_blank(name) else as_name(name)
+                if name == "":
+                    blanks = (blanks[0] + 1,) if blanks else (1,)
+                    continue
+                child = index.setdefault((node, name, blanks) if blanks else (node, name), len(names))
+                if child == len(names):
+                    names.append(name)
+                    parents.append(node)
+                node, blanks = child, ()
+            ends.append(node)
+        return cls.from_parents(names, parents), ends
+
+    def is_leaf(self) -> np.ndarray:
+        return np.bincount(self.above, minlength=len(self.names)) == 0
+
+    def roots(self) -> list[int]:
+        return np.flatnonzero(np.bincount(self.below, minlength=len(self.names)) == 0).tolist()
+
+
+@dataclass
+class Matrix:
+    """Distances as a source gives them."""
+
+    values: Floats
+    names: list[Name] | None = None

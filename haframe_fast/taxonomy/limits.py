@@ -1,0 +1,24 @@
+"""The most that a taxonomy file may hold. docs/taxonomies.md states the same figures."""
+
+from __future__ import annotations
+
+from ..errors import TaxonomyError
+
+MAX_BYTES = 2**30  # unpacked
+MAX_NODES = 20_000_000  # also the most lines
+MAX_NESTING = 100_000
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise TaxonomyError(f"the file's unpacked size is above the limit of {MAX_BYTES:,} bytes")
+
+
+def check_nodes(count: int, unit: str = "nodes") -> None:
+    if count > MAX_NODES:
+        raise TaxonomyError(f"the file has more {unit} than the limit of {MAX_NODES:,}")
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise TaxonomyError(f"the nesting is deeper than the limit of {MAX_NESTING:,} levels")

@@ -1,0 +1,169 @@
+"""Finding the nodes that `classes=` names."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import islice
+
+from ..errors import TaxonomyError
+from .forest import Forest
+from .labels import default_classes
+from .names import PATH_JOINER, clean, fold, join_some, show, show_some
+from .tree import Ints, Name
+
+SHOWN = 8
+MOST_COMPARED = 5_000
+
+
+def match_classes(forest: Forest, parents: Ints, readings: list[list[Name]]) -> tuple[list[int], list[Name]]:
+    """The nodes and names of the first of `readings` (the columns of a class list) that matches whole."""
+    finder = _Finder(forest, parents)
+    failures = []
+    for classes in readings:
+        nodes = finder.find(classes)
+        if -1 not in nodes:
+            check_unrepeated(classes)
+            return nodes, classes
+        failures.append([name for name, node in zip(classes, nodes) if node < 0])
+    best = min(range(len(readings)), key=lambda i: len(failures[i]))
+    raise TaxonomyError(finder.explain(failures[best], len(readings[best])))
+
+
+def check_unrepeated(classes: Sequence[Name]) -> None:
+    if len(set(classes)) < len(classes):
+        raise TaxonomyError(f"class {show(Counter(classes).most_common(1)[0][0])} is repeated")
+
+
+class _Finder:
+    """Look-ups give a node, or -1. Each index is built when it is first needed."""
+
+    def __init__(self, forest: Forest, parents: Ints) -> None:
+        self.forest, self.parents = forest, parents
+
+    def find(self, classes: list[Name]) -> list[int]:
+        """One kind of key serves the whole list if it can, so that a name is not taken for an id."""
+        searches: list[Callable[[Name], int]] = [self._id_search(i) for i in range(len(self.forest.ids))]
+        searches.insert(len(searches) if all(type(name) is int for name in classes) else 0, self._by_name)
+        found = [-1] * len(classes)
+        for search in searches:
+            nodes = list(map(search, classes))
+            if -1 not in nodes:
+                return nodes
+            found = [new if old < 0 else old for old, new in zip(found, nodes)]
+        return found
+
+    def explain(self, missing: list[Name], total: int) -> str:
+        if shared := [name for name in missing if clean(name) in self._namesakes]:
+            paths = [self._path(node) for node in self._namesakes[clean(shared[0])][:SHOWN]]
+            return (
+                f"several nodes are named {show_some(shared)}: list such a class by its id or with its "
+                f"ancestors, as in {show_some(paths, 4)}"
+            )
+        known = [*self._cleaned, *(value for index in self._ids for value in index)]
+        folded = {_loose(name): name for name in known if name}
+        shown = (show(name) + _suggestion(_loose(name), folded) for name in missing[:SHOWN])
+        message = f"{len(missing):,} of the {total:,} classes are unknown: {join_some(shown, len(missing))}"
+        if len(missing) == total:
+            examples = default_classes(self.forest, self.parents)[1][:3]
+            message += f". The taxonomy has classes such as {show_some(examples)}"
+        return message
+
+    def _by_name(self, name: Name) -> int:
+        node = self._exact.get(name, -1)
+        if node < 0:
+            node = self._cleaned.get(text := clean(name), -1)
+            if node < 0 and ">" in text:
+                node = self._by_path(tuple(part.strip() for part in text.split(">")))
+        return node
+
+    def _id_search(self, column: int) -> Callable[[Name], int]:
+        return lambda name: self._ids[column].get(clean(name), -1)
+
+    def _by_path(self, path: tuple[str, ...]) -> int:
+        fitting = []
+        for start in self._by_last_two.get(path[-2:], ()):
+            node, left = start, len(path)
+            while left and node >= 0 and self._texts[node] == path[left - 1]:
+                node, left = self.parents[node], left - 1
+            if not left:
+                fitting.append((node >= 0, start))
+        whole = [start for is_partial, start in fitting if not is_partial]
+        nodes = whole or [start for _, start in fitting]
+        return nodes[0] if len(nodes) == 1 else -1
+
+    def _path(self, node: int) -> str:
+        parts: list[str] = []
+        while node >= 0 and len(parts) < 3:
+            parts.append(self._texts[node])
+            node = self.parents[node]
+        return PATH_JOINER.join(reversed(parts))
+
+    @cached_property
+    def _exact(self) -> dict[Name, int]:
+        """Unique names, and the names that the classes have by default."""
+        names = self.forest.names
+        index = dict(zip(names, range(len(names))))
+        if len(index) < len(names):
+            for name, count in Counter(names).items():
+                if count > 1:
+                    del index[name]
+            nodes, defaults = default_classes(self.forest, self.parents)
+            index.update(zip(defaults, nodes))
+        index.pop("", None)
+        return index
+
+    @cached_property
+    def _cleaned(self) -> dict[str, int]:
+        return _unambiguous([clean(name) for name in self._exact], list(self._exact.values()))
+
+    @cached_property
+    def _ids(self) -> list[dict[str, int]]:
+        return [_unambiguous(values, nodes) for values, nodes in self.forest.ids]
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        return [clean(name) for name in self.forest.names]
+
+    @cached_property
+    def _namesakes(self) -> dict[str, list[int]]:
+        nodes = defaultdict(list)
+        for node, text in enumerate(self._texts):
+            nodes[text].append(node)
+        return {text: found for text, found in nodes.items() if text and len(found) > 1}
+
+    @cached_property
+    def _by_last_two(self) -> dict[tuple[str, ...], list[int]]:
+        nodes: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for node, parent in enumerate(self.parents.tolist()):
+            if parent >= 0:
+                nodes[self._texts[parent], self._texts[node]].append(node)
+        return nodes
+
+
+def _unambiguous(keys: Sequence[str], nodes: Sequence[int]) -> dict[str, int]:
+    index = dict(zip(keys, nodes))
+    if len(index) < len(keys):
+        for key in {key for key, node in zip(keys, nodes) if index[key] != node}:
+            del index[key]
+    index.pop("", None)
+    return index
+
+
+def _loose(name: Name) -> str:
+    return fold(name).replace("_", " ").replace("-", " ").lstrip("0")
+
+
+def _suggestion(name: str, known: dict[str, str]) -> str:
+    if name in known:
+        return f" (did you mean {show(known[name])}?)"
+    pool = list(known)
+    if len(pool) > MOST_COMPARED:  # one slip leaves one half of a name intact
+        head, tail = name[: len(name) // 2], name[len(name) // 2 + 1 :]
+        pool = list(
+            islice((key for key in pool if key.startswith(head) or key.endswith(tail)), MOST_COMPARED)
+        )
+    near = difflib.get_close_matches(name[:200], pool, n=2, cutoff=0.65)
+    return f" (did you mean {' or '.join(show(known[key]) for key in near)}?)" if near else ""

@@ -1,0 +1,137 @@
+"""Splitting text into rows: the delimiter, quotes and comments."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+
+from ...errors import TaxonomyError
+from ..names import show
+from . import words
+
+DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
+COMMENTS = ("#", "// ")
+RULE = re.compile(r"[-=:+]{3,}")  # under the header of a Markdown or printed table
+Row = tuple[str, ...]
+
+
+@dataclass
+class Rows:
+    """Stripped cells without trailing blanks, and the line on which each row starts."""
+
+    cells: list[Row] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    comments: dict[int, Row] = field(default_factory=dict)  # by line
+    delimiter: str = ","
+
+    def add(self, cells: Sequence[str], line: int) -> None:
+        end = len(cells)
+        while end and not cells[end - 1]:
+            end -= 1
+        if end:
+            self.cells.append(tuple(cells[:end]))
+            self.lines.append(line)
+
+
+def content_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Numbered, stripped lines that are neither empty nor comments."""
+    for number, line in enumerate(_lines(text), 1):
+        if (line := line.strip()) and not line.startswith(COMMENTS):
+            yield number, line
+
+
+def sample_lines(text: str) -> list[str]:
+    """The first lines with content, enough to tell a format by."""
+    sample: list[str] = []
+    size = 0
+    for line in _lines(text):
+        if line.strip(" \t,;") and not line.lstrip().startswith(COMMENTS):
+            sample.append(line)
+            size += len(line)
+            if len(sample) == 1000 or (size > 200_000 and len(sample) > 10):
+                break
+    return sample
+
+
+def split_sample(sample: Sequence[str], delimiter: str) -> list[list[str]]:
+    """Line by line, so that a stray quote does not hide the rest."""
+    try:
+        return [_split(line, iter(()), delimiter, strict=False)[0] for line in sample]
+    except csv.Error:
+        return [line.split(delimiter) for line in sample]
+
+
+def choose_delimiter(sample: Sequence[str]) -> str | None:
+    if sample and (told := re.fullmatch(r'"?sep=([\t,;|])"?\s*', sample[0])):
+        return told[1]
+    scores = {}
+    for delimiter in "\t,;|":
+        rows = split_sample(sample, delimiter)
+        is_used = [len(row) > 1 for row in rows]
+        titles = is_used.index(True) if any(is_used[:10]) else 0
+        widths = Counter(len(row) for row in rows if any(row[1:]))
+        share = sum(is_used) / max(1, len(rows) - titles)
+        if share >= 0.5 and sum(is_used) >= min(2, len(rows)):
+            has_header = any(words.known_cells(row) > 1 for row in rows[:10])
+            is_tight = sum(f"{delimiter} " in line for line in sample) < sum(is_used) / 2
+            evenness = max(widths.values(), default=0) / sum(is_used)
+            scores[delimiter] = (has_header, round(share, 1), delimiter == "\t", is_tight, round(evenness, 1))
+    ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+    if len(ranked) > 1 and scores[ranked[0]] == scores[ranked[1]]:
+        raise TaxonomyError(
+            f"both {DELIMITERS[ranked[0]]} and {DELIMITERS[ranked[1]]} could separate the fields of "
+            f"{show(sample[-1])}: put the names in quotes, or add a header"
+        )
+    if ranked:
+        return ranked[0]
+    return " " if sum(len(line.split()) > 1 for line in sample) > len(sample) / 2 else None
+
+
+def split_rows(text: str, delimiter: str) -> Rows:
+    rows = Rows(delimiter=delimiter)
+    shared = {}.setdefault  # type: ignore[var-annotated]  # one string for a name on many rows
+    lines, number = _lines(text), 0
+    for line in lines:
+        number += 1
+        if line.lstrip().startswith(COMMENTS):
+            rows.comments[number] = tuple(split_sample([line], delimiter)[0])
+            continue
+        try:
+            cells, further = _split(line, lines, delimiter, strict=True)
+        except csv.Error as error:
+            raise TaxonomyError(f"line {number} has a quote that is not closed properly ({error})") from None
+        if len(rows.cells) > 30 or not all(RULE.fullmatch(cell) for cell in cells if cell):
+            rows.add([shared(cell, cell) for cell in cells], number)
+        number += further
+    return rows
+
+
+def _lines(text: str) -> Iterator[str]:
+    """A block at a time: a sample then costs little, and a whole file is not held twice."""
+    start = 0
+    while (end := text.find("\n", start + 2**16)) >= 0:
+        yield from text[start:end].split("\n")
+        start = end + 1
+    yield from text[start:].split("\n")
+
+
+def _split(line: str, rest: Iterator[str], delimiter: str, strict: bool) -> tuple[list[str], int]:
+    """The cells of the row that starts on `line`, and how many lines of `rest` it took."""
+    if '"' not in line:
+        return line.split() if delimiter == " " else [cell.strip() for cell in line.split(delimiter)], 0
+    taken = [(line.replace("\t", " ").strip() if delimiter == " " else line) + "\n"]
+
+    def feed() -> Iterator[str]:
+        yield taken[0]
+        for more in islice(rest, 10_000):
+            taken.append(more + "\n")
+            yield taken[-1]
+
+    cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True))
+    if strict and (len(taken) > 1 or cells[-1].endswith("\n")):  # a stray quote would swallow rows
+        next(csv.reader(taken, delimiter=delimiter, skipinitialspace=True, strict=True))
+    return [cell.strip() for cell in cells], len(taken) - 1

@@ -1,0 +1,193 @@
+"""Telling titles, the header and comments from the data of a delimited file."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from itertools import chain
+
+from ...errors import TaxonomyError
+from ..names import fold, is_index, show
+from . import words
+from .delimited import DELIMITERS, Row, Rows
+from .reading import EDGE_FORMATS, Reading
+from .table import NUMBER, Table, check_cells
+
+HEAD = 30  # rows in which the header is looked for
+TREE_MARK = re.compile(r"[>/]|__")
+
+
+def make_table(rows: Rows, reading: Reading) -> Table:
+    _restore_names(rows)
+    if not rows.cells:
+        raise TaxonomyError("the file has no rows of data")
+    header, start = _Head(rows, reading).find()
+    if titles := rows.cells[: start - (header is not None and start > 0)]:
+        reading.notes.append(f"skipped the title {show(' '.join(titles[0]).strip())}")
+    header = header or _commented_header(rows, start, reading)
+    kept = [i for i in range(start, len(rows.cells)) if rows.cells[i] != header]
+    cells, lines = [rows.cells[i] for i in kept], [rows.lines[i] for i in kept]
+    if not cells:
+        raise TaxonomyError("the file has a header but no rows of data")
+
+    widths = Counter(map(len, cells))
+    width = max(widths)
+    usual = len(header) if header else widths.most_common(1)[0][0]
+    # Ragged rows are paths, unless a header or blank-separated fields fix their number.
+    if width > usual and (header or rows.delimiter == " "):
+        row = next(i for i, row in enumerate(cells) if len(row) > usual)
+        raise TaxonomyError(
+            f"line {lines[row]} has {len(cells[row])} fields where {usual} are expected: "
+            f"put a name that holds {DELIMITERS[rows.delimiter]} in quotes"
+        )
+    check_cells(width * len(cells), sum(map(len, cells)))
+    for line, comment in rows.comments.items():
+        if line > lines[0] and len(comment) == usual and len(comment[0]) > 1 and comment[0][1] not in " #/":
+            reading.doubts.append(
+                f"took line {line} for a comment; if {show(comment[0])} is a name, quote it"
+            )
+            break
+    columns = [[row[i] if i < len(row) else "" for row in cells] for i in range(width)]
+    return Table(list(header[:width]) if header else [""] * width, list(columns), bool(header), lines)
+
+
+def _restore_names(rows: Rows) -> None:
+    """A line that starts with a name such as ``#1`` is data if that name stands in other rows too."""
+    starts = {cells[0] for cells in rows.comments.values() if len(cells) > 1 and len(cells[0]) > 1}
+    if starts and (names := starts.intersection(chain.from_iterable(rows.cells))):
+        for line in [line for line, cells in rows.comments.items() if cells[0] in names]:
+            rows.add(rows.comments.pop(line), line)
+        order = sorted(range(len(rows.lines)), key=rows.lines.__getitem__)
+        rows.cells, rows.lines = [rows.cells[i] for i in order], [rows.lines[i] for i in order]
+
+
+def _commented_header(rows: Rows, start: int, reading: Reading) -> Row | None:
+    for line in sorted((line for line in rows.comments if line < rows.lines[start]), reverse=True)[:HEAD]:
+        first, *others = rows.comments[line]
+        first = first.lstrip("#/ ")
+        header = (first, *others) if first or rows.delimiter != " " else tuple(others)
+        if len(header) == max(map(len, rows.cells[start : start + 1000])) and (
+            words.known_cells(header) > 1 or _has_ranks(header, reading)
+        ):
+            return header
+    return None
+
+
+def _has_ranks(row: Row, reading: Reading) -> bool:
+    ranks = reading.ranks or []
+    return not all(map(is_index, ranks)) and set(map(fold, ranks)) <= set(map(fold, row))
+
+
+class _Head:
+    """The first rows. One is *alone* if none of its cells stands in another row, which data seldom is."""
+
+    def __init__(self, rows: Rows, reading: Reading) -> None:
+        self.rows, self.reading, self.head = rows, reading, rows.cells[:HEAD]
+        cells = set(chain.from_iterable(self.head))
+        self.counts = Counter(filter(cells.__contains__, chain.from_iterable(rows.cells)))
+        self.copies = Counter(filter(set(self.head).__contains__, rows.cells))
+        self.width = Counter(map(len, reversed(rows.cells[:1000]))).most_common(1)[0][0]
+
+    def find(self) -> tuple[Row | None, int]:
+        """The header, if any, and the first row of data."""
+        if (known := self._known_header()) is not None:
+            return self.head[known], known + 1
+        start = self._count_titles()
+        if self._is_header(start):
+            return self.head[start], start + 1
+        for row, line in zip(self.head[:start], self.rows.lines):
+            if self.width > 2 or len(row) == self.width:  # it would fit as data
+                self.reading.doubts.append(f"took line {line}, {show(row[0])}, for a title and skipped it")
+        return None, start
+
+    def _is_alone(self, row: Row) -> bool:
+        own = Counter(cell for cell in row if cell and not NUMBER.fullmatch(cell))
+        return bool(own) and all(self.counts[cell] == count * self.copies[row] for cell, count in own.items())
+
+    def _known_header(self) -> int | None:
+        best, best_score = None, 1
+        for index, row in enumerate(self.head):
+            if _has_ranks(row, self.reading):
+                return index
+            is_alone = self._is_alone(row)
+            is_plain = all(words.joined(cell) in words.VOCABULARY for cell in row if cell)
+            is_sure = is_plain and (any(map(words.is_parent, row)) or len(row) > 2)
+            score = words.known_cells(row) if is_alone or is_sure else 0
+            if score > best_score and (best is None or is_plain):
+                best, best_score = index, score
+            if not is_alone and sum(map(bool, row)) > 1:
+                break
+        return best
+
+    def _count_titles(self) -> int:
+        """Leading rows that are alone, and have another shape than the table or stand apart from it."""
+        lines, count = self.rows.lines, 0
+        for index, row in enumerate(self.head[:-1]):
+            if not self._is_alone(row) and len(row) > 1:
+                break
+            is_odd = sum(map(bool, row)) == 1 or len(row) > max(map(len, self.rows.cells[index + 1 :][:1000]))
+            is_odd |= self.rows.delimiter == " " and len(row) != self.width
+            gap = range(lines[index] + 1, lines[index + 1])
+            is_apart = any(line not in self.rows.comments for line in gap) and index + 2 < len(lines)
+            if is_apart and lines[index + 2] == lines[index + 1] + 1:
+                count = index + 1 if self._is_header(index + 1, probe=True) or is_odd else count
+            elif is_odd and count == index and self._is_alone(row) and row[0].strip():
+                count = index + 1
+        return count
+
+    def _is_header(self, index: int, probe: bool = False) -> bool:
+        """For a row whose words say nothing."""
+        row, below = self.head[index], self.rows.cells[index + 1 : index + 1000]
+        if self.reading.ranks and all(map(is_index, self.reading.ranks)):
+            return False
+        if row == tuple(map(str, range(len(row)))) and self.counts["0"] == self.counts["1"] == 1:
+            return len(row) > 1 and not any(map(NUMBER.fullmatch, chain.from_iterable(below)))  # from pandas
+        if not below or not self._is_alone(row) or len(row) < self.width or not all(row[1:]):
+            return False
+        columns = [[other[i] for other in below if i < len(other) and other[i]] for i in range(len(row))]
+        if any(_looks_like(cell, column) for cell, column in zip(row, columns)):
+            return False
+        if words.known_cells(row) or any(column and all(map(_has_digit, column)) for column in columns):
+            is_sure = len(row) > 2 or not words.known_cells(row) or any(map(words.is_parent, row))
+            if is_sure or any(words.joined(cell) in words.VOCABULARY for cell in row):
+                return True
+        if probe:
+            return True
+        if self.reading.format in (*EDGE_FORMATS[1:], "paths"):
+            return False
+        return self._weigh(index)
+
+    def _weigh(self, index: int) -> bool:
+        """Nothing but its being alone speaks for a header. That is enough only if no other row is."""
+        row, line, data = self.head[index], self.rows.lines[index], self.rows.cells[index + 1 :]
+        if len(row) == 2:
+            first, second = {cells[0] for cells in data}, {cells[-1] for cells in data}
+            is_unusual = min(len(first - second), len(second - first)) == 1
+            advice = (
+                'rename the header to parent,child, or pass format="parent-child" or format="child-parent"'
+            )
+        else:
+            counts = Counter(chain.from_iterable(data))
+            is_unusual = not any(all(counts[cell] == 1 for cell in cells if cell) for cells in data)
+            advice = "pass ranks= with the column names, or with the column numbers"
+        if not is_unusual:
+            raise TaxonomyError(
+                f"line {line}, {show(row)}, could be a header or data: {advice} if it is data"
+            )
+        self.reading.doubts.append(f"took line {line}, {show(row)}, for a header; {advice} if it is data")
+        return True
+
+
+def _has_digit(cell: str) -> bool:
+    return any(map(str.isdigit, cell))
+
+
+def _looks_like(cell: str, column: list[str]) -> bool:
+    """A number, a code or a path like those below it."""
+    if NUMBER.fullmatch(cell):
+        return True
+    if _has_digit(cell) and re.sub(r"\d+", "0", cell) in {re.sub(r"\d+", "0", other) for other in column}:
+        return True
+    paths = [other for other in column if TREE_MARK.search(other)]
+    is_start = bool(cell) and any(other.startswith(cell) for other in paths)
+    return len(paths) > len(column) / 2 and (is_start or bool(TREE_MARK.search(cell)))
