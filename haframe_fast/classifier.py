@@ -39,9 +39,10 @@ class Classifier(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the head, the frame and its taxonomy as safetensors, atomically."""
         settings = _describe(self.head)
-        _make_head(**settings).load_state_dict(
-            self.head.state_dict(), assign=True
-        )  # or it could not be loaded
+        if repr(_make_head(**settings)) != repr(self.head).replace("SyncBatchNorm", "BatchNorm1d"):
+            raise ValueError(
+                "the head's layers were changed, so it could not be rebuilt: save its state_dict"
+            )
         tensors = {f"head.{name}": value.cpu().contiguous() for name, value in self.head.state_dict().items()}
         tensors["frame"] = self.frame.get_extra_state()
         head = json.dumps(settings)

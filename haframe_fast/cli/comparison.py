@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import sys
 from dataclasses import asdict, dataclass, field, fields
 from statistics import fmean
 from typing import Any
@@ -147,7 +148,11 @@ class Comparison:
         backend = choose("auto", torch.empty(0, device=self.recipe.device).device, torch.float32, dense)
 
         with tqdm(
-            total=total * self.recipe.epochs, unit="step", leave=False, disable=args.quiet or None
+            total=total * self.recipe.epochs,
+            unit="step",
+            leave=False,
+            mininterval=0.1 if sys.stderr.isatty() else 10,
+            disable=args.quiet,
         ) as bar:
             (gamma, alpha), winner, sweep = (
                 self._sweep(*tuning, bar) if sweeping else (self.grid[0], None, [])

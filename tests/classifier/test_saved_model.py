@@ -1,0 +1,107 @@
+import json
+from pathlib import Path
+
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+import haframe_fast as hf
+from tests.classifier.trees import small_tree
+
+# Written by release 0.1.0 from `model_of(hf.NarrowHead, width=4, blocks=1)`. Never write it again.
+VERSION_1 = Path(__file__).with_name("classifier_v1.safetensors")
+VERSION_1_LOGITS = [0.149612, 0.590061, 0.123054, -0.494949, -0.715231]
+
+
+def model_of(head=hf.NarrowHead, method="tree", **settings):
+    frame = hf.build_frame(small_tree(), gamma=2, seed=3, method=method)
+    model = hf.Classifier(head(3, frame.dim, **settings), frame)
+    model(torch.randn(8, 3) + 1)  # moves the BatchNorm statistics
+    return model.eval()
+
+
+@pytest.fixture
+def path(tmp_path):
+    model_of().save(tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def rewrite(path, **changes):
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() | changes
+    path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), metadata))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "settings", [{}, {"width": 6, "blocks": 0}, {"head": hf.PaperHead, "method": "eigen"}]
+)
+def test_a_loaded_model_gives_the_same_logits(path, settings, dtype):
+    model, inputs = model_of(**settings).to(dtype), torch.randn(4, 3).to(dtype)
+    model.save(path)
+    loaded = hf.load_classifier(path)
+    path.write_bytes(b"")  # the loaded model no longer needs its file
+    assert torch.equal(loaded(inputs), model(inputs))
+    assert loaded.frame.classes == ["cat", "fern", "owl", "dog", "fish"]
+    assert all(parameter.requires_grad for parameter in loaded.parameters())
+
+
+def test_version_1_still_loads():
+    model = hf.load_classifier(VERSION_1)
+    assert model(torch.tensor([1.0, -2.0, 0.5])).tolist() == pytest.approx(VERSION_1_LOGITS, abs=1e-5)
+    assert (model.frame.classes, model.frame.gamma) == (small_tree().classes, 2)
+
+
+def test_no_damage_goes_unnoticed(path):
+    data, inputs = path.read_bytes(), torch.randn(2, 3)
+    expected, noticed = hf.load_classifier(path)(inputs), 0
+    flipped = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(0, len(data), 37)]
+    for damaged in [b"", data[:5], data[:100], data[:-1], b"PK\3\4" + data, *flipped]:
+        path.write_bytes(damaged)
+        try:
+            assert torch.equal(hf.load_classifier(path)(inputs), expected)
+        except ValueError as error:
+            assert path.name in str(error)
+            noticed += 1
+    assert noticed > len(flipped)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": "2"}, "version 2, which is newer.*upgrade"),
+        ({"format": "pt"}, "not a haframe_fast classifier"),
+        ({"head": json.dumps({"kind": "paper", "in_features": 3, "out_features": 5})}, "checksum"),
+    ],
+)
+def test_newer_foreign_and_edited_files(path, changes, message):
+    rewrite(path, **changes)
+    with pytest.raises(ValueError, match=message):
+        hf.load_classifier(path)
+
+
+def test_a_frame_file_and_a_missing_file(path):
+    model_of().frame.save(path)
+    with pytest.raises(ValueError, match="a frame but no head"):
+        hf.load_classifier(path)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        hf.load_classifier(path.with_name("absent"))
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(3, 5, bias=False), nn.Sequential(nn.Linear(3, 5), nn.ReLU())])
+def test_a_head_that_could_not_be_loaded_is_not_saved(path, layer):
+    model, before = model_of(), path.read_bytes()
+    model.head.output = layer
+    with pytest.raises(ValueError, match="layers were changed"):
+        model.save(path)
+    assert path.read_bytes() == before
+
+
+def test_the_head_must_fit():
+    frame = model_of().frame
+    with pytest.raises(TypeError, match="got Linear"):
+        hf.Classifier(nn.Linear(3, 5), frame)
+    with pytest.raises(ValueError, match="5 features, got 4"):
+        hf.Classifier(hf.PaperHead(3, 4), frame)

@@ -1,0 +1,28 @@
+import json
+
+import pytest
+
+from haframe_fast.cli import demo, main
+
+
+@pytest.fixture(autouse=True)
+def short_timing(monkeypatch):
+    monkeypatch.setattr(demo, "TIMED_CLASSES", (50, 200))
+    monkeypatch.setattr(demo, "TIMED_SECONDS", 0)
+
+
+def test_the_frame_makes_milder_mistakes(capsys):
+    assert main(["demo", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["data"] == "generated"
+    assert report["frame"]["top1"] > 50
+    assert report["frame"]["severity"] < report["cross_entropy"]["severity"]
+    assert report["frame"]["distance@5"] < report["cross_entropy"]["distance@5"]
+    assert [row["num_classes"] for row in report["speed"]] == [50, 200]
+
+
+def test_it_calls_its_data_generated_and_shows_the_speed(capsys):
+    assert main(["demo", "--epochs", "1", "--gamma", "3"]) == 0
+    output = capsys.readouterr().out
+    for text in ("generated features", "gamma 3", "cross-entropy", "dense PyTorch"):
+        assert text in output

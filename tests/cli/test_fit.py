@@ -1,0 +1,172 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import haframe_fast as hf
+from haframe_fast.cli import main
+from tests.cli.fitting import CLASSES, QUICK, arrays, error_of, fit_json, write_files
+from tests.support import shared_file
+
+MODELS = ["frame", "cross_entropy", "frame_reranked", "cross_entropy_reranked"]
+METRICS = ["top1", "severity", "distance@1", "distance@5", "distance@20"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    write_files(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--head", "paper", "--method", "eigen"], ["--width", "16", "--blocks", "2"]]
+)
+def test_the_report_is_that_of_the_saved_model(capsys, options):
+    report = fit_json(capsys, "--test", "test.npz", "--save", "model.safetensors", *options)
+    assert [list(report[name]) for name in MODELS] == [METRICS] * 4
+    assert min(report[name]["top1"] for name in MODELS) > 75
+    model, test = hf.load_classifier("model.safetensors"), np.load("test.npz")
+    logits, taxonomy = model(torch.tensor(test["features"]).float()), model.frame.taxonomy
+    assert taxonomy.classes == CLASSES
+    for name, ranking in {
+        "frame": logits,
+        "frame_reranked": hf.prediction.rerank(logits, taxonomy, 6).labels,
+    }.items():
+        scores = hf.metrics.summary(ranking, torch.tensor(test["labels"]), taxonomy)
+        assert report[name] == pytest.approx({**scores, "top1": 100 * scores["top1"]})
+
+
+def test_seeds_repeat_and_are_averaged(capsys):
+    both, one = (fit_json(capsys, "--test", "test.npz", "--seed", seeds) for seeds in ("0,1", "1"))
+    assert both["runs"][1] == one["runs"][0]
+    assert both["runs"][0]["frame"] != both["runs"][1]["frame"]
+    for name in MODELS:
+        assert both[name]["distance@5"] == pytest.approx(
+            np.mean([run[name]["distance@5"] for run in both["runs"]])
+        )
+
+
+@pytest.mark.parametrize(("select", "best"), [("top1", max), ("distance@5", min)])
+def test_a_sweep_chooses_on_validation_rows_and_trains_again_on_all(capsys, select, best):
+    sweep = ["--gamma", "1,4", "--alpha", "0,2", "--select", select]
+    alone, tested = fit_json(capsys, *sweep), fit_json(capsys, *sweep, "--test", "test.npz")
+    assert alone["sweep"] == tested["sweep"] and len(alone["sweep"]) == 4
+    winner = best(alone["sweep"], key=lambda entry: entry["frame"][select])
+    assert alone["frame"] == winner["frame"]
+    assert [alone["settings"][key] for key in ("scored_on", "train_rows", "scored_rows")] == [
+        "validation",
+        260,
+        29,
+    ]
+    direct = fit_json(
+        capsys, "--gamma", str(winner["gamma"]), "--alpha", str(winner["alpha"]), "--test", "test.npz"
+    )
+    assert tested["runs"] == direct["runs"]
+
+
+def test_a_validation_file_is_scored_like_a_test_file(capsys):
+    assert (
+        fit_json(capsys, "--validation", "test.npz")["runs"] == fit_json(capsys, "--test", "test.npz")["runs"]
+    )
+
+
+def test_classes_are_matched_by_name(capsys):
+    expected, test = fit_json(capsys, "--test", "test.npz")["runs"], arrays(120, seed=1)
+    np.savez(
+        "turned.npz", **{**test, "labels": 5 - test["labels"], "classes": test["classes"][::-1].astype("S")}
+    )
+    np.savez("named.npz", features=test["features"], labels=test["classes"][test["labels"]])
+    np.savez("bare.npz", features=test["features"], labels=test["labels"].astype(np.uint8))
+    for name in ("turned.npz", "named.npz", "bare.npz"):
+        assert fit_json(capsys, "--test", name)["runs"] == expected
+
+
+def test_labels_without_classes_follow_the_taxonomy_and_it_says_so(capsys):
+    expected = fit_json(capsys)["runs"]
+    np.savez("bare.npz", **{name: value for name, value in arrays(289).items() if name != "classes"})
+    Path("classes.txt").write_text("\n".join(CLASSES))
+    assert fit_json(capsys, "--classes", "classes.txt", train="bare.npz")["runs"] == expected
+    assert main(["fit", "tree.csv", "bare.npz", "--epochs", "1"]) == 0
+    assert "0 is 'cat', 1 is 'dog'" in capsys.readouterr().err
+
+
+def test_the_table_and_the_pictures(capsys):
+    pytest.importorskip("matplotlib")
+    assert main(["fit", "tree.csv", "train.npz", *QUICK, "--gamma", "1,2", "--plots", "out/pictures"]) == 0
+    output = capsys.readouterr().out
+    assert "On 29 validation rows" in output and "cross-entropy, re-ranked" in output
+    assert output.count(" *") == 1
+    assert [path.read_bytes()[:4] for path in Path("out/pictures").iterdir()] == [b"\x89PNG"] * 4
+
+
+def test_the_progress_bar_goes_to_standard_error_unless_quiet(capsys):
+    for quiet in ([], ["--quiet"]):
+        assert main(["fit", "tree.csv", "train.npz", "--epochs", "1", "--json", *quiet]) == 0
+        output = capsys.readouterr()
+        assert json.loads(output.out)["settings"]["epochs"] == 1
+        assert ("step" in output.err) == (not quiet)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"labels": None}, "no array named 'labels'"),
+        ({"labels": np.arange(11)}, "labels of shape (12,)"),
+        ({"labels": np.arange(12)}, "row 6 has label 6, but expected 0 to 5"),
+        ({"labels": np.zeros(12)}, "integers or names as labels, got float64"),
+        ({"labels": np.array(["yak"] * 12)}, "'yak' is not among the file's classes"),
+        ({"classes": np.array([*CLASSES[:5], "yak"])}, "the class 'yak'"),
+        ({"classes": np.array(CLASSES, dtype=object)}, "Python objects"),
+        ({"features": np.zeros((12, 9))}, "width 8, as in train.npz, got 9"),
+        ({"features": np.zeros(12)}, "shape (rows, width)"),
+        ({"features": np.where(np.arange(96).reshape(12, 8) == 30, np.nan, 0)}, "row 3 of the features"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(capsys, changes, message):
+    np.savez(
+        "bad.npz", **{name: value for name, value in (arrays(12) | changes).items() if value is not None}
+    )
+    error = error_of(capsys, "fit", "tree.csv", "train.npz", "--test", "bad.npz")
+    assert "bad.npz" in error and message in error
+
+
+@pytest.mark.parametrize("size", [0, 3, 500])
+def test_a_cut_file(capsys, size):
+    Path("cut.npz").write_bytes(Path("train.npz").read_bytes()[:size])
+    assert "cut.npz is damaged" in error_of(capsys, "fit", "tree.csv", "cut.npz")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--gamma 2,0", "a number above 0, got '0'"),
+        ("--alpha nan", "a number of at least 0"),
+        ("--epochs 0", "an integer of at least 1"),
+        ("--validation 1.5", "a share between 0 and 1"),
+        ("--validation 0.001", "too few"),
+        ("--head paper --width 8", "do not go with"),
+        ("--device abacus", "cannot use 'abacus'"),
+        ("--save nowhere/model", "folder does not exist"),
+        ("--save train.npz", "one of the inputs"),
+        ("--learning-rate 1e30 --epochs 3", "not finite"),
+    ],
+)
+def test_bad_options_are_named(capsys, options, message):
+    assert message in error_of(capsys, "fit", "tree.csv", "train.npz", *options.split())
+
+
+def test_missing_matplotlib_is_found_before_training(capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "haframe_fast.plots", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    assert "pip install matplotlib" in error_of(capsys, "fit", "tree.csv", "train.npz", "--plots", "out")
+
+
+@pytest.mark.slow
+def test_the_defaults_on_cifar100(capsys):
+    train, test = (str(shared_file(f"features/cifar100_{part}.npz")) for part in ("train", "test"))
+    assert main(["fit", str(shared_file("taxonomies/cifar100.csv")), train, "--test", test, "--json"]) == 0
+    frame = json.loads(capsys.readouterr().out)["frame"]
+    assert frame["top1"] >= 65 and frame["severity"] <= 2.34
