@@ -67,7 +67,7 @@ void dense_row(const DenseRowsCall& call, int64_t row) {
 
   double squares[1] = {};
   dim.sum(squares, [&](int64_t at, V* sum) HAFRAME_LAMBDA { sum[0] += dim.get(x, at) * dim.get(x, at); });
-  const Real inv_norm = Real(inverse_norm(squares[0]));
+  const Real inv_norm = inverse_norm<Real, 1>(Real(squares[0]));
   V tops = splat<V>(z[pivot]);
   for (int64_t at = 0; at < classes.size; at += L) tops = larger(tops, classes.live(at, -1) ? classes.get(z, at) : tops);
   Real top = tops[0];
@@ -91,11 +91,10 @@ void dense_row(const DenseRowsCall& call, int64_t row) {
     sum[kAlignment] += r * cos;
     if (q) sum[kMass] += weights(at) * classes.get(q, at);
   });
-  const Real pivot_logit = z[pivot], pivot_weight = weight ? weight[pivot] : 1;
-  const double pivot_mass = pivot_weight * ((q ? q[pivot] : 1) * kept + share), mass = q ? sums[kMass] : pivot_weight;
-  const RowSoftmax softmax({sums[kOthers], exp_negative<Real, 1>(pivot_logit - top), sums[kOtherMass], pivot_mass,
-                            sums[kShortfall] + pivot_mass * (top - pivot_logit)});
-  terms[0] = Real(softmax.cross_entropy);
+  const Real pivot_weight = weight ? weight[pivot] : 1, mass = q ? Real(sums[kMass]) : pivot_weight;
+  const RowSoftmax<Real, 1> softmax({Real(sums[kOthers]), Real(sums[kOtherMass]), Real(sums[kShortfall]),
+                                     pivot_weight * ((q ? q[pivot] : 1) * kept + share), top - z[pivot]});
+  terms[0] = softmax.cross_entropy;
   terms[1] = Real(mass * sums[kResiduals]);
   if (!grad) return;
 

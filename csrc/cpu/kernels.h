@@ -4,7 +4,10 @@ namespace {
 
 // clang-format off
 #include "simd.h"
+#include "functions.h"
+#include "transpose.h"
 #include "storage.h"
+#include "schedule.h"
 #include "row_loss.h"
 #include "tile.h"
 #include "sweeps.h"

@@ -22,7 +22,7 @@ template <class V>
 struct Slots {
   V* logit;    // t on the way up, a on the way down
   V* similar;  // the target's mass on the way up, S[y] on the way down
-  V* exps;     // the greatest s of the node's leaves, and later the sum of exp(z - top) below
+  V* exps;     // the sum of exp(z - top) below
   V* rest;     // the sum below of the gradient in z without the exps, and later b
 
   static Slots from(Arena& arena, size_t count) {
@@ -38,76 +38,16 @@ struct PieceSums {
   V squares, mass, heaviest;
   Vec<IntLike<Real>, L> heaviest_at;
   V top, exps, residuals, alignment;  // sums of r^2 and of r * z
-  V other_mass, shortfall, spread;
+  V other_mass, other_logits, spread;  // sums of tau and of tau * z
   V rescale;  // exp(top - the row's top)
 };
 
-// The sweeps over inner nodes, which are the same in a piece and in the top.
-template <class Real, int L, Target kTarget>
-struct NodeSweeps {
-  using V = Vec<Real, L>;
-  using Ints = Vec<IntLike<Real>, L>;
-  static constexpr bool kSoft = kTarget == Target::kProbabilities;
-
-  // `value` where the pivot lies below `node`, and `otherwise` elsewhere.
-  static HAFRAME_INLINE V above_pivot(Ints pivot, const Node<Real>& node, V value, V otherwise) {
-    return (pivot < node.end) & (pivot >= node.begin) ? value : otherwise;
-  }
-
-  static HAFRAME_INLINE void features_up(const Walker<Real>& walk, const Part& part, Slots<V> at) {
-    walk.up(part, [&](int64_t slot, const Node<Real>& node) HAFRAME_LAMBDA {
-      const int64_t parent = node.parent;
-      at.logit[parent] += at.logit[slot] * node.rho;
-      if constexpr (kSoft) at.similar[parent] += at.similar[slot];
-    });
-  }
-
-  // Returns the greatest logit. For probabilities it adds to `spread` the variance of S[k] over the
-  // target, node by node: as E|S|^2 - |E S|^2 it would cancel.
-  template <bool kHasLeaves>
-  static HAFRAME_INLINE V logits_down(const Walker<Real>& walk, const Part& part, Slots<V> at, const RowState<Real, L>& rows, V& spread) {
-    const Ints pivot = rows.pivot;
-    const V inv_mass = rows.inv_mass;
-    V top = splat<V>(-kInfinity<Real>), variance{};
-    walk.down(part, [&](int64_t slot, const Node<Real> node) HAFRAME_LAMBDA {
-      const V logit = at.logit[slot] * node.theta + at.logit[node.parent], above = at.similar[node.parent];
-      at.logit[slot] = logit;
-      if constexpr (kHasLeaves) top = larger(top, at.exps[slot] * node.leaf_theta + logit);
-      if constexpr (kSoft) {
-        const V rise = at.similar[slot] * inv_mass * node.weight;
-        at.similar[slot] = above + rise;
-        variance += Real(node.end - node.begin) * rise * ((node.weight - rise) + 2 * (node.level - node.weight - above));
-      } else {
-        at.similar[slot] = above_pivot(pivot, node, splat<V>(node.level), above);
-      }
-    });
-    spread = variance;
-    return top;
-  }
-
-  static HAFRAME_INLINE void gradient_up(const Walker<Real>& walk, const Part& part, Slots<V> at) {
-    walk.up(part, [&](int64_t slot, const Node<Real>& node) HAFRAME_LAMBDA {
-      const int64_t parent = node.parent;
-      at.exps[parent] += at.exps[slot];
-      at.rest[parent] += at.rest[slot];
-    });
-  }
-
-  static HAFRAME_INLINE void gradient_down(const Walker<Real>& walk, const Part& part, Slots<V> at, const RowState<Real, L>& rows, V per_exp) {
-    const Ints pivot = rows.pivot;
-    const V gain = rows.gain, pivot_grad = rows.pivot_grad;
-    walk.down(part, [&](int64_t slot, const Node<Real>& node) HAFRAME_LAMBDA {
-      const V sum = at.exps[slot] * per_exp + (at.rest[slot] * gain + above_pivot(pivot, node, pivot_grad, V{}));
-      at.rest[slot] = at.rest[node.parent] * node.rho + sum * node.theta;
-    });
-  }
-};
-
+// The top is a piece too, with no leaves. Its sums start from what the ports sent, not from 0.
 template <class Real, int L, Target kTarget>
 struct PieceLoss {
   using V = Vec<Real, L>;
   using Ints = Vec<IntLike<Real>, L>;
-  using Sweeps = NodeSweeps<Real, L, kTarget>;
+  using Sums = PieceSums<Real, L>;
   static constexpr bool kSoft = kTarget == Target::kProbabilities;
   static constexpr bool kSpread = kTarget != Target::kLabel;  // tau is not 0 off the pivot
 
@@ -115,175 +55,169 @@ struct PieceLoss {
   const Piece& piece;
   Slots<V> at;
   // Indexed from the piece's begin.
-  V* features;  // s
-  V* exps;      // and in the end the gradient
+  V* features;           // s
+  V* values;             // z, and then exp(z - top)
   const V* masses;       // w * q, for probabilities
   const Real* smoothed;  // smoothing * w / K
   Real kept;             // 1 - smoothing
   Real beta;
 
-  // The steps copy this struct first. A store through a vector pointer could alias its fields,
-  // which would then be read again in every loop.
+  // Each sweep copies this struct first. A store through a vector pointer could alias its fields,
+  // which would then be read again for every node.
 
-  HAFRAME_INLINE V tau(int64_t leaf) const {
-    if constexpr (kSoft) return masses[leaf] * kept + smoothed[leaf];
-    return splat<V>(smoothed[leaf]);
-  }
-
-  // t of each slot, and the sum of squares.
-  void sum_features(PieceSums<Real, L>& sums) const {
+  // t of each slot, the sum of squares, and for probabilities the mass below each slot.
+  void features_up(Sums& sums) const {
     const PieceLoss self = *this;
-    std::fill_n(at.logit, piece.ports, V{});
-    V squares{};
-    walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      const V* leaf = self.features + group.first;
-      V sum{}, square{}, most = splat<V>(-kInfinity<Real>);
-      if (size > 0) sum = most = leaf[0], square = sum * sum;
-      for (int j = 1; j < size; ++j) {
-        const V s = leaf[j];
-        sum += s;
-        square += s * s;
-        most = larger(most, s);
-      }
-      self.at.logit[group.slot] = sum * group.rho;
-      self.at.exps[group.slot] = most;
+    V squares{}, mass{}, heaviest = splat<V>(-kInfinity<Real>);
+    Ints heaviest_at{};
+    walk.up(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto is_upper) HAFRAME_LAMBDA {
+      const V* leaf = self.features + node.first;
+      V sum = empty_sum<V>(), square = empty_sum<V>();
+      repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA { sum += leaf[j], square += leaf[j] * leaf[j]; });
       squares += square;
+      const V t = is_upper ? sum * node.leaf_rho + self.at.logit[slot] : sum * node.leaf_rho;
+      self.at.logit[slot] = t;
+      self.at.logit[node.parent] += t * node.rho;
+      if constexpr (kSoft) {
+        V below = empty_sum<V>();
+        repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA {
+          const V value = self.masses[node.first + j];
+          below += value;
+          heaviest_at = value > heaviest ? splat<Ints>(IntLike<Real>(node.first + j)) : heaviest_at;
+          heaviest = larger(value, heaviest);
+        });
+        mass += below;
+        if constexpr (is_upper) below += self.at.similar[slot];
+        self.at.similar[slot] = below;
+        self.at.similar[node.parent] += below;
+      }
     });
     sums.squares = squares;
-    if constexpr (kSoft) sum_masses(sums);
-    Sweeps::features_up(walk, piece, self.at);
+    if constexpr (kSoft) sums.mass = mass, sums.heaviest = heaviest, sums.heaviest_at = heaviest_at + piece.begin;
   }
 
-  // The target's mass below each slot, and its heaviest class.
-  void sum_masses(PieceSums<Real, L>& sums) const {
+  // From a and S[y] at the ports: z of each leaf, and all sums that need no exp.
+  void logits_down(const RowState<Real, L>& rows, Sums& sums) const {
     const PieceLoss self = *this;
-    const IntLike<Real> begin = piece.begin;
-    std::fill_n(at.similar, piece.ports, V{});
-    V mass{}, heaviest = splat<V>(-kInfinity<Real>);
-    Ints heaviest_at = splat<Ints>(begin);
-    walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      V sum{};
-      for (int j = 0; j < size; ++j) {
-        const V value = self.masses[group.first + j];
-        sum += value;
-        heaviest_at = value > heaviest ? splat<Ints>(begin + group.first + j) : heaviest_at;
-        heaviest = larger(value, heaviest);
-      }
-      self.at.similar[group.slot] = sum;
-      mass += sum;
-    });
-    sums.mass = mass;
-    sums.heaviest = heaviest;
-    sums.heaviest_at = heaviest_at;
-  }
-
-  // With a and S[y] at the ports: exp(z - top) of each leaf, the loss's sums, and the gradient's
-  // sums below each slot. Exps and the rest stay apart, since the softmax's total is not known yet.
-  void sum_loss(const RowState<Real, L>& rows, PieceSums<Real, L>& sums) const {
-    const PieceLoss self = *this;
-    const V top = Sweeps::template logits_down<true>(walk, piece, self.at, rows, sums.spread);
     const V inv_norm = rows.inv_norm, inv_mass = rows.inv_mass, pull = rows.pull;
     const Ints pivot = rows.pivot - piece.begin;
-    V residuals{}, alignment{}, other_mass{}, shortfall{};
-    std::fill_n(at.exps, piece.ports, V{});
-    std::fill_n(at.rest, piece.ports, V{});
-    walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      const V above = self.at.logit[group.slot], similar = self.at.similar[group.slot];
-      Ints to_pivot = pivot - group.first;
-      V r_sum{}, r_squares{}, r_times_z{}, tau_sum{}, tau_below{};
-      for (int j = 0; j < size; ++j, to_pivot -= 1) {
-        const int64_t leaf = int64_t{group.first} + j;
+    V top = splat<V>(-kInfinity<Real>), residuals{}, alignment{}, other_mass{}, other_logits{}, spread{};
+    walk.down(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto) HAFRAME_LAMBDA {
+      const V above = self.at.logit[slot] * node.theta + self.at.logit[node.parent];
+      Ints to_pivot = pivot - node.first;
+      V similar = self.at.similar[node.parent], variance{};
+      if constexpr (kSoft) {
+        // The variance of S[k] over the target, node by node: as E|S|^2 - |E S|^2 it would cancel.
+        const V rise = self.at.similar[slot] * inv_mass * node.weight;
+        variance = Real(node.size) * rise * (2 * (node.level - similar) - node.weight - rise);
+        similar += rise;
+      } else {
+        similar = within(to_pivot, node.size) ? splat<V>(node.level) : similar;
+      }
+      self.at.logit[slot] = above;
+      self.at.similar[slot] = similar;
+
+      V r_sum = empty_sum<V>(), r_squares = r_sum, r_times_z = r_sum, tau_sum = r_sum, tau_times_z = r_sum;
+      repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA {
+        const int64_t leaf = node.first + j;
         const auto is_pivot = to_pivot == 0;
-        const V z = self.features[leaf] * group.theta + above;
+        to_pivot -= 1;
+        const V z = self.features[leaf] * node.leaf_theta + above;
+        self.values[leaf] = z;
+        top = larger(top, z);
         V r = z * inv_norm - similar;
-        if constexpr (kSoft) r -= self.masses[leaf] * inv_mass * (group.theta * group.theta);
+        if constexpr (kSoft) {
+          const Real weight = node.leaf_theta * node.leaf_theta;
+          const V rise = self.masses[leaf] * (inv_mass * weight);
+          variance += rise * (2 * (node.level - similar) + weight - rise);
+          r -= rise;
+        }
         r = is_pivot ? V{} : r;
-        self.exps[leaf] = z - top;
         r_sum += r;
         r_squares += r * r;
         r_times_z += r * z;
         if constexpr (kSpread) {
           const V tau = is_pivot ? V{} : self.tau(leaf);
           tau_sum += tau;
-          tau_below += tau * (top - z);
+          tau_times_z += tau * z;
         }
-      }
-      self.at.rest[group.slot] = kSpread ? r_sum * pull - tau_sum * self.beta : r_sum * pull;
+      });
+      self.at.rest[slot] = kSpread ? r_sum * pull - tau_sum * self.beta : r_sum * pull;
       residuals += r_squares;
       alignment += r_times_z;
-      if constexpr (kSpread) other_mass += tau_sum, shortfall += tau_below;
+      if constexpr (kSpread) other_mass += tau_sum, other_logits += tau_times_z;
+      if constexpr (kSoft) spread += variance;
     });
-    pivots(rows, [&](int l, int64_t leaf, int32_t, Real) HAFRAME_LAMBDA { set_lane(exps[leaf], l, -kInfinity<Real>); });
-    exp_negative(reinterpret_cast<Real*>(exps), int64_t{piece.end - piece.begin} * L);
-    sum_leaves(walk, piece, self.exps, [&](Group<Real> group, V sum) HAFRAME_LAMBDA { self.at.exps[group.slot] = sum; });
-    if constexpr (kSoft) sums.spread += leaf_spread(inv_mass);
-    Sweeps::gradient_up(walk, piece, self.at);
-    sums.top = top;
-    sums.exps = V{};
-    for (int32_t port = 0; port < piece.ports; ++port) sums.exps += at.exps[port];
-    sums.residuals = residuals;
-    sums.alignment = alignment;
-    sums.other_mass = other_mass;
-    sums.shortfall = shortfall;
+    sums.top = top, sums.residuals = residuals, sums.alignment = alignment;
+    sums.other_mass = other_mass, sums.other_logits = other_logits, sums.spread = spread;
   }
 
-  // The leaves' share of the variance that `logits_down` sums over the nodes.
-  V leaf_spread(V inv_mass) const {
-    const Node<Real>* nodes = walk.coefficients.nodes.data() + piece.first_slot;
-    V variance{};
-    walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      const Real weight = group.theta * group.theta;
-      const V limit = weight + 2 * (nodes[group.slot].level - at.similar[group.slot]), per_mass = inv_mass * weight;
-      V sum{};
-      for (int j = 0; j < size; ++j) {
-        const V rise = masses[group.first + j] * per_mass;
-        sum += rise * (limit - rise);
-      }
-      variance += sum;
-    });
-    return variance;
+  // From z to exp(z - top), and to 0 at the pivot.
+  void take_exps(const RowState<Real, L>& rows, V top) const {
+    pivots(rows, [&](int l, int64_t leaf, int32_t) HAFRAME_LAMBDA { set_lane(values[leaf], l, -kInfinity<Real>); });
+    exp_below(reinterpret_cast<Real*>(values), int64_t{piece.end - piece.begin} * L, splat<Vec<Real, kLanes<Real>>>(top));
   }
 
-  void write_logits(V* logits) const {
+  // The gradient in z, summed below each slot. The exps stay apart, as the softmax's total is not known yet.
+  void gradient_up() const {
     const PieceLoss self = *this;
-    walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      const V above = self.at.logit[group.slot];
-      for (int j = 0; j < size; ++j) logits[group.first + j] = self.features[group.first + j] * group.theta + above;
+    walk.up(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto is_upper) HAFRAME_LAMBDA {
+      V sum = sum_of(self.values + node.first, leaves);
+      if constexpr (is_upper) sum += self.at.exps[slot];
+      self.at.exps[slot] = sum;
+      self.at.exps[node.parent] += sum;
+      self.at.rest[node.parent] += self.at.rest[slot];
     });
   }
 
-  // visit(lane, leaf, slot, theta) for each row whose pivot is in this piece.
+  // From b at the ports: the gradient in s of each leaf.
+  void gradient_down(const RowState<Real, L>& rows, V rescale, V* grad) const {
+    const PieceLoss self = *this;
+    const Ints pivot = rows.pivot - piece.begin;
+    const V gain = rows.gain, per_exp = rows.per_exp * rescale, pivot_grad = rows.pivot_grad, shrink = rows.shrink;
+    const V pull = rows.pull * gain, per_z = pull * rows.inv_norm, per_tau = gain * beta, per_mass = pull * rows.inv_mass;
+    walk.down(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto) HAFRAME_LAMBDA {
+      const V of_pivot = within(pivot - node.first, node.size) ? pivot_grad : V{};
+      const V below = self.at.exps[slot] * per_exp + (self.at.rest[slot] * gain + of_pivot);
+      const V b = below * node.theta + self.at.rest[node.parent] * node.rho;
+      self.at.rest[slot] = b;
+
+      const V theta = splat<V>(node.leaf_theta), weight = theta * theta;
+      const V constant = b * node.leaf_rho + (self.at.logit[slot] * per_z - self.at.similar[slot] * pull) * theta;
+      const V of_exp = per_exp * theta, of_s = per_z * weight - shrink;
+      repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA {
+        const int64_t leaf = node.first + j;
+        V value = self.values[leaf] * of_exp + (self.features[leaf] * of_s + constant);
+        if constexpr (kSpread) value -= self.tau(leaf) * (per_tau * theta);
+        if constexpr (kSoft) value -= self.masses[leaf] * (per_mass * theta * weight);
+        grad[leaf] = value;
+      });
+    });
+    pivots(rows, [&](int l, int64_t leaf, int32_t slot) HAFRAME_LAMBDA {
+      const Real from_tree = node_at(slot).leaf_theta * lane(rows.pivot_grad, l) + node_at(slot).leaf_rho * lane(at.rest[slot], l);
+      set_lane(grad[leaf], l, from_tree - lane(rows.shrink, l) * lane(features[leaf], l));
+    });
+  }
+
+  // visit(lane, leaf, its parent's slot) for each row whose pivot is in this piece.
   template <class Visit>
   HAFRAME_INLINE void pivots(const RowState<Real, L>& rows, const Visit& visit) const {
     for (int l = 0; l < L; ++l) {
       const auto position = lane(rows.pivot, l);
-      if (position < piece.begin || position >= piece.end) continue;
-      const int32_t slot = walk.plan.leaf_slots[position];
-      visit(l, position - piece.begin, slot, walk.coefficients.nodes[piece.first_slot + slot].leaf_theta);
+      if (within(position - piece.begin, piece.end - piece.begin)) visit(l, position - piece.begin, walk.plan.leaf_slots[position]);
     }
   }
 
-  // With b at the ports: the gradient in s, over `exps`.
-  void write_gradient(const RowState<Real, L>& rows, V rescale) const {
-    const PieceLoss self = *this;
-    const V per_exp = rows.per_exp * rescale, pull = rows.pull * rows.gain, per_tau = rows.gain * beta;
-    const V inv_norm = rows.inv_norm, per_z = pull * inv_norm, per_mass = pull * rows.inv_mass, shrink = rows.shrink;
-    Sweeps::gradient_down(walk, piece, self.at, rows, per_exp);
-    walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      const V r_above = self.at.logit[group.slot] * inv_norm - self.at.similar[group.slot];
-      const V constant = self.at.rest[group.slot] * group.rho + r_above * (pull * group.theta);
-      const V of_exp = per_exp * group.theta, of_s = per_z * (group.theta * group.theta) - shrink;
-      for (int j = 0; j < size; ++j) {
-        const int64_t leaf = int64_t{group.first} + j;
-        V grad = self.exps[leaf] * of_exp + (self.features[leaf] * of_s + constant);
-        if constexpr (kSpread) grad -= self.tau(leaf) * (per_tau * group.theta);
-        if constexpr (kSoft) grad -= self.masses[leaf] * (per_mass * (group.theta * group.theta * group.theta));
-        self.exps[leaf] = grad;
-      }
-    });
-    pivots(rows, [&](int l, int64_t leaf, int32_t slot, Real theta) HAFRAME_LAMBDA {
-      const Real from_tree = theta * lane(rows.pivot_grad, l) + lane(at.rest[slot], l) / theta;
-      set_lane(exps[leaf], l, from_tree - lane(shrink, l) * lane(features[leaf], l));
-    });
+  HAFRAME_INLINE const Node<Real>& node_at(int32_t slot) const { return walk.coefficients.nodes[piece.first_slot + slot]; }
+
+  HAFRAME_INLINE V tau(int64_t leaf) const {
+    if constexpr (kSoft) return masses[leaf] * kept + smoothed[leaf];
+    return splat<V>(smoothed[leaf]);
+  }
+
+  // 0 <= offset < size, in one comparison.
+  template <class Offset>
+  static HAFRAME_INLINE auto within(Offset offset, int32_t size) {
+    return (offset & std::numeric_limits<int32_t>::max()) < size;
   }
 };

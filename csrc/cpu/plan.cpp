@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -61,40 +61,63 @@ Children regroup(Tree& tree, int32_t piece_size) {
   return children;
 }
 
-// `roots` and the descendants that `keep` accepts, level by level. Within a level, first children
-// come before second ones, so that neighbours in a sweep rarely wait for each other's sum.
+// `roots` and the descendants that `keep` accepts, parents before children.
 template <class Keep>
-std::vector<int32_t> sweep_order(std::vector<int32_t> roots, const Children& children, Keep keep) {
-  std::vector<int32_t> order = std::move(roots);
-  std::vector<std::pair<size_t, int32_t>> level;
-  for (size_t done = 0; done < order.size();) {
-    level.clear();
-    for (; done < order.size(); ++done) {
-      const auto& below = children[order[done]];
-      for (size_t rank = 0; rank < below.size(); ++rank) {
-        if (keep(below[rank])) level.emplace_back(rank, below[rank]);
-      }
-    }
-    std::sort(level.begin(), level.end());
-    for (const auto& entry : level) order.push_back(entry.second);
+std::vector<int32_t> descendants(std::vector<int32_t> found, const Children& children, Keep keep) {
+  for (size_t done = 0; done < found.size(); ++done) {
+    const auto& below = children[found[done]];
+    std::copy_if(below.begin(), below.end(), std::back_inserter(found), keep);
   }
-  return order;
+  return found;
 }
 
-Node<double> make_node(const Tree& tree, int32_t node, int32_t parent_slot) {
-  return {parent_slot,      tree.begin[node], tree.end[node],    tree.rho[node],
-          tree.theta[node], tree.level[node], tree.weight[node], std::sqrt(tree.leaf_weight[node])};
-}
+// Orders nodes as slots: from the highest down, and among equals by their number of leaves. Then
+// first children come before second ones, so that neighbours rarely wait for the same parent's sum.
+class SlotOrder {
+ public:
+  SlotOrder(const Tree& tree, const Children& children) : keys_(children.size()) {
+    const auto all = descendants({0}, children, [](int32_t) { return true; });
+    for (auto node = all.rbegin(); node != all.rend(); ++node) {
+      Key& key = keys_[*node];
+      const auto& below = children[*node];
+      key.leaves = tree.leaves[*node] == 1 && below.empty() ? kFanOut : tree.leaves[*node];  // not unrolled
+      key.begin = tree.begin[*node];
+      for (auto child = below.begin(); child != below.end(); ++child) {
+        Key& own = keys_[*child];
+        key.height = std::max(key.height, own.height + 1);
+        own.turn = std::count_if(below.begin(), child, [&](int32_t earlier) {
+          return keys_[earlier].height == own.height && keys_[earlier].leaves == own.leaves;
+        });
+      }
+    }
+  }
+
+  void sort(std::vector<int32_t>& nodes) const {
+    std::sort(nodes.begin(), nodes.end(), [&](int32_t first, int32_t second) {
+      const Key &a = keys_[first], &b = keys_[second];
+      return std::tie(b.height, b.leaves, a.turn, a.begin) < std::tie(a.height, a.leaves, b.turn, b.begin);
+    });
+  }
+
+  // How many of `nodes` have other nodes below them, or more leaves than `leaves`.
+  int32_t count_above(const std::vector<int32_t>& nodes, int32_t leaves) const {
+    return std::count_if(nodes.begin(), nodes.end(), [&](int32_t node) { return keys_[node].height > 0 || keys_[node].leaves > leaves; });
+  }
+
+ private:
+  struct Key {
+    int32_t height, leaves, turn, begin;
+  };
+  std::vector<Key> keys_;
+};
 
 Coefficients<float> narrowed(const Coefficients<double>& wide) {
   Coefficients<float> narrow;
   narrow.nodes.reserve(wide.nodes.size());
-  narrow.groups.reserve(wide.groups.size());
   for (const auto& n : wide.nodes) {
-    narrow.nodes.push_back({n.parent, n.begin, n.end, float(n.rho), float(n.theta), float(n.level),
-                            float(n.weight), float(n.leaf_theta)});
+    narrow.nodes.push_back({n.parent, n.first, n.size, n.leaves, float(n.rho), float(n.theta), float(n.level),
+                            float(n.weight), float(n.leaf_rho), float(n.leaf_theta)});
   }
-  for (const auto& g : wide.groups) narrow.groups.push_back({g.slot, g.first, float(g.theta), float(g.rho)});
   narrow.signs.assign(wide.signs.begin(), wide.signs.end());
   return narrow;
 }
@@ -103,78 +126,60 @@ Coefficients<float> narrowed(const Coefficients<double>& wide) {
 
 Plan::Plan(Tree tree, const std::vector<int8_t>& signs, std::vector<int32_t> label_positions, int32_t piece_size)
     : classes(static_cast<int32_t>(signs.size())), positions(std::move(label_positions)), leaf_slots(signs.size()) {
-  std::vector<int32_t> depths(tree.parent.size());
-  for (size_t node = 1; node < depths.size(); ++node) depth = std::max(depth, depths[node] = depths[tree.parent[node]] + 1);
-
   const Children children = regroup(tree, piece_size);
+  const SlotOrder order(tree, children);
   const auto in_top = [&](int32_t node) { return tree.end[node] - tree.begin[node] > piece_size; };
-  std::vector<int32_t> slot_of(tree.parent.size());
-  const auto parent_slot = [&](int32_t node) { return node == 0 ? 0 : slot_of[tree.parent[node]]; };
-  auto& nodes = wide_.nodes;
+  std::vector<int32_t> parent_slot(children.size());
 
-  // The top, and the subtrees that hang from it.
-  std::vector<int32_t> subtrees;
-  nodes.emplace_back();
-  if (in_top(0)) {
-    for (int32_t node : sweep_order({0}, children, in_top)) {
-      slot_of[node] = static_cast<int32_t>(nodes.size());
-      nodes.push_back(make_node(tree, node, parent_slot(node)));
-      for (int32_t child : children[node]) {
-        if (!in_top(child)) subtrees.push_back(child);
-      }
+  // Gives slots to `members`, whose roots have their ports in `parent_slot` already.
+  const auto fill = [&](Piece& piece, std::vector<int32_t> members) {
+    order.sort(members);
+    piece.first_slot = static_cast<int32_t>(wide_.nodes.size());
+    piece.slots = piece.ports;
+    wide_.nodes.resize(piece.first_slot + piece.ports);
+    for (int32_t node : members) {
+      const double leaf_theta = std::sqrt(tree.leaf_weight[node]);
+      wide_.nodes.push_back({parent_slot[node], tree.begin[node] - piece.begin, tree.end[node] - tree.begin[node], tree.leaves[node],
+                             tree.rho[node], tree.theta[node], tree.level[node], tree.weight[node], 1 / leaf_theta, leaf_theta});
+      std::fill_n(leaf_slots.begin() + tree.begin[node], tree.leaves[node], piece.slots);
+      for (int32_t child : children[node]) parent_slot[child] = piece.slots;
+      ++piece.slots;
     }
-  } else {
-    subtrees.push_back(0);
+    piece.uppers = piece.ports + order.count_above(members, kFanOut);
+    piece.wide = piece.ports + order.count_above(members, 4);
+    piece.fours = piece.ports + order.count_above(members, 3);
+    piece.threes = piece.ports + order.count_above(members, 2);
+  };
+
+  std::vector<int32_t> above, subtrees{0};
+  if (in_top(0)) {
+    above = descendants({0}, children, in_top);
+    subtrees.clear();
+    for (int32_t node : above) std::remove_copy_if(children[node].begin(), children[node].end(), std::back_inserter(subtrees), in_top);
+    std::sort(subtrees.begin(), subtrees.end(), [&](int32_t a, int32_t b) { return tree.begin[a] < tree.begin[b]; });
   }
-  top = {0, 1, static_cast<int32_t>(nodes.size())};
-  std::sort(subtrees.begin(), subtrees.end(), [&](int32_t a, int32_t b) { return tree.begin[a] < tree.begin[b]; });
+  top.ports = 1;
+  fill(top, above);
 
   for (auto next = subtrees.begin(); next != subtrees.end();) {
     Piece piece{};
     piece.begin = tree.begin[*next];
-    piece.first_slot = static_cast<int32_t>(nodes.size());
     piece.first_port = static_cast<int32_t>(port_targets.size());
-    piece.first_group = static_cast<int32_t>(wide_.groups.size());
-    piece.first_run = static_cast<int32_t>(runs.size());
-
-    std::vector<int32_t> roots, root_ports;
+    const auto first = next;
     for (; next != subtrees.end() && tree.end[*next] - piece.begin <= piece_size; ++next) {
-      if (roots.empty() || port_targets.back() != parent_slot(*next)) {
-        port_targets.push_back(parent_slot(*next));
-        nodes.emplace_back();
+      if (next == first || port_targets.back() != parent_slot[*next]) {
+        port_targets.push_back(parent_slot[*next]);
         ++piece.ports;
       }
-      roots.push_back(*next);
-      root_ports.push_back(piece.ports - 1);
+      parent_slot[*next] = piece.ports - 1;
       piece.end = tree.end[*next];
     }
-
-    std::vector<int32_t> order = sweep_order(roots, children, [](int32_t) { return true; });
-    piece.slots = piece.ports;
-    for (size_t i = 0; i < order.size(); ++i) {
-      slot_of[order[i]] = piece.slots++;
-      nodes.push_back(make_node(tree, order[i], i < roots.size() ? root_ports[i] : parent_slot(order[i])));
-    }
-
-    // Nodes without leaves make groups of size 0, which start their sums like any other.
-    std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) {
-      return std::tie(tree.leaves[a], tree.begin[a], a) < std::tie(tree.leaves[b], tree.begin[b], b);
-    });
-    for (int32_t node : order) {
-      const double theta = std::sqrt(tree.leaf_weight[node]);
-      wide_.groups.push_back({slot_of[node], tree.begin[node] - piece.begin, theta, 1 / theta});
-      std::fill_n(leaf_slots.begin() + tree.begin[node], tree.leaves[node], slot_of[node]);
-      if (piece.runs == 0 || runs.back().size != tree.leaves[node]) {
-        runs.push_back({tree.leaves[node], 0});
-        ++piece.runs;
-      }
-      ++runs.back().groups;
-    }
+    fill(piece, descendants({first, next}, children, [](int32_t) { return true; }));
     most_slots = std::max(most_slots, piece.slots);
     most_leaves = std::max(most_leaves, piece.end - piece.begin);
     pieces.push_back(piece);
   }
-  total_slots = static_cast<int32_t>(nodes.size());
+  total_slots = static_cast<int32_t>(wide_.nodes.size());
   wide_.signs.assign(signs.begin(), signs.end());
   narrow_ = narrowed(wide_);
 }

@@ -18,39 +18,25 @@ struct Tree {
 
 template <class Real>
 struct Node {
-  int32_t parent;      // an earlier slot of the same part
-  int32_t begin, end;  // the positions below
-  Real rho, theta, level, weight, leaf_theta;
+  int32_t parent;       // an earlier slot of the same piece
+  int32_t first, size;  // the positions below, counted from the piece's begin
+  int32_t leaves;       // the first so many of them are this node's own children
+  Real rho, theta, level, weight, leaf_rho, leaf_theta;
 };
 
-// The leaf children of one slot.
-template <class Real>
-struct Group {
-  int32_t slot;
-  int32_t first;  // counted from the piece's begin
-  Real theta, rho;
-};
-
-// Consecutive groups of one size. Loops over a run have no branch to mispredict.
-struct Run {
-  int32_t size, groups;
-};
-
-// The slots of a piece or of the top: first the ports, then the nodes, parents before children.
-struct Part {
-  int32_t first_slot, ports, slots;
-};
-
-struct Piece : Part {
-  int32_t begin, end;
-  int32_t first_port, first_group, first_run, runs;
+// A piece's slots are its ports and then its nodes, parents before children. Most nodes have only
+// leaves below them, and few. Those come last, by size, so that their loops can be unrolled.
+struct Piece {
+  int32_t begin, end;  // positions
+  int32_t first_slot, first_port;
+  // Where each kind of slot ends: ports, nodes above other nodes, nodes of many leaves, and of 4, 3 and 2.
+  int32_t ports, uppers, wide, fours, threes, slots;
 };
 
 template <class Real>
 struct Coefficients {
   std::vector<Node<Real>> nodes;  // by slot
-  std::vector<Group<Real>> groups;
-  std::vector<Real> signs;  // by position
+  std::vector<Real> signs;        // by position
 };
 
 class Plan {
@@ -61,10 +47,8 @@ class Plan {
   const Coefficients<Real>& coefficients() const;
 
   int32_t classes;
-  int32_t depth = 0;
-  Part top{};  // its one port is the root's parent, where every downward sum is 0
+  Piece top{};  // its one port is the root's parent, where every downward sum is 0
   std::vector<Piece> pieces;
-  std::vector<Run> runs;
   std::vector<int32_t> port_targets;  // the slot in the top that each port stands for
   std::vector<int32_t> positions;     // of each label
   std::vector<int32_t> leaf_slots;    // the slot of each position's parent within its piece

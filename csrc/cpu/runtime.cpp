@@ -98,7 +98,7 @@ void expect_writes([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 Scratch::Scratch(size_t bytes, int threads) {
   thread_local std::unique_ptr<char[]> kept;
   thread_local size_t kept_bytes = 0;
-  if (bytes > std::max(kept_bytes, 8 * kMiB * threads)) {
+  if (bytes > std::max(kept_bytes, 16 * kMiB * threads)) {
     owned_.reset(new char[bytes + 63]);
     expect_writes(owned_.get(), bytes);
   } else if (bytes > kept_bytes) {

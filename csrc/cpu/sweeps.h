@@ -5,40 +5,59 @@ T* take(Arena& arena, size_t count) {
   return static_cast<T*>(arena.take(count * sizeof(T)));
 }
 
+template <int N>
+using Exactly = std::integral_constant<int, N>;
+
+// visit(j) for j below `count`.
+template <class Count, class Visit>
+HAFRAME_INLINE void repeat(Count count, const Visit& visit) {
+  if constexpr (std::is_same_v<Count, int>) {
+    for (int64_t j = 0; j < count; ++j) visit(j);
+  } else {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < Count::value; ++j) visit(j);
+  }
+}
+
+// -0, not 0: the compiler may drop the first addition to it.
+template <class V>
+HAFRAME_INLINE V empty_sum() {
+  return -V{};
+}
+
+template <class V, class Count>
+HAFRAME_INLINE V sum_of(const V* values, Count count) {
+  V sum = empty_sum<V>();
+  repeat(count, [&](int64_t j) HAFRAME_LAMBDA { sum += values[j]; });
+  return sum;
+}
+
 template <class Real>
 struct Walker {
   explicit Walker(const Plan& tree) : plan(tree), coefficients(tree.coefficients<Real>()) {}
 
-  // visit(slot, node) for each node, children before parents.
+  // visit(slot, node, leaves, is_upper) for each node, parents before children. `leaves` is a
+  // constant where it is small, and `is_upper` always is: whether other nodes lie below this one.
   template <class Visit>
-  HAFRAME_INLINE void up(const Part& part, const Visit& visit) const {
-    const Node<Real>* nodes = coefficients.nodes.data() + part.first_slot;
-    for (int64_t slot = part.slots - 1, ports = part.ports; slot >= ports; --slot) visit(slot, nodes[slot]);
+  HAFRAME_INLINE void down(const Piece& piece, const Visit& visit) const {
+    const Node<Real>* nodes = coefficients.nodes.data() + piece.first_slot;
+    int64_t slot = piece.ports;
+    for (const int64_t end = piece.uppers; slot < end; ++slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
+    for (const int64_t end = piece.wide; slot < end; ++slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
+    for (const int64_t end = piece.fours; slot < end; ++slot) visit(slot, nodes[slot], Exactly<4>(), std::false_type());
+    for (const int64_t end = piece.threes; slot < end; ++slot) visit(slot, nodes[slot], Exactly<3>(), std::false_type());
+    for (const int64_t end = piece.slots; slot < end; ++slot) visit(slot, nodes[slot], Exactly<2>(), std::false_type());
   }
 
   template <class Visit>
-  HAFRAME_INLINE void down(const Part& part, const Visit& visit) const {
-    const Node<Real>* nodes = coefficients.nodes.data() + part.first_slot;
-    for (int64_t slot = part.ports, slots = part.slots; slot < slots; ++slot) visit(slot, nodes[slot]);
-  }
-
-  // visit(group, size) for each node's leaves. Small sizes are constants, so that their loops vanish.
-  template <class Visit>
-  HAFRAME_INLINE void groups(const Piece& piece, const Visit& visit) const {
-    const Group<Real>* group = coefficients.groups.data() + piece.first_group;
-    const Run* run = plan.runs.data() + piece.first_run;
-    for (const Run* last_run = run + piece.runs; run != last_run; ++run) {
-      const auto each = [&](auto size) HAFRAME_LAMBDA {
-        for (const Group<Real>* last = group + run->groups; group != last; ++group) visit(*group, size);
-      };
-      switch (run->size) {
-        case 0: each(std::integral_constant<int, 0>()); break;
-        case 1: each(std::integral_constant<int, 1>()); break;
-        case 2: each(std::integral_constant<int, 2>()); break;
-        case 3: each(std::integral_constant<int, 3>()); break;
-        default: each(int{run->size});
-      }
-    }
+  HAFRAME_INLINE void up(const Piece& piece, const Visit& visit) const {
+    const Node<Real>* nodes = coefficients.nodes.data() + piece.first_slot;
+    int64_t slot = piece.slots - 1;
+    for (const int64_t end = piece.threes; slot >= end; --slot) visit(slot, nodes[slot], Exactly<2>(), std::false_type());
+    for (const int64_t end = piece.fours; slot >= end; --slot) visit(slot, nodes[slot], Exactly<3>(), std::false_type());
+    for (const int64_t end = piece.wide; slot >= end; --slot) visit(slot, nodes[slot], Exactly<4>(), std::false_type());
+    for (const int64_t end = piece.uppers; slot >= end; --slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
+    for (const int64_t end = piece.ports; slot >= end; --slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
   }
 
   // visit(port within the piece, port among all, slot in the top)
@@ -62,16 +81,3 @@ struct Walker {
   const Plan& plan;
   const Coefficients<Real>& coefficients;
 };
-
-// use(group, the sum of its leaves)
-template <class Real, class V, class Use>
-HAFRAME_INLINE void sum_leaves(const Walker<Real>& walk, const Piece& piece, const V* leaves, const Use& use) {
-  walk.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-    const V* leaf = leaves + group.first;
-    V even{}, odd{};
-    int j = size % 2;
-    if (j) even = leaf[0];
-    for (; j < size; j += 2) even += leaf[j], odd += leaf[j + 1];
-    use(group, size < 2 ? even : even + odd);
-  });
-}

@@ -32,6 +32,7 @@ class Tile {
   }
 
  private:
+  static constexpr int kAlong = kLanes<Real>;
   template <class Signs>
   static constexpr bool kSigned = !std::is_same_v<Signs, std::nullptr_t>;
 
@@ -41,7 +42,12 @@ class Tile {
       using Stored = std::remove_pointer_t<decltype(type)>;
       const Stored* row[L];
       for (int l = 0; l < L; ++l) row[l] = static_cast<const Stored*>(matrix) + rows_[l] * columns_;
-      if (end - begin < L) {
+      if constexpr (L == 1 && kSigned<Signs>) {  // nothing to turn, so vectors can run along the row
+        for (; begin + kAlong <= end; begin += kAlong) {
+          write(place(begin), load<Real, kAlong>(row[0] + begin) * load<Real, kAlong>(signs + begin));
+        }
+      }
+      if (L == 1 || end - begin < L) {
         for (int32_t column = begin; column < end; ++column) {
           V value;
           for (int l = 0; l < L; ++l) set_lane(value, l, load<Real, 1>(row[l] + column));
@@ -71,7 +77,12 @@ class Tile {
       using Stored = std::remove_pointer_t<decltype(type)>;
       Stored* row[L];
       for (int l = 0; l < L; ++l) row[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_;
-      if (end - begin < L) {
+      if constexpr (L == 1 && kSigned<Signs>) {
+        for (; begin + kAlong <= end; begin += kAlong) {
+          store<Real, kAlong>(row[0] + begin, load<Real, kAlong>(place(begin)) * load<Real, kAlong>(signs + begin));
+        }
+      }
+      if (L == 1 || end - begin < L) {
         for (int32_t column = begin; column < end; ++column) {
           V value = *place(column);
           if constexpr (kSigned<Signs>) value *= signs[column];
@@ -88,7 +99,9 @@ class Tile {
         V sign = splat<V>(Real(1));
         if constexpr (kSigned<Signs>) sign = load<Real, L>(signs + column);
 #pragma GCC unroll 16
-        for (int l = 0; l < L; ++l) store<Real, L>(row[l] + column, kSigned<Signs> ? block[l] * sign : block[l]);
+        for (int l = 0; l < L; ++l) {
+          store<Real, L>(row[l] + column, kSigned<Signs> ? block[l] * sign : block[l]);
+        }
       }
     });
   }
@@ -96,42 +109,3 @@ class Tile {
   int64_t rows_[L];
   int64_t columns_;
 };
-
-// Shares a batch among threads: whole tiles each, or, where tiles are few and long, every tile's
-// pieces. `Worker` sums in one order either way, so the result does not depend on the threads.
-//
-// A Worker is made as Worker(job, arena, helpers), and `run(tile)` may use that many threads.
-template <class Worker, int L, class Job>
-void for_each_tile(const Job& job, int64_t rows, int64_t columns, int threads) {
-  const int64_t tiles = (rows + L - 1) / L;
-  threads = useful_threads(threads, tiles * kLanes<float> * columns);
-  const bool split_tiles = tiles < 4 * int64_t{threads} && tiles % threads != 0 && columns >= 4096 * int64_t{threads};
-  const int helpers = split_tiles ? threads : 1;
-  const int workers = split_tiles ? 1 : static_cast<int>(std::min<int64_t>(threads, tiles));
-
-  Arena measure;
-  Worker(job, measure, helpers);
-  const size_t bytes = measure.used();
-  const Scratch scratch(bytes * workers, threads);
-  const auto run = [&](int64_t first, int64_t last, int thread) {
-    Arena arena(scratch.data() + bytes * thread);
-    Worker worker(job, arena, helpers);
-    for (int64_t tile = first; tile < last; ++tile) worker.run(tile);
-  };
-  const int64_t step = split_tiles ? tiles : std::clamp<int64_t>(tiles / (4 * threads), 1, 1 + 1024 / columns);
-  parallel_for((tiles + step - 1) / step, split_tiles ? 1 : threads,
-               [&](int64_t task, int thread) { run(task * step, std::min(tiles, (task + 1) * step), thread); });
-}
-
-// Calls work(Real{}, lanes). A row or two would leave a vector nearly empty, so they go one by one.
-template <class Work>
-void with_tile_shape(DType dtype, int64_t rows, const Work& work) {
-  const auto with_real = [&](auto real) {
-    if (rows <= 1) {
-      work(real, std::integral_constant<int, 1>());
-    } else {
-      work(real, std::integral_constant<int, kLanes<decltype(real)>>());
-    }
-  };
-  dtype == DType::kFloat64 ? with_real(double{}) : with_real(float{});
-}

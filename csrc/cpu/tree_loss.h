@@ -5,7 +5,7 @@
 // A tile that fits the cache keeps its values from pass to pass. A longer one holds one piece at a
 // time and repeats the earlier passes on it, which is cheaper than a round trip to memory.
 
-constexpr size_t kKeptTileBytes = 2 << 20;  // of the features alone
+constexpr size_t kKeptTileBytes = 4 << 20;  // of the features alone, for each thread on the tile
 
 // What all tiles of one call share.
 template <class Real>
@@ -22,19 +22,18 @@ template <class Real, int L, Target kTarget>
 class TreeLoss {
  public:
   using V = Vec<Real, L>;
-  using Wide = Vec<double, L>;
   using Step = PieceLoss<Real, L, kTarget>;
-  using Sweeps = typename Step::Sweeps;
   using Sums = PieceSums<Real, L>;
   static constexpr bool kSoft = Step::kSoft;
   static constexpr DType kRealType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
 
   TreeLoss(const TreeLossJob<Real>& job, Arena& arena, int helpers)
       : job_(job), call_(job.call), plan_(*job.call.plan), walk_(plan_), helpers_(helpers),
-        keeps_(plan_.classes * sizeof(V) <= kKeptTileBytes * helpers) {
+        keeps_(L == 1 || plan_.classes * sizeof(V) <= kKeptTileBytes * helpers) {
     const size_t leaves = keeps_ ? plan_.classes : size_t(plan_.most_leaves) * helpers;
     features_ = take<V>(arena, leaves);
-    exps_ = take<V>(arena, leaves);
+    values_ = take<V>(arena, leaves);
+    grads_ = take<V>(arena, size_t(plan_.most_leaves) * helpers);
     slots_ = Slots<V>::from(arena, keeps_ ? plan_.total_slots : plan_.top.slots + size_t(plan_.most_slots) * helpers);
     ports_ = Slots<V>::from(arena, plan_.port_targets.size());
     sums_ = take<Sums>(arena, plan_.pieces.size());
@@ -65,18 +64,21 @@ class TreeLoss {
 
     walk_.pieces(helpers_, [&](const Piece& piece, size_t at, int thread) {
       const Step step = step_of(piece, thread);
-      pass_loss(tile, step, sums_[at]);
-      walk_.ports(piece, [&](int32_t port, int32_t global, int32_t) {
-        ports_.exps[global] = step.at.exps[port];
-        ports_.rest[global] = step.at.rest[port];
-      });
-      step.pivots(rows_, [&](int l, int64_t leaf, int32_t slot, Real theta) {
-        pivot_logit_[l] = lane(step.features[leaf], l) * theta + lane(step.at.logit[slot], l);
+      pass_logits(tile, step, sums_[at]);
+      step.pivots(rows_, [&](int l, int64_t leaf, int32_t slot) {
+        pivot_logit_[l] = lane(step.values[leaf], l);
         if constexpr (kSoft) {
+          const Real theta = step.node_at(slot).leaf_theta;
           pivot_similar_[l] = lane(step.at.similar[slot], l) + lane(step.masses[leaf], l) * lane(rows_.inv_mass, l) * theta * theta;
         }
       });
-      if (call_.logits) step.write_logits(logits_ + piece.begin);
+      if (call_.logits) std::copy_n(step.values, piece.end - piece.begin, logits_ + piece.begin);
+      pass_exps(step, sums_[at]);
+      sums_[at].exps = V{};
+      walk_.ports(piece, [&](int32_t port, int32_t global, int32_t) {
+        sums_[at].exps += ports_.exps[global] = step.at.exps[port];
+        ports_.rest[global] = step.at.rest[port];
+      });
     });
     if (call_.logits) {
       walk_.pieces(helpers_, [&](const Piece& span, size_t, int) {
@@ -89,10 +91,11 @@ class TreeLoss {
     join_gradient();
     walk_.pieces(helpers_, [&](const Piece& piece, size_t at, int thread) {
       const Step step = step_of(piece, thread);
-      if (!keeps_) pass_loss(tile, step, sums_[at]);
+      if (!keeps_) pass_logits(tile, step, sums_[at]), pass_exps(step, sums_[at]);
       walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) { step.at.rest[port] = slots_.rest[target]; });
-      step.write_gradient(rows_, sums_[at].rescale);
-      tile.store_signed(call_.dtype, call_.grad, piece.begin, piece.end, walk_.coefficients.signs.data(), step.exps);
+      V* grad = grads_ + size_t(plan_.most_leaves) * thread;
+      step.gradient_down(rows_, sums_[at].rescale, grad);
+      tile.store_signed(call_.dtype, call_.grad, piece.begin, piece.end, walk_.coefficients.signs.data(), grad);
     });
     const size_t row_bytes = plan_.classes * size_of(call_.dtype);
     for (int l = 0; l < L; ++l) {  // 0 times a NaN feature would not be 0
@@ -104,29 +107,53 @@ class TreeLoss {
   HAFRAME_INLINE Step step_of(const Piece& piece, int thread) const {
     const size_t leaf = keeps_ ? piece.begin : size_t(plan_.most_leaves) * thread;
     const size_t slot = keeps_ ? piece.first_slot : plan_.top.slots + size_t(plan_.most_slots) * thread;
-    return {walk_, piece, slots_ + slot, features_ + leaf, exps_ + leaf,
+    return {walk_, piece, slots_ + slot, features_ + leaf, values_ + leaf,
             kSoft ? masses_ + piece.begin : nullptr, Step::kSpread ? job_.smoothed.data() + piece.begin : nullptr,
             Real(1 - call_.objective.smoothing), Real(call_.objective.beta)};
   }
 
   void pass_features(const Tile<Real, L>& tile, const Step& step, Sums& sums) const {
     tile.load_signed(call_.dtype, call_.features, step.piece.begin, step.piece.end, walk_.coefficients.signs.data(), step.features);
-    step.sum_features(sums);
+    std::fill_n(step.at.logit, step.piece.uppers, V{});
+    if constexpr (kSoft) std::fill_n(step.at.similar, step.piece.uppers, V{});
+    step.features_up(sums);
   }
 
-  void pass_loss(const Tile<Real, L>& tile, const Step& step, Sums& sums) const {
+  void pass_logits(const Tile<Real, L>& tile, const Step& step, Sums& sums) const {
     if (!keeps_) pass_features(tile, step, sums);
     walk_.ports(step.piece, [&](int32_t port, int32_t, int32_t target) {
       step.at.logit[port] = slots_.logit[target];
       step.at.similar[port] = slots_.similar[target];
     });
-    step.sum_loss(rows_, sums);
+    step.logits_down(rows_, sums);
   }
 
-  HAFRAME_INLINE Wide total(V Sums::*field) const {
-    Wide sum{};
-    for (size_t at = 0; at < plan_.pieces.size(); ++at) sum += convert<Wide>(sums_[at].*field);
+  void pass_exps(const Step& step, const Sums& sums) const {
+    step.take_exps(rows_, sums.top);
+    std::fill_n(step.at.exps, step.piece.uppers, V{});
+    std::fill_n(step.at.rest, step.piece.ports, V{});
+    step.gradient_up();
+  }
+
+  // The top has no leaves, so it never touches the arrays of leaves.
+  HAFRAME_INLINE Step top_step() const {
+    return {walk_, plan_.top, slots_, features_, values_, masses_, job_.smoothed.data(), 0, 0};
+  }
+
+  // The sum over the pieces, compensated: there may be thousands.
+  template <class Term>
+  HAFRAME_INLINE V total(const Term& term) const {
+    V sum = term(sums_[0]), lost{};
+    for (size_t at = 1; at < plan_.pieces.size(); ++at) {
+      const V next = term(sums_[at]) + lost, before = sum;
+      sum += next;
+      lost = next - (sum - before);
+    }
     return sum;
+  }
+
+  HAFRAME_INLINE V total(V Sums::*field) const {
+    return total([field](const Sums& sums) { return sums.*field; });
   }
 
   // Each row's pivot, mass and norm, and then a and S[y] on the top.
@@ -139,7 +166,7 @@ class TreeLoss {
         rows_.pivot = sums_[at].heaviest > heaviest ? sums_[at].heaviest_at : rows_.pivot;
         heaviest = larger(sums_[at].heaviest, heaviest);
       }
-      mass_ = convert<V>(total(&Sums::mass));
+      mass_ = total(&Sums::mass);
       pivot_mass_ = heaviest;
       rows_.inv_mass = mass_ == 0 ? V{} : 1 / mass_;
     } else {
@@ -151,8 +178,7 @@ class TreeLoss {
       }
       pivot_mass_ = mass_;
     }
-    const Wide squares = total(&Sums::squares);
-    for (int l = 0; l < L; ++l) set_lane(rows_.inv_norm, l, Real(inverse_norm(lane(squares, l))));
+    rows_.inv_norm = inverse_norm<Real, L>(total(&Sums::squares));
     rows_.pull = Real(2 * objective.alpha) * mass_ * rows_.inv_norm;
 
     std::fill_n(slots_.logit, plan_.top.slots, V{});
@@ -161,74 +187,62 @@ class TreeLoss {
       slots_.logit[plan_.port_targets[port]] += ports_.logit[port];
       if constexpr (kSoft) slots_.similar[plan_.port_targets[port]] += ports_.similar[port];
     }
-    Sweeps::features_up(walk_, plan_.top, slots_);
+    top_step().features_up(top_sums_);
     slots_.logit[0] = slots_.similar[0] = V{};
-    Sweeps::template logits_down<false>(walk_, plan_.top, slots_, rows_, top_spread_);
+    top_step().logits_down(rows_, top_sums_);
   }
 
   // Each row's loss, and the factors of its gradient.
   void join_loss(const Tile<Real, L>& tile, int64_t index) {
-    const Objective& objective = call_.objective;
+    const Real beta = Real(call_.objective.beta);
     const V pivot_logit = read<V>(pivot_logit_);
     V top = pivot_logit;
     for (size_t at = 0; at < plan_.pieces.size(); ++at) top = larger(top, sums_[at].top);
-    Wide others{}, shortfall{}, other_mass{};
-    for (size_t at = 0; at < plan_.pieces.size(); ++at) {
-      Sums& sums = sums_[at];
-      sums.rescale = exp_negative<Real, L>(sums.top - top);
-      others += convert<Wide>(sums.exps * sums.rescale);
-      if constexpr (Step::kSpread) {
-        shortfall += convert<Wide>(sums.shortfall + sums.other_mass * (top - sums.top));
-        other_mass += convert<Wide>(sums.other_mass);
-      }
+    for (size_t at = 0; at < plan_.pieces.size(); ++at) sums_[at].rescale = exp_negative<Real, L>(sums_[at].top - top);
+
+    RowSums<V> row_sums{total([](const Sums& sums) { return sums.exps * sums.rescale; }), {}, {}, pivot_mass_, top - pivot_logit};
+    if constexpr (Step::kSpread) {
+      V smoothed;
+      for (int l = 0; l < L; ++l) set_lane(smoothed, l, job_.smoothed[lane(rows_.pivot, l)]);
+      row_sums.pivot_mass = pivot_mass_ * Real(1 - call_.objective.smoothing) + smoothed;
+      row_sums.other_mass = total(&Sums::other_mass);
+      row_sums.shortfall = total([&](const Sums& sums) { return sums.other_mass * top - sums.other_logits; });
     }
-    const V pivot_exp = exp_negative<Real, L>(pivot_logit - top);
+    const RowSoftmax<Real, L> softmax(row_sums);
     const V pivot_r = pivot_logit * rows_.inv_norm - (kSoft ? read<V>(pivot_similar_) : splat<V>(Real(1)));
-    const Wide residuals = total(&Sums::residuals) + convert<Wide>(pivot_r * pivot_r);
-    const Wide alignment = total(&Sums::alignment) + convert<Wide>(pivot_r * pivot_logit);
-    const Wide spread = kSoft ? total(&Sums::spread) + convert<Wide>(top_spread_) : Wide{};
+    const V residuals = total(&Sums::residuals) + pivot_r * pivot_r;
+    write_terms(tile, index, softmax.cross_entropy, mass_ * (kSoft ? residuals + total(&Sums::spread) + top_sums_.spread : residuals));
 
-    double tile_terms[2] = {};
-    for (int l = 0; l < L; ++l) {
-      double tau = lane(pivot_mass_, l);
-      if constexpr (Step::kSpread) tau = tau * (1 - objective.smoothing) + job_.smoothed[lane(rows_.pivot, l)];
-      const RowSoftmax softmax({lane(others, l), lane(pivot_exp, l), lane(other_mass, l), tau,
-                                lane(shortfall, l) + tau * (lane(top, l) - pivot_logit_[l])});
-      const double cross_entropy = ignored_[l] ? 0 : softmax.cross_entropy;
-      const double cosine = ignored_[l] ? 0 : lane(mass_, l) * (lane(residuals, l) + lane(spread, l));
-      const int64_t row = tile.row(l);
-      if (!job_.tile_terms) {
-        static_cast<Real*>(call_.loss)[row] = Real(objective.beta * cross_entropy + objective.alpha * cosine);
-        static_cast<Real*>(call_.terms)[row] = Real(cross_entropy);
-        static_cast<Real*>(call_.terms)[call_.rows + row] = Real(cosine);
-      } else if (row == index * L + l) {
-        tile_terms[0] += cross_entropy;
-        tile_terms[1] += cosine;
-      }
-
-      const double pull = lane(rows_.pull, l), inv_norm = lane(rows_.inv_norm, l);
-      const double radial = pull * inv_norm * lane(alignment, l);  // the length of the term along x
-      double gain = job_.factor;
+    // The length of the gradient's term along x.
+    const V radial = rows_.pull * rows_.inv_norm * (total(&Sums::alignment) + pivot_r * pivot_logit);
+    V gain = splat<V>(Real(job_.factor));
+    if constexpr (sizeof(Real) == 4) {
       if (call_.grad_scale) {
         // No entry of W exceeds 1, so no entry of W' g exceeds the sum of |g|.
-        const double bound = objective.beta * softmax.grad_bound + std::abs(pull) * std::sqrt(plan_.classes * lane(residuals, l)) + std::abs(radial);
-        const double scale = ignored_[l] ? 1 : float16_scale(std::abs(gain * bound));
-        call_.grad_scale[row] = float(scale);
+        const V of_cosine = rows_.pull * square_root<Real, L>(Real(plan_.classes) * residuals);
+        const V scale = float16_scale<L>(magnitude(gain) * (magnitude(beta * softmax.grad_bound) + magnitude(of_cosine) + magnitude(radial)));
+        for (int l = 0; l < L; ++l) call_.grad_scale[tile.row(l)] = lane(scale, l);
         gain /= scale;
       }
-      set_lane(rows_.gain, l, Real(gain));
-      set_lane(rows_.per_exp, l, Real(gain * objective.beta * softmax.per_exp));
-      set_lane(rows_.pivot_grad, l, Real(gain * (objective.beta * softmax.pivot_grad + pull * lane(pivot_r, l))));
-      set_lane(rows_.shrink, l, Real(gain * radial * inv_norm));
     }
-    if (job_.tile_terms) std::copy_n(tile_terms, 2, job_.tile_terms + 2 * index);
+    rows_.gain = gain;
+    rows_.per_exp = gain * beta * softmax.per_exp;
+    rows_.pivot_grad = gain * (beta * softmax.pivot_grad + rows_.pull * pivot_r);
+    rows_.shrink = gain * radial * rows_.inv_norm;
   }
 
-  // The power of two that brings `bound` just under 2^15.
-  static double float16_scale(double bound) {
-    int exponent = 0;
-    if (std::isfinite(bound)) std::frexp(bound, &exponent);
-    return std::ldexp(1.0, std::clamp(exponent - 15, -100, 100));
+  HAFRAME_INLINE void write_terms(const Tile<Real, L>& tile, int64_t index, V cross_entropies, V cosines) const {
+    double tile_terms[2] = {};
+    for (int l = 0; l < L && tile.row(l) == index * L + l; ++l) {
+      const Real cross_entropy = ignored_[l] ? 0 : lane(cross_entropies, l), cosine = ignored_[l] ? 0 : lane(cosines, l);
+      tile_terms[0] += cross_entropy;
+      tile_terms[1] += cosine;
+      if (job_.tile_terms) continue;
+      static_cast<Real*>(call_.loss)[tile.row(l)] = Real(call_.objective.beta * cross_entropy + call_.objective.alpha * cosine);
+      static_cast<Real*>(call_.terms)[tile.row(l)] = cross_entropy;
+      static_cast<Real*>(call_.terms)[call_.rows + tile.row(l)] = cosine;
+    }
+    if (job_.tile_terms) std::copy_n(tile_terms, 2, job_.tile_terms + 2 * index);
   }
 
   // b on the top.
@@ -241,9 +255,9 @@ class TreeLoss {
         slots_.rest[target] += ports_.rest[global];
       });
     }
-    Sweeps::gradient_up(walk_, plan_.top, slots_);
+    top_step().gradient_up();
     slots_.rest[0] = V{};
-    Sweeps::gradient_down(walk_, plan_.top, slots_, rows_, rows_.per_exp);
+    top_step().gradient_down(rows_, splat<V>(Real(1)), grads_);
   }
 
   const TreeLossJob<Real>& job_;
@@ -253,13 +267,14 @@ class TreeLoss {
   int helpers_;
   bool keeps_;
 
-  V *features_, *exps_, *masses_, *logits_;
+  V *features_, *values_, *grads_, *masses_, *logits_;
   Slots<V> slots_;  // the top first
   Slots<V> ports_;  // what the pieces send up
   Sums* sums_;
 
   RowState<Real, L> rows_{};
-  V mass_{}, pivot_mass_{}, top_spread_{};
+  V mass_{}, pivot_mass_{};
+  Sums top_sums_{};
   Real pivot_logit_[L] = {}, pivot_similar_[L] = {};  // not vectors: each thread writes its own lanes
   bool ignored_[L] = {};
 };

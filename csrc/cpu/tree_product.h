@@ -24,7 +24,7 @@ class TreeProduct {
     }
     walk_.pieces(helpers_, [&](const Piece& piece, size_t, int) {
       if constexpr (!kTranspose) tile.load_signed(call_.dtype, call_.input, piece.begin, piece.end, signs, leaves_ + piece.begin);
-      start_sums(piece);
+      std::fill_n(sums_ + piece.first_slot, piece.uppers, V{});
       sweep_up(piece);
     });
 
@@ -39,7 +39,6 @@ class TreeProduct {
     walk_.pieces(helpers_, [&](const Piece& piece, size_t, int) {
       walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) { sums_[piece.first_slot + port] = sums_[target]; });
       sweep_down(piece);
-      finish_leaves(piece);
       if constexpr (kTranspose) tile.store_signed(call_.dtype, call_.output, piece.begin, piece.end, signs, leaves_ + piece.begin);
     });
     if constexpr (!kTranspose) {
@@ -50,34 +49,25 @@ class TreeProduct {
   }
 
  private:
-  void start_sums(const Piece& piece) {
-    V* sums = sums_ + piece.first_slot;
-    std::fill_n(sums, piece.ports, V{});
-    sum_leaves(walk_, piece, leaves_ + piece.begin, [&](Group<Real> group, V sum) HAFRAME_LAMBDA {
-      sums[group.slot] = kTranspose ? sum : sum * group.rho;
+  void sweep_up(const Piece& piece) {
+    V *sums = sums_ + piece.first_slot, *leaves = leaves_ + piece.begin;
+    walk_.up(piece, [=](int64_t slot, const Node<Real> node, auto count, auto is_upper) HAFRAME_LAMBDA {
+      V sum = sum_of(leaves + node.first, count);
+      if constexpr (!kTranspose) sum *= node.leaf_rho;
+      if constexpr (is_upper) sum += sums[slot];
+      sums[slot] = sum;
+      sums[node.parent] += kTranspose ? sum : sum * node.rho;
     });
   }
 
-  void sweep_up(const Part& part) {
-    V* sums = sums_ + part.first_slot;
-    walk_.up(part, [&](int64_t slot, const Node<Real>& node) HAFRAME_LAMBDA {
-      sums[node.parent] += kTranspose ? sums[slot] : sums[slot] * node.rho;
-    });
-  }
-
-  void sweep_down(const Part& part) {
-    V* sums = sums_ + part.first_slot;
-    walk_.down(part, [&](int64_t slot, const Node<Real>& node) HAFRAME_LAMBDA {
-      sums[slot] = sums[slot] * node.theta + (kTranspose ? sums[node.parent] * node.rho : sums[node.parent]);
-    });
-  }
-
-  void finish_leaves(const Piece& piece) {
-    const V* sums = sums_ + piece.first_slot;
-    V* leaves = leaves_ + piece.begin;
-    walk_.groups(piece, [&](Group<Real> group, auto size) HAFRAME_LAMBDA {
-      const V above = kTranspose ? sums[group.slot] * group.rho : sums[group.slot];
-      for (int j = 0; j < size; ++j) leaves[group.first + j] = leaves[group.first + j] * group.theta + above;
+  void sweep_down(const Piece& piece) {
+    V *sums = sums_ + piece.first_slot, *leaves = leaves_ + piece.begin;
+    walk_.down(piece, [=](int64_t slot, const Node<Real> node, auto count, auto is_upper) HAFRAME_LAMBDA {
+      const V sum = sums[slot] * node.theta + (kTranspose ? sums[node.parent] * node.rho : sums[node.parent]);
+      if constexpr (is_upper) sums[slot] = sum;
+      const V above = kTranspose ? sum * node.leaf_rho : sum;
+      V* leaf = leaves + node.first;
+      repeat(count, [&](int64_t j) HAFRAME_LAMBDA { leaf[j] = leaf[j] * node.leaf_theta + above; });
     });
   }
 
