@@ -8,10 +8,9 @@ from pathlib import Path
 from ..errors import FrameError
 from ..frame import build_frame
 from ..frame.build import METHODS
+from .comparison import DEFAULT_GAMMA
 from .frame_options import add_similarity_options, describe_mapping
 from .taxonomy_options import add_taxonomy_options, as_flags, read_taxonomy
-
-DEFAULT_GAMMA = 3.0  # the middle of the paper's range
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from ..errors import TaxonomyError
 from .assemble import Readings
@@ -33,14 +36,22 @@ def forest_of_paths(given: Any) -> Forest:
     forest, ends = Forest.from_paths(_paths(_items(given, "paths")))
     if -1 in ends:
         raise TaxonomyError(f"path {ends.index(-1)} is empty")
+    if len(set(ends)) < len(ends):
+        raise TaxonomyError(f"class {show(forest.names[Counter(ends).most_common(1)[0][0]])} is repeated")
     forest.class_nodes = ends
     return forest
 
 
-def matrix_of(matrix: Any, keep_names: bool) -> Matrix:
-    """A data frame's columns name its rows."""
+def matrix_of(matrix: Any, readings: Readings) -> Matrix:
+    """A data frame's columns name its rows, unless the classes are other names altogether."""
     values, columns = as_square(matrix), list(getattr(matrix, "columns", ()))
-    return Matrix(values, as_names(columns) if columns and keep_names else None)
+    names = as_names(columns) if columns not in ([], list(range(len(values)))) else None
+    if names is None or (readings is not None and set(names).isdisjoint(readings[0])):
+        return Matrix(values)
+    rows = list(getattr(matrix, "index", ()))
+    if rows != columns and set(rows) == set(columns):
+        values = values[np.argsort([columns.index(name) for name in rows])]
+    return Matrix(values, names)
 
 
 def class_readings(classes: Any) -> Readings:

@@ -109,9 +109,8 @@ class Taxonomy:
         An ultrametric gives back its tree and heights. Any other matrix is kept as it is:
         `is_tree` is then False, and its frame needs ``method="eigen"``.
         """
-        return cls(
-            *assemble_matrix(inputs.matrix_of(matrix, classes is None), inputs.class_readings(classes))
-        )
+        readings = inputs.class_readings(classes)
+        return cls(*assemble_matrix(inputs.matrix_of(matrix, readings), readings))
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Store the taxonomy, atomically, so that `read` gives the same classes, order and distances.

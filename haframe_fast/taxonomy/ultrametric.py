@@ -18,6 +18,8 @@ def as_square(matrix: Any) -> Floats:
     if isinstance(matrix, torch.Tensor):
         matrix = matrix.detach().cpu().double().numpy()
     try:
+        if np.iscomplexobj(matrix):
+            raise TypeError("they must be real")
         values = np.asarray(matrix, dtype=np.float64)
     except (TypeError, ValueError, OverflowError) as error:
         raise TaxonomyError(f"a distance matrix must hold numbers in rows of one length: {error}") from None

@@ -75,6 +75,10 @@ def _read(path: str | os.PathLike[str], reading: Reading) -> Forest | Matrix:
                 )
         if newick.is_newick(text):
             return newick.read_newick(text, reading)
+        if _is_outline(sample):
+            raise TaxonomyError(
+                "this file is an indented outline, which is not read: write each line as A > B > C"
+            )
     if asked == "ncbi" or (asked is None and ncbi.is_ncbi(sample)):
         return ncbi.read_ncbi(text, reading)
     if asked in (None, "paths") and not reading.ranks and paths.are_path_lines(sample):
@@ -92,3 +96,13 @@ def _read(path: str | os.PathLike[str], reading: Reading) -> Forest | Matrix:
     table = make_table(rows, reading)
     del rows
     return read_table(table, reading)
+
+
+def _is_outline(sample: list[str]) -> bool:
+    """Its lines could pass for edges, where names have two words or a bullet."""
+    indents = [len(line) - len(line.lstrip()) for line in sample]
+    if 3 * sum(indent > indents[0] for indent in indents) <= len(sample):
+        return False
+    fields = sum(bool(re.search(r"[\t,;>/|]", line.strip())) for line in sample)
+    pairs = sum(len(line.split()) == 2 and line.split()[0] not in "-*+" for line in sample)
+    return 2 * fields < len(sample) and pairs < len(sample)

@@ -17,6 +17,8 @@ from .reading import Reading
 from .source import decode, read_bytes
 from .table import Table
 
+HEADERS = {*words.NAMES, *words.LABELS, "id", "class", "classes", "labels", "names", "category", "species"}
+
 
 def read_class_list(path: str | os.PathLike[str]) -> list[list[Name]]:
     """Each way to read the file, the likeliest first: its whole lines, and each of its columns."""
@@ -80,20 +82,21 @@ def _from_text(text: str) -> list[list[Name]]:
     lines = [line for _, line in content_lines(text) if line.strip(",;")]
     if not lines:
         raise TaxonomyError("the file has nothing but comments")
-    has_header = bool(words.known_cells([lines[0]])) and len(lines) > 1
-    readings: list[list[Name]] = [list(lines)]
     try:
         delimiter = choose_delimiter(sample_lines(text)) or ","
     except TaxonomyError:
         delimiter = ","
-    splits = [split_sample(lines, delimiter), [line.split(None, 1) for line in lines]]
-    for start in range(1 + (has_header or words.known_cells(splits[0][0]) > 0)):
-        for rows in splits:
-            readings += _columns([list(column) for column in zip(*rows[start:])][:20])
-        readings.append(list(lines[start:]))
-    # Where rows are numbered, the numbers are no part of the names, even if the names cannot be checked.
-    if all(len(row) == 2 for row in splits[1]) and _order([row[0] for row in splits[1]], (0, 1)):
-        readings.insert(0, _columns([list(column) for column in zip(*splits[1])])[0])
+    fields = split_sample(lines, delimiter.strip(" ") or ",")
+    has_header = len(lines) > 1 and any(words.joined(cell) in HEADERS for cell in fields[0])
+    readings: list[list[Name]] = [list(lines)]
+    for start in range(1 + has_header):
+        readings += _columns([list(column) for column in zip(*fields[start:])][:20])
+        # A space ends a field only after an id, as in "n01440764 tench" and "1 Laysan Albatross".
+        rows = [line.split(None, 1) for line in lines[start:]]
+        if all(len(row) == 2 and any(map(str.isdigit, row[0])) for row in rows):
+            split = _columns([list(column) for column in zip(*rows)])
+            is_numbered = _order([row[0] for row in rows], (0, 1)) is not None
+            readings = split + readings if is_numbered else readings + split
     return readings
 
 

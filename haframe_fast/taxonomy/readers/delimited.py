@@ -16,6 +16,7 @@ from . import words
 DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
 COMMENTS = ("#", "// ")
 RULE = re.compile(r"[-=:+]{3,}")  # under the header of a Markdown or printed table
+HINT = re.compile(r'"?sep=([\t,;|])"?\s*')  # a first line that tells Excel the delimiter
 Row = tuple[str, ...]
 
 
@@ -27,6 +28,7 @@ class Rows:
     lines: list[int] = field(default_factory=list)
     comments: dict[int, Row] = field(default_factory=dict)  # by line
     delimiter: str = ","
+    padded: set[int] = field(default_factory=set)  # those of the first lines that had trailing blanks
 
     def add(self, cells: Sequence[str], line: int) -> None:
         end = len(cells)
@@ -35,6 +37,8 @@ class Rows:
         if end:
             self.cells.append(tuple(cells[:end]))
             self.lines.append(line)
+            if end < len(cells) and len(self.lines) < 100:
+                self.padded.add(line)
 
 
 def content_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -66,7 +70,7 @@ def split_sample(sample: Sequence[str], delimiter: str) -> list[list[str]]:
 
 
 def choose_delimiter(sample: Sequence[str]) -> str | None:
-    if sample and (told := re.fullmatch(r'"?sep=([\t,;|])"?\s*', sample[0])):
+    if sample and (told := HINT.fullmatch(sample[0])):
         return told[1]
     scores = {}
     for delimiter in "\t,;|":
@@ -97,6 +101,8 @@ def split_rows(text: str, delimiter: str) -> Rows:
     lines, number = _lines(text), 0
     for line in lines:
         number += 1
+        if number == 1 and HINT.fullmatch(line):
+            continue
         if line.lstrip().startswith(COMMENTS):
             rows.comments[number] = tuple(split_sample([line], delimiter)[0])
             continue
@@ -107,6 +113,9 @@ def split_rows(text: str, delimiter: str) -> Rows:
         if len(rows.cells) > 30 or not all(RULE.fullmatch(cell) for cell in cells if cell):
             rows.add([shared(cell, cell) for cell in cells], number)
         number += further
+    if rows.cells and not any(row[0] for row in rows.cells):  # a table that starts further right
+        margin = min(next(i for i, cell in enumerate(row) if cell) for row in rows.cells)
+        rows.cells = [row[margin:] for row in rows.cells]
     return rows
 
 

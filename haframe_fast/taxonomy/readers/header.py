@@ -92,6 +92,8 @@ class _Head:
         """The header, if any, and the first row of data."""
         if (known := self._known_header()) is not None:
             return self.head[known], known + 1
+        if header := _commented_header(self.rows, 0, self.reading):
+            return header, 0
         start = self._count_titles()
         if self._is_header(start):
             return self.head[start], start + 1
@@ -121,17 +123,20 @@ class _Head:
 
     def _count_titles(self) -> int:
         """Leading rows that are alone, and have another shape than the table or stand apart from it."""
-        lines, count = self.rows.lines, 0
+        cells, lines, count = self.rows.cells, self.rows.lines, 0
+        widths = set(map(len, cells[min(5, len(cells) // 3) : 1000]))
+        is_even = widths == {self.width} or self.rows.delimiter == " "
         for index, row in enumerate(self.head[:-1]):
-            if not self._is_alone(row) and len(row) > 1:
+            is_single = sum(map(bool, row)) == 1 < self.width
+            if not self._is_alone(row) and not is_single:
                 break
-            is_odd = sum(map(bool, row)) == 1 or len(row) > max(map(len, self.rows.cells[index + 1 :][:1000]))
-            is_odd |= self.rows.delimiter == " " and len(row) != self.width
+            is_cut = is_even and len(row) != self.width and lines[index] not in self.rows.padded
+            is_odd = is_single or is_cut or len(row) > max(widths)
             gap = range(lines[index] + 1, lines[index + 1])
             is_apart = any(line not in self.rows.comments for line in gap) and index + 2 < len(lines)
             if is_apart and lines[index + 2] == lines[index + 1] + 1:
-                count = index + 1 if self._is_header(index + 1, probe=True) or is_odd else count
-            elif is_odd and count == index and self._is_alone(row) and row[0].strip():
+                count = index + 1 if is_odd or self._is_header(index + 1, probe=True) else count
+            elif is_odd and count == index and self._is_alone(row):
                 count = index + 1
         return count
 
@@ -140,8 +145,12 @@ class _Head:
         row, below = self.head[index], self.rows.cells[index + 1 : index + 1000]
         if self.reading.ranks and all(map(is_index, self.reading.ranks)):
             return False
-        if row == tuple(map(str, range(len(row)))) and self.counts["0"] == self.counts["1"] == 1:
-            return len(row) > 1 and not any(map(NUMBER.fullmatch, chain.from_iterable(below)))  # from pandas
+        numbers = row[not row[0] :]
+        if len(numbers) > 1 and numbers == tuple(map(str, range(len(numbers)))):  # a data frame's default
+            cells = [cell for other in below for cell in other[not row[0] :]]
+            return "0" not in cells and 2 * sum(map(is_index, cells)) < len(cells)
+        if self.width == 1:
+            return words.joined(row[0]) in words.VOCABULARY
         if not below or not self._is_alone(row) or len(row) < self.width or not all(row[1:]):
             return False
         columns = [[other[i] for other in below if i < len(other) and other[i]] for i in range(len(row))]
@@ -158,17 +167,19 @@ class _Head:
         return self._weigh(index)
 
     def _weigh(self, index: int) -> bool:
-        """Nothing but its being alone speaks for a header. That is enough only if no other row is."""
+        """Nothing but its being alone speaks for a header. That is enough only if few other rows are."""
         row, line, data = self.head[index], self.rows.lines[index], self.rows.cells[index + 1 :]
         if len(row) == 2:
             first, second = {cells[0] for cells in data}, {cells[-1] for cells in data}
-            is_unusual = min(len(first - second), len(second - first)) == 1
+            is_unusual = min(ends := (len(first - second), len(second - first))) == 1 < max(ends)
             advice = (
                 'rename the header to parent,child, or pass format="parent-child" or format="child-parent"'
             )
         else:
             counts = Counter(chain.from_iterable(data))
-            is_unusual = not any(all(counts[cell] == 1 for cell in cells if cell) for cells in data)
+            is_unusual = (
+                sum(all(counts[cell] == 1 for cell in cells if cell) for cells in data) <= len(data) / 4
+            )
             advice = "pass ranks= with the column names, or with the column numbers"
         if not is_unusual:
             raise TaxonomyError(

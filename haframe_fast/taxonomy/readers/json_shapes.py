@@ -63,7 +63,7 @@ def _read_object(data: dict[str, Any], reading: Reading) -> Forest:
             return read_table(table_of(data), reading)
     if is_node(data) and child_keys(data):
         return read_nested(data, reading)
-    if all(_is_record(value) and any(type(v) is str for v in value.values()) for value in values):
+    if _are_keyed_records(values):
         title = "key" if "id" in values[0] else "id"
         return read_table(Table.from_records([{title: key, **data[key]} for key in data]), reading)
     if _is_flat(values) and any(values):  # child: parent, or class: path
@@ -95,6 +95,15 @@ def _read_lists(data: dict[str, Any], reading: Reading) -> Forest:
             'format="paths" if each list holds the ancestors of its key'
         )
     return read_nested(data, reading)
+
+
+def _are_keyed_records(values: list[Any]) -> bool:
+    """Objects with the same fields, one of them text, as opposed to groups whose keys are names."""
+    if not all(isinstance(value, dict) and (_is_flat(value) or _is_record(value)) for value in values):
+        return False
+    shared = set(values[0]).intersection(*values)
+    has_text = any(type(value[key]) is str for value in values for key in shared)
+    return has_text or any(words.is_parent(key) for value in values for key in value)
 
 
 def _is_flat(values: Any) -> bool:
@@ -161,7 +170,7 @@ def _wrapped(data: Any) -> str | None:
     has_remarks = any(type(value) in (str, float) for value in data.values())
     if is_node(data) and not known:
         return None
-    if known and (len(held) == 1 or has_remarks or _holds_records(data[known[0]])):
+    if known and (len(held) == 1 or has_remarks or _holds_records(data[known[0]]) or is_node(data[known[0]])):
         return known[0]
     if len(held) == 1 and (has_remarks or _holds_records(data[held[0]])):
         return held[0]

@@ -13,11 +13,13 @@ from ..names import show
 
 COMMENT_LINE = re.compile(r"^[ \t]*(?://|#).*", re.MULTILINE)
 START = re.compile(r'\s*(?:\{\s*(?:["\'}]|\w+\s*:|$)|\[\s*(?:[\[\]{"\']|-?[\d.]+\s*,|$))')
+AFTER_TITLE = re.compile(r'(?:[^\n"]*\n){1,6}[ \t]*(?:\{\s*"[^"]*"\s*:|\[\s*[\[{"])')
 SPACE = re.compile(r"\s*")
 
 
 def is_json(text: str) -> bool:
-    return bool(START.match(COMMENT_LINE.sub("", text[:100_000])))
+    head = COMMENT_LINE.sub("", text[:100_000])
+    return bool(START.match(head) or AFTER_TITLE.match(head))
 
 
 def parse_json(text: str) -> Any:

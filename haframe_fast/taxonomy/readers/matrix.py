@@ -39,24 +39,25 @@ def read_npy(data: bytes, reading: Reading) -> Matrix:
 
 
 def is_matrix(rows: Rows) -> bool:
-    """Whether the last rows have names that a row above repeats, or zeros down a diagonal."""
+    """Whether rows of numbers start with the names of a row above, or have zeros down a diagonal."""
     cells = rows.cells
-    if len(cells) < 2 or not all(_is_number(cell) for cell in cells[-1][1:] if cell):
-        return False
-    width = len(cells[-1])
-    for count in (width - 1, width):
-        body = cells[-count:]
-        if 2 <= count <= len(cells) <= count + 10:
-            diagonal = [row[i + width - count : i + width - count + 1] for i, row in enumerate(body)]
-            if all(cell and _is_number(cell[0]) and _number(cell[0]) == 0 for cell in diagonal):
-                return count > 2 or len(cells) <= 3
-            if (
-                count < width
-                and len(cells) > count
-                and set(cells[-count - 1][-count:]) == {r[0] for r in body}
-            ):
+    for index, header in enumerate(cells[:10]):
+        body = cells[index + 1 : index + 1000]
+        numbers = [_is_number(cell) for row in body[:10] for cell in row[1:] if cell]
+        if (
+            len(body) > 1
+            and sum(numbers) > len(numbers) / 2
+            and len(header) - 1 <= 2 * len(cells) <= 4 * len(header) + 20
+        ):
+            names = {row[0] for row in body}
+            is_named = len(names) == len(body) and 2 * len(names.intersection(header)) > len(names) + 1
+            if is_named and not all(map(_is_number, header)):
                 return True
-    return False
+    width = len(cells[-1]) if cells else 0
+    return any(
+        _has_diagonal(cells, count) and len(cells) <= count + (10 if count > 2 else 1)
+        for count in (width - 1, width)
+    )
 
 
 def read_matrix(rows: Rows, reading: Reading) -> Matrix:
@@ -64,11 +65,13 @@ def read_matrix(rows: Rows, reading: Reading) -> Matrix:
     if not rows.cells:
         raise TaxonomyError("the file has no rows of data")
     last = rows.cells[-1]
-    has_names = not _is_number(last[0]) or (len(rows.cells) >= len(last) > 2 and _repeats_names(rows.cells))
+    has_names = not _is_number(last[0]) or (
+        _has_diagonal(rows.cells, len(last) - 1) and _repeats_names(rows.cells)
+    )
     count = len(last) - has_names
-    if not 2 <= count <= len(rows.cells):
+    if not 2 <= count <= len(rows.cells) - (not rows.cells[0][0]):
         raise TaxonomyError(
-            f"expected a square distance matrix, got {len(rows.cells)} rows of {count} numbers"
+            f"expected a square distance matrix, but the last of {len(rows.cells)} rows has {count} distances"
         )
     check_cells(count * count, sum(map(len, rows.cells)))
     body, lines = rows.cells[-count:], rows.lines[-count:]
@@ -104,9 +107,21 @@ def read_matrix(rows: Rows, reading: Reading) -> Matrix:
     return Matrix(values, named)
 
 
+def _has_diagonal(cells: list[Row], count: int) -> bool:
+    """Whether the last `count` rows and columns have one number, 0 for distances, down their diagonal."""
+    if not 2 <= count <= len(cells) or not all(_is_number(cell) for cell in cells[-1][-count:] if cell):
+        return False
+    start = len(cells[-1]) - count
+    diagonal = ["".join(row[start + i : start + i + 1]) for i, row in enumerate(cells[-count:])]
+    values = {_number(cell) if _is_number(cell) else None for cell in diagonal}
+    return values == {0} or (values == {1} and count > 2)
+
+
 def _repeats_names(cells: list[Row]) -> bool:
-    """For names that are numbers: the header then lists the first cell of each row."""
+    """For names that are numbers: a header then lists the first cell of each row."""
     count = len(cells[-1]) - 1
+    if len(cells) <= count or _has_diagonal(cells, count + 1):
+        return False
     return sorted(cells[-count - 1][-count:]) == sorted(row[0] for row in cells[-count:])
 
 

@@ -22,13 +22,30 @@ CHILD_KEYS = {
     *("narrower", "hyponyms", "nodes", "subnodes", "branches", "kids"),
 }
 # Lists of nodes that are related in some other way than "is a".
-OTHER_LINKS = {"part", "parts", "related", "attributes", "synonyms", "ancestors", "parents", "examples"}
+OTHER_LINKS = {
+    "part",
+    "parts",
+    "related",
+    "attributes",
+    "synonyms",
+    "ancestors",
+    "parents",
+    "examples",
+    "aliases",
+    "tags",
+}
 ID_KEYS = ("id", "labelname", "wnid", "taxid", "taxonid", "uid", "uuid", "mid", "code", "key")
 
 
 def is_node(value: Any) -> bool:
     """An object that describes one node, as opposed to one whose keys are names."""
     return isinstance(value, dict) and _keys(value) != (None, None)
+
+
+def _is_unnamed_node(value: dict[str, Any]) -> bool:
+    """Beside "men" and "women", "children" is a name like them."""
+    held = [key for key, item in value.items() if isinstance(item, (list, dict))]
+    return len(held) == 1 and words.joined(held[0]) == "children"
 
 
 def child_keys(node: dict[str, Any]) -> list[str]:
@@ -61,6 +78,10 @@ def read_nested(data: Any, reading: Reading) -> Forest:
     reading.found = "nested"
     if walk.unused:
         reading.notes.append(f"not followed as children: {show_some(sorted(walk.unused))}")
+    if walk.doubtful:
+        reading.doubt_labels(
+            f"took {show_some(sorted(walk.doubtful))} for fields of leaves, and not for their children"
+        )
     return _forest(walk.rows, reading)
 
 
@@ -68,11 +89,12 @@ class _Walk:
     def __init__(self) -> None:
         self.rows: list[tuple[int, str, str, str]] = []  # the parent's row, name, id, label
         self.unused: set[str] = set()
+        self.doubtful: set[str] = set()
 
     def entries(self, content: Any) -> Iterator[tuple[str, str, str, Any]]:
         """The name, id, label and content of each child in `content`."""
         for item in content if isinstance(content, list) else [content]:
-            if is_node(item):
+            if is_node(item) or (isinstance(item, dict) and _is_unnamed_node(item)):
                 yield self._described(item)
             elif isinstance(item, dict):
                 for key, value in item.items():
@@ -92,15 +114,15 @@ class _Walk:
         for field, value in node.items():
             if field not in keys and value and isinstance(value, (list, dict)):
                 self.unused.add(field)
+                if not keys and isinstance(value, list) and words.joined(field) not in OTHER_LINKS:
+                    self.doubtful.add(field)
         label = next((value for field, value in node.items() if field.lower() in ("label", "index")), None)
         return name or key, key, str(label) if type(label) is int else "", node[keys[0]] if keys else None
 
     def _keyed(self, name: str, value: Any) -> tuple[str, str, str, Any]:
-        if isinstance(value, dict) and (is_node(value) or any(words.joined(k) in CHILD_KEYS for k in value)):
+        if isinstance(value, dict) and (is_node(value) or _is_unnamed_node(value)):
             _, key, label, content = self._described(value)
             return name, key, label, content
-        if words.joined(name) == "children" and isinstance(value, list):
-            return "", "", "", value  # a node with no name
         if isinstance(value, (str, float)) and value != "":
             raise TaxonomyError(
                 f"{show(name)} has the value {show(value)}, which could be a child, an id or a remark: "

@@ -27,6 +27,7 @@ def read_parent_table(table: Table, reading: Reading) -> Forest:
     if not parent_columns(table) or len(parent_columns(table)) == len(table.header):
         raise TaxonomyError(f"expected columns such as id and parent_id, but {table.listing()}")
     key, parent = _choose_columns(table)
+    key, parent = _if_ids_are_not_shared(table, key, parent) or (key, parent)
     keys = table.names(key)
     above = _as_keys(table.names(parent), set(keys))
     has_ids = words.is_id(table.header[key]) and not words.has(table.header[key], words.CHILDREN - {"node"})
@@ -98,6 +99,24 @@ def _choose_columns(table: Table) -> tuple[int, int]:
 
     pairs = [(key, parent) for key in others for parent in parents[:8]]
     return pairs[0] if len(pairs) == 1 else max(pairs, key=merit)
+
+
+def _if_ids_are_not_shared(table: Table, key: int, parent: int) -> tuple[int, int] | None:
+    """The two columns of names, where they show that classes and groups are numbered separately."""
+    parents = parent_columns(table)
+    name = _name_column(table, key, [i for i in range(len(table.header)) if i != key and i not in parents])
+    named = [
+        i
+        for i in parents
+        if i != parent and words.name_preference(table.header[i].lower().replace("parent", "")) is not None
+    ]
+    if name is None or not named:
+        return None
+    names = dict(zip(table.columns[key], table.columns[name]))
+    agree = [
+        names[i] == text for i, text in zip(table.columns[parent], table.columns[named[0]]) if i in names
+    ]
+    return None if 2 * sum(agree) > len(agree) else (name, named[0])
 
 
 def _as_keys(values: Sequence[str], keys: set[str]) -> Sequence[str]:

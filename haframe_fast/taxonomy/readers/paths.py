@@ -20,7 +20,9 @@ RANKED = re.compile(r"\w__[^;|]*([;|])\s*\w{0,4}__")
 BLANK_RANK = re.compile(r"(?:[A-Za-z]{1,2}|D_\d+)?__")
 ARROWS = (" >> ", " -> ", " > ", " \u203a ", " \u2192 ", " \u00bb ")
 WEAK = (">", "::", "/", "\\", "|", ";")  # also found inside names, or between fields
-LEADING_ID = re.compile(r"([^\s,;>/]*\d[^\s,;>/]*?|\S+(?=\t| - ))(?: +[-\u2013:] +|\s*[\t,;:]\s*|\.? +)(.+)")
+LEADING_ID = re.compile(
+    r"([^\s,;>/]*\d[^\s,;>/]*?|\S+(?=\t| +[-:] ))(?: +[-\u2013:] +|\s*[\t,;:]\s*|\.? +)(.+)"
+)
 
 
 def strong_separator(values: Sequence[str]) -> str | None:
@@ -67,14 +69,18 @@ def are_path_lines(sample: Sequence[str]) -> bool:
         return False
     body = sample[next((i for i, line in enumerate(lines[:10]) if separator in line), 0) :]
     for delimiter in "\t,;|".replace(separator, ""):
-        rows = split_sample(body, delimiter)
+        rows = split_sample([line.rstrip() for line in sample], delimiter)
+        header = next((i for i, row in enumerate(rows[:10]) if words.known_cells(row) > 1), None)
+        rows = rows[len(sample) - len(body) if header is None else header + 1 :]
         widths = {len(row) for row in rows}
+        if min(widths, default=0) < 2 or not any(any(row[1:]) for row in rows):
+            continue
+        if header is not None:  # after an id, a path may hold the delimiter unquoted
+            return len(widths) > 1 and len(split_sample([sample[header]], delimiter)[0]) == 2
         is_tight = not any(f"{delimiter} " in line.strip() for line in body[:3])
         is_even = len(widths) == 1 or (is_tight and not strong)
-        if min(widths) > 1 and is_even and (is_tight or len({row[0] for row in rows}) == len(rows)):
+        if is_even and (is_tight or len({row[0] for row in rows}) == len(rows)):
             return False
-        if min(widths) > 1 and any(words.known_cells(row) > 1 for row in split_sample(sample[:1], delimiter)):
-            return len(widths) > 1 and len(split_sample(sample[:1], delimiter)[0]) == 2
     rows = [line.split() for line in body]
     if not strong and {len(row) for row in rows} == {2}:  # edges between names such as /m/0bl9f
         is_chained = not {row[0] for row in rows}.isdisjoint(row[1] for row in rows)
@@ -83,7 +89,9 @@ def are_path_lines(sample: Sequence[str]) -> bool:
 
 
 def read_path_lines(text: str, reading: Reading) -> Forest:
-    numbered = [(number, _unquote(line)) for number, line in content_lines(text) if line.strip(",;")]
+    numbered = [
+        (number, _unquote(line.rstrip(","))) for number, line in content_lines(text) if line.strip(",;")
+    ]
     if not numbered:
         raise TaxonomyError("the file has nothing but comments")
     lines = [line for _, line in numbered]
@@ -195,21 +203,23 @@ def _leading_ids(lines: list[str], separator: str) -> tuple[int, list[str] | Non
 def _count_titles(numbered: list[tuple[int, str]], separator: str, reading: Reading) -> int:
     """Leading lines that no other path starts with are titles, or classes directly under the root."""
     tops = Counter(line.split(separator)[0].strip() for _, line in numbered)
-    count = 0
-    while count < len(numbered) and separator not in numbered[count][1] and tops[numbered[count][1]] == 1:
-        count += 1
-    if count in (0, len(numbered)):
-        return 0
-    number, line = numbered[count - 1]
-    if words.joined(line) in words.VOCABULARY or (words.known_cells([line]) and words.has(line, words.PATHS)):
-        return count
-    if reading.format == "paths":
-        return 0
-    if numbered[count][0] > number + 1 and numbered[-1][0] - numbered[count][0] == len(numbered) - count - 1:
+    alone = next((i for i, (_, line) in enumerate(numbered) if tops[line.split(separator)[0].strip()] > 1), 0)
+    gaps = [i for i in range(1, len(numbered)) if numbered[i][0] > numbered[i - 1][0] + 1]
+    if len(gaps) == 1 and gaps[0] <= min(alone, 5) and reading.format != "paths":
         reading.doubts.append(
             f"took line {numbered[0][0]}, {show(numbered[0][1])}, for a title and skipped it"
         )
+        return gaps[0]
+    count = next((i for i, (_, line) in enumerate(numbered) if separator in line or tops[line] > 1), 0)
+    last = numbered[count - 1][1]
+    if (
+        not count
+        or words.joined(last) in words.VOCABULARY
+        or (words.known_cells([last]) and words.has(last, words.PATHS))
+    ):
         return count
+    if reading.format == "paths":
+        return 0
     raise TaxonomyError(
         f"line {numbered[0][0]}, {show(numbered[0][1])}, could be a title or a class: "
         'put # before a title, or pass format="paths" to keep it'

@@ -32,7 +32,11 @@ REMARKS = {
     *("url", "uri", "link", "file", "filename", "filepath", "image", "images", "dir", "date", "created"),
     *("updated", "count", "weight", "confidence", "score", "sort", "split", "synonyms", "author", "status"),
 }
-VOCABULARY = {*NAMES, *PARENTS, *CHILDREN, *ENDS, *IDS, *PATHS, *REMARKS, *sum(LADDERS, ())}
+GROUPINGS = {
+    *("department", "section", "segment", "sector", "division", "type", "subtype", "kind", "topic"),
+    *("item", "product", "brand", "manufacturer", "maker", "make", "model", "variant", "concept", "term"),
+}
+VOCABULARY = {*GROUPINGS, *NAMES, *PARENTS, *CHILDREN, *ENDS, *IDS, *PATHS, *REMARKS, *sum(LADDERS, ())}
 
 
 @lru_cache(maxsize=1024)

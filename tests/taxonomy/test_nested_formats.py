@@ -1,0 +1,178 @@
+"""JSON, Newick and nodes.dmp."""
+
+import json
+
+import pytest
+
+from haframe_fast import TaxonomyError
+from tests.taxonomy.helpers import lineages
+
+XYZ = ["g/x", "g/y", "z"]
+AB = ["a/x", "a/y", "b/z"]
+
+
+def node(name, *children, key="children", **fields):
+    return {"name": name, **fields, **({key: list(children)} if children else {})}
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [
+        ({"r": {"g": ["x", "y"], "z": None}}, XYZ),
+        ({"r": [{"g": ["x", "y"]}, "z"]}, XYZ),
+        ({"version": "2", "tree": {"g": ["x", "y"], "z": []}}, XYZ),
+        ({"version": 2, "tree": {"g": ["x", "y"], "z": []}}, XYZ),
+        ({"meta": {"version": "2"}, "tree": node("r", node("g", "x", "y"), "z")}, XYZ),
+        ({"a": ["x", "y"], "b": ["z"]}, AB),
+        ({"a": ["a", "y"], "b": ["z"]}, ["a/a", "a/y", "b/z"]),
+        ({"name": ["x", "y"], "b": ["z"]}, ["name/x", "name/y", "b/z"]),
+        ({"data": {"a": ["x", "y"]}, "b": ["z"]}, ["data/a/x", "data/a/y", "b/z"]),
+        ({"men": ["x"], "children": ["y", "z"]}, ["men/x", "children/y", "children/z"]),
+        ({"r": {"men": ["x"], "children": ["y", "z"]}}, ["men/x", "children/y", "children/z"]),
+        ({"x": "a", "y": "a", "z": "b"}, AB),
+        ({"r": None, "g": "r", "x": "g", "y": "g", "z": "r"}, XYZ),
+        ({"7": "a/x", "8": "a/y", "9": "b/z"}, AB),
+        (["a > x", "a > y", "b > z"], AB),
+        ([["r", "a", "x"], ["r", "a", "y"], ["r", "b", "z"]], AB),
+        ([node("g", node("x"), node("y")), node("z")], XYZ),
+        ({"children": [node("g", node("x"), node("y")), node("z")]}, XYZ),
+        (node("r", node("g", node("x", size=3), node("y", synonyms=["w"]), key="types"), node("z")), XYZ),
+        (node("r", node("g", node("x", id=0), node("y", id=1), id=0), node("z", id=1), id=0), XYZ),
+        (node("r", node("g", node("x", parent="g"), node("y", parent="g"), parent="r"), node("z")), XYZ),
+        ({"r": {"id": "1", "children": {"g": {"children": ["x", "y"]}, "z": {"id": "2"}}}}, XYZ),
+        (node("r", node("a", node("o")), node("b", node("o"))), ["a/a > o", "b/b > o"]),
+        ({"g": {"parent": None}, "x": {"parent": "g"}, "y": {"parent": "g"}, "z": {"parent": None}}, XYZ),
+        ({"x": {"genus": "a"}, "y": {"genus": "a"}, "z": {"genus": "b"}}, AB),
+        (
+            [{"id": "g", "parents": []}, {"id": "x", "parents": ["g"]}, {"id": "z", "parents": []}],
+            ["g/x", "z"],
+        ),
+        ([{"name": "x", "path": ["a", "x"]}, {"name": "z", "path": ["b", "z"]}], ["a/x", "b/z"]),
+        (
+            {
+                "images": [{"id": 1, "file_name": "1.jpg"}],
+                "categories": [{"id": 7, "name": c, "supercategory": p} for p, c in ("ax", "ay", "bz")],
+            },
+            AB,
+        ),
+        (
+            {
+                "nodes": [{"id": name} for name in "rgxyz"],
+                "links": [{"source": p, "target": c} for p, c in ("rg", "gx", "gy", "rz")],
+            },
+            XYZ,
+        ),
+        (
+            {
+                "groups": [
+                    {"name": "one", "list": [node("g", id=1, parent_id=None), node("x", id=2, parent_id=1)]},
+                    {"name": "two", "list": [node("y", id=3, parent_id=1), node("z", id=4, parent_id=None)]},
+                ]
+            },
+            XYZ,
+        ),
+    ],
+    ids=lambda value: json.dumps(value)[:60],
+)
+def test_json_shapes(read, document, expected):
+    assert lineages(read(json.dumps(document))) == expected
+
+
+def test_an_id_is_one_node_wherever_it_stands(read):
+    x, y, z = ({"LabelName": name} for name in "xyz")
+    g = {"LabelName": "g", "Subcategory": [x, y], "Part": [{"LabelName": "wheel"}]}
+    text = json.dumps({"LabelName": "r", "Subcategory": [x, g, z]})
+    with pytest.raises(TaxonomyError, match="'x' is under 'r', 'g'"):
+        read(text)
+    assert lineages(read(text, multiple_parents="deepest")) == XYZ
+
+
+def test_names_under_an_unknown_key_are_pointed_out(read):
+    text = json.dumps(node("r", node("g", "x", "y", key="kinds"), "z"))
+    assert read(text, warns="'kinds' for fields").classes == ["g", "z"]
+
+
+def test_lists_that_could_be_children_or_ancestors(read):
+    ancestors, chained = (
+        '{"x": ["r", "a"], "y": ["r", "a"], "z": ["r", "b"]}',
+        '{"a": ["b"], "b": ["x"], "c": ["y"]}',
+    )
+    for text in (ancestors, chained):
+        with pytest.raises(TaxonomyError, match="several places"):
+            read(text)
+    assert lineages(read(ancestors, format="paths")) == AB
+    assert lineages(read(chained, format="edges")) == ["a/b/x", "c/y"]
+    assert lineages(read(chained, format="nested")) == ["a/b", "b/x", "c/y"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "((x,y)g,z);",
+        "((x,y)g,z)r",
+        "[&R] ((x:1,y:2.5e-3)g:0.1[&&NHX:a=b],z:.5)r:0;\n",
+        "(\n  (\n    x,\n    y\n  ) g,\n  z\n);\n",
+        "(('x',\"y\")'g',z);",
+    ],
+)
+def test_newick(read, text):
+    assert lineages(read(text)) == XYZ
+
+
+def test_newick_labels(read):
+    assert read("('a; (b)','it''s',Homo sapiens,a_b);").classes == ["Homo sapiens", "a; (b)", "a_b", "it's"]
+    assert read("((x,y)90,(z,w)90);").distance(1, 3) == 2
+    assert read("((x,x)a,(x,y)b);").classes == ["b > x", "x (1)", "x (2)", "y"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"a": ["x", "y"],\n"b": ["z"],}', "line 2.*not valid JSON"),
+        ("{'a': ['x', 'y']}", "not valid JSON"),
+        ('{"a": ["x"], "a": ["y"]}', "'a' twice"),
+        ("[]", "no hierarchy"),
+        ('{"0": "cat", "1": "dog"}', "which column"),
+        ('{"a": {"x": "n01", "y": "n02"}, "b": {"z": "n03"}}', "child, an id or a remark"),
+        ('{"a": {"x": {"count": 3}, "y": {"count": 4}}}', "'count'.*field"),
+        ('{"name": "r", "cats": [{"name": "x"}], "dogs": [{"name": "y"}]}', "'cats', 'dogs'"),
+        ('{"name": "r", "children": [{"name": "x"}, null]}', "got None"),
+        ("((x,y),z", "1 '\\(' not closed"),
+        ("((x,y),z));", "unexpected '\\)'"),
+        ("((x,y),\n,z);", "line 2.*no name"),
+        ("(x:one,y);", "unexpected ':'"),
+        ("('x,y);", "unexpected"),
+        ("(x,y);\n(y,x);", "one tree"),
+        ("#NEXUS\nbegin trees;", "NEXUS"),
+        ("1\t|\t1\t|\n2\t|\t1\t|\n3\t|\t9\t|\n", "'9' on line 3"),
+        ("1\t|\t1\t|\n2\t|\t1\t|\n3\t|", "line 3"),
+        ("1\t|\troot\t|\n2\t|\tBacteria\t|\n", "line 1.*nodes.dmp"),
+    ],
+)
+def test_refusals_name_the_cause(read, text, message):
+    with pytest.raises(TaxonomyError, match=message):
+        read(text)
+
+
+def test_nodes_dmp(read):
+    taxonomy = read(
+        "1\t|\t1\t|\tno rank\t|\n5\t|\t9\t|\t\t|\n6\t|\t9\t|\t\t|\n9\t|\t1\t|\t\t|\n7\t|\t1\t|\t\t|\n"
+    )
+    assert lineages(taxonomy) == ["9/5", "9/6", "7"]
+
+
+@pytest.mark.parametrize(
+    ("opening", "core", "closing"),
+    [
+        ("(c{},", "end", ")"),
+        ('{{"name": "g", "children": ["c{}", ', '"end"', "]}"),
+        ('{{"c{}": {{}}, "g": ', "[ ]", "}"),
+    ],
+)
+def test_five_thousand_levels(read, opening, core, closing):
+    text = "".join(map(opening.format, range(5000))) + core + closing * 5000
+    taxonomy = read(text)
+    assert (taxonomy.num_classes, taxonomy.height) == (5001, 5000)
+    for damaged in (text[:-1], text.replace(",", ",,"), text[:-9] + ":" + text[-9:]):
+        with pytest.raises(TaxonomyError):
+            read(damaged)

@@ -1,0 +1,234 @@
+"""Edge lists, paths and tables: what each file means, or why it is refused."""
+
+import pytest
+
+from haframe_fast import TaxonomyError
+from tests.taxonomy.helpers import EDGES, assert_sample, lineages
+from tests.taxonomy.samples import SAMPLES, lines
+
+BODY = "r,g\ng,x\ng,y\nr,z\n"
+XYZ = "g/x g/y z"
+TWO_GROUPS = "a/x a/y b/z"
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_sample(read, name):
+    assert_sample(read(SAMPLES[name]))
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " ", "   ", " , ", "|", " | "])
+@pytest.mark.parametrize("header", [None, ("parent", "child"), ("Hypernym", "Hyponym"), ("source", "target")])
+@pytest.mark.parametrize("step", [1, -1])
+def test_edge_lists(read, separator, header, step):
+    assert_sample(read(lines((row[::step] for row in [header, *EDGES] if row), separator)))
+
+
+READINGS = [
+    # Edge lists
+    (",r\n" + BODY, XYZ),
+    ("r,r\n" + BODY, XYZ),
+    ("r\n" + BODY, XYZ),
+    ("# child parent\ng r\nx g\ny g\nz r\n", XYZ),
+    ("parent,child\nr,g\ng,x\nparent,child\ng,y\nr,z\n", XYZ),
+    ("Parent Class,Child Class,weight\nr,g,1\ng,x,2\ng,y,1\nr,z,3\n", XYZ),
+    ("r g 0.5\ng x 1.0\ng y 0.2\nr z 1\n", XYZ),
+    ("g,is_a,r\nx,is_a,g\ny,is_a,g\nz,is_a,r\n", XYZ),
+    ("| parent | child |\n|---|---|\n| r | g |\n| g | x |\n| g | y |\n| r | z |\n", XYZ),
+    ("a,x\na,y\nb,z\n", TWO_GROUPS),
+    ("name,parent\nx,a\ny,a\nz,b\n", TWO_GROUPS),
+    ('r,"a, b"\n"a, b","say ""x"""\nr,z\n', ['a, b/say "x"', "z"]),
+    ('r "big cat"\n"big cat" x\nr z\n', ["big cat/x", "z"]),
+    ("r;a, b\na, b;x, y\nr;z, w\n", ["a, b/x, y", "z, w"]),
+    ('r,12" disc\nr,7" disc\n', ['12" disc', '7" disc']),
+    ("/m/r,/m/g\n/m/g,/m/x\n/m/r,/m/z\n", "/m/g//m/x /m/z"),
+    ("/m/r /m/g\n/m/g /m/x\n/m/r /m/z\n", "/m/g//m/x /m/z"),
+    ("jet,F/A-18\njet,F/A-22\nr,jet\nr,z\n", "jet/F/A-18 jet/F/A-22 z"),
+    ("r,#1\n#1,x\n#1,y\nr,z\n", "#1/x #1/y z"),
+    ("(root),g\ng,x\ng,y\n(root),z\n", XYZ),
+    ("[root],g\ng,x\ng,y\n[root],z\n", XYZ),
+    ("group,family\nfamily,x\nfamily,y\ngroup,z\n", "family/x family/y z"),
+    ("relative,parent\nparent,child\nparent,name\nrelative,z\n", "parent/child parent/name z"),
+    ("n7,n8\nn1,n2\nn1,n3\n", "n1/n2 n1/n3 n7/n8"),
+    # Paths
+    ("a\na > x\na > y\nb > z\n", TWO_GROUPS),
+    ("a>x\na>y\nb>z\n", TWO_GROUPS),
+    ("/a/x/\n/a/y/\n/b/z/\n", TWO_GROUPS),
+    ("a;x;\na;y;\nb;z;\n", TWO_GROUPS),
+    ("a/x\nb/z\n", "a/x b/z"),
+    ("path\na/x\na/y\nb/z\n", TWO_GROUPS),
+    ("a > x,\na > y,\nb > z,\n", TWO_GROUPS),
+    ("n7 a/x\nn8 a/y\nn9 b/z\n", TWO_GROUPS),
+    ("7\ta > x\n8\ta > y\n9\tb > z\n", TWO_GROUPS),
+    ("a/x,7\na/y,8\nb/z,9\n", TWO_GROUPS),
+    ("gid://s/aa   : a\ngid://s/aa-1 : a > x\ngid://s/aa-2 : a > y\ngid://s/bb-1 : b > z\n", TWO_GROUPS),
+    ("id,category\n7,a > x\n8,a > y\n9,b > z\n", TWO_GROUPS),
+    ("name,path\nx,r > a\ny,r > a\nz,r > b\n", TWO_GROUPS),
+    ("name,path\nx,r > a > x\ny,r > a > y\nz,r > b > z\n", TWO_GROUPS),
+    ("3D > x\n3D > y\n2D > z\n", "3D/x 3D/y 2D/z"),
+    ("3D art > x\n3D art > y\n2D art > z\n", ["3D art/x", "3D art/y", "2D art/z"]),
+    ("a, b > x\na, b > y\n", "x y"),
+    ("Toys - Kids > x\nToys - Kids > y\nArt - Old > z\n", ["Toys - Kids/x", "Toys - Kids/y", "Art - Old/z"]),
+    ('"a, b > x"\n"a, b > y"\nc > z\n', ["a, b/x", "a, b/y", "c/z"]),
+    ("7,a, b > x\n8,c > y\n9,c > z\n", ["a, b/x", "c/y", "c/z"]),
+    ("a > I/O\na > size >5\n", ["I/O", "size >5"]),
+    ('a/"I/O"\na/x\n', "I/O x"),
+    ("k__A; g__; s__x\nk__B; g__; s__y\nk__A; g__C; s__\n", "k__A/g__C k__A/s__x k__B/s__y"),
+    ("k__A|s__x\nk__A|s__y\n", "s__x s__y"),
+    ("Feature ID\tTaxon\tConfidence\nab\tk__A; s__x\t0.9\ncd\tk__A; s__y\t0.8\n", "s__x s__y"),
+    ("#OTU ID\ttaxonomy\nab\tk__A; s__x\ncd\tk__A; s__y\n", "s__x s__y"),
+    ("ab\tk__A; s__x\ncd\tk__A; s__y\n", "s__x s__y"),
+    # Rank tables
+    ("species,genus\nx,a\ny,a\nz,b\n", TWO_GROUPS),
+    ("fine_label,coarse_label\nx,a\ny,a\nz,b\n", TWO_GROUPS),
+    ("class,superclass\nx,a\ny,a\nz,b\n", TWO_GROUPS),
+    ("Level 2,Level 1\nx,a\nz,b\n", "a/x b/z"),
+    ("id,supercategory,name\n7,a,x\n8,a,y\n9,b,z\n", TWO_GROUPS),
+    ("genus,genus_id,species,species_id\na,1,x,1\na,1,y,2\nb,2,z,3\n", TWO_GROUPS),
+    ("image,genus,species\nt/a/1.jpg,a,x\nt/a/2.jpg,a,x\nt/a/3.jpg,a,y\nt/b/4.jpg,b,z\n", TWO_GROUPS),
+    ('genus,species,notes\na,x,"two\n# lines"\na,y,\nb,z,old\n', TWO_GROUPS),
+    ("order,genus,species\n3,a,x\n1,a,y\n2,b,z\n", TWO_GROUPS),
+    ("coarse,fine\n1,0\n0,2\n1,1\n", "1/0 1/1 0/2"),
+    ("variant,id,maker,line\nx,7,a,p\ny,8,a,p\nw,9,a,q\nz,6,b,s\n", "a/q/w a/p/x a/p/y b/s/z"),
+    ("7,r,a,x\n8,r,a,y\n9,r,b,z\n", TWO_GROUPS),
+    ("r,a,x\nr,a,y\nr,z\n", "a/x a/y z"),
+    ("level1,level2\nm,s\nw,s\nw,h\n", ["w/h", "m/m > s", "w/w > s"]),
+    ("family,genus,species\nF,,x\nF,,y\nG,,z\nF,a,w\nF,b,\n", "F/b F/a/w F/x F/y G/z"),
+    ("family,genus,species\nF,a,\nF,a,x\nF,,a\n", "a a/x"),
+    ("family,clade,species\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", "F/b/w F/a/x F/a/y G/c/z"),
+    ("level1,level2,product\nF,a,x\nF,a,y\nG,b,z\n", "F/a/x F/a/y G/b/z"),
+    ("grandparent,parent,child\nF,a,x\nF,a,y\nG,b,z\n", "F/a/x F/a/y G/b/z"),
+    ("level1,level2,level3\nF,a,x\nF,a,y\nF,b,b\n", "b/b a/x a/y"),
+    # Ids and parent ids
+    ("id,parent_id,name\n1,0,g\n2,1,x\n3,1,y\n4,0,z\n", XYZ),
+    ("id,parent_id,name\n1,NULL,g\n2,1,x\n3,1,y\n4,NULL,z\n", XYZ),
+    ("ParentID,Depth,CategoryID,Title\n-1,1,1,g\n1,2,2,x\n1,2,3,y\n-1,1,4,z\n", XYZ),
+    ("id,name,parent\n1,g,\n2,x,g\n3,y,g\n4,z,\n", XYZ),
+    ("id,name,parent_id,parent_name\n1,g,,\n2,x,1,g\n3,y,1,g\n4,z,,\n", XYZ),
+    ("parent_id,parent_name,child_id,child_name\n9,r,1,g\n1,g,2,x\n1,g,3,y\n9,r,4,z\n", XYZ),
+    ("id,name,parent_id,parent_name\n1,x,1,a\n2,y,1,a\n3,z,2,b\n", TWO_GROUPS),
+    ("id,parent_id,name\n1,,g\n2,1,x\n3,1,x\n", ["x (2)", "x (3)"]),
+    ("id,parent_id\n007,\n7,007\n07,007\n", "07 7"),
+]
+
+
+def expand(expected):
+    return expected.split() if isinstance(expected, str) else expected
+
+
+@pytest.mark.parametrize(("text", "expected"), READINGS)
+def test_readings(read, text, expected):
+    assert lineages(read(text)) == expand(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "expected"),
+    [
+        ("a,x\nb,y\n", "header or data", {"format": "parent-child"}, "a/x b/y"),
+        (
+            "b,z\na,x\na,y\nc,v\nc,w\n",
+            "line 1.*header or data",
+            {"format": "parent-child"},
+            "c/v c/w " + TWO_GROUPS,
+        ),
+        ("a1,x1\na2,x2\n", "which column", {"format": "child-parent"}, "x1/a1 x2/a2"),
+        ("misc\na > x\na > y\n", "line 1.*title or a class", {"format": "paths"}, "misc a/x a/y"),
+        ("x\ny\nz\n", "one column", {"format": "paths"}, "x y z"),
+        ("category,subcategory\n" + BODY, "many names stand in both", {"format": "edges"}, XYZ),
+        (
+            "category,colour,name\na,red,x\na,blue,y\nb,red,z\nb,blue,zz\n",
+            "ranks=.*'category', 'colour', 'name'",
+            {"ranks": ["Category", "name"]},
+            TWO_GROUPS + " b/zz",
+        ),
+        ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", "two ranks or one", {"ranks": "group,name"}, TWO_GROUPS),
+        ("a,red,x\na,blue,y\nb,red,z\nb,blue,zz\n", "no header", {"ranks": [1, 3]}, TWO_GROUPS + " b/zz"),
+        (
+            "id,parent_id\ng,\nx,g\ny,q\n",
+            "no row of their own: 'q' on line 4",
+            {"format": "edges"},
+            "g/x q/y",
+        ),
+        (
+            "parent,child\na,x\nb,x\na,y\nb,z\n",
+            "'x' is under 'a', 'b'",
+            {"multiple_parents": "first"},
+            TWO_GROUPS,
+        ),
+    ],
+)
+def test_an_ambiguous_file_is_refused_and_an_option_settles_it(read, text, message, options, expected):
+    with pytest.raises(TaxonomyError, match=message):
+        read(text)
+    assert lineages(read(text, **options)) == expand(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "empty"),
+        ("# nothing\n", "nothing but comments"),
+        ("parent,child\n", "no rows"),
+        ("parent,child\nr,a\nr,b, c\n", "line 3 has 3 fields"),
+        (BODY + "g,big, red\n", "line 5 has 3 fields"),
+        ("r g\ng x\ng big cat\nr z\n", "line 3 has 3 fields"),
+        ("r big cat\nr g\ng x\ng y\n", "line 1 has 3 fields"),
+        (BODY + "stray\n", "line 5 has 'stray' alone"),
+        (BODY + "g;w\n", "line 5 has 'g;w' alone"),
+        ('parent,child\nr,"a\nr,b\nr,c\n', "line 2 has a quote"),
+        ('parent,child\nr,"a\nb"\nr,c\n', "line 2 has a line break"),
+        ("parent,child\na,x\n,y\nb,z\n", "line 3.*merged cells"),
+        ("genus,species\na,x\n,y\nb,z\n", "line 3.*merged cells"),
+        ("1,,g\n2,1,x\n3,1,y\n4,,z\n", "id and parent_id"),
+        ("id,parent_id,name\n1,,g\n2,1,x\n2,1,y\n", "line 4 names the id '2'"),
+        ("1 - a > x\n2 - a > y\n3 - a > w\nb > z\n", "start with an id.*'b > z'"),
+        ("animal:\n  - cat\n  - dog\n", "YAML"),
+        ("animal\n  cat\n  dog\nplant\n  oak\n", "indent"),
+        ("animal\n\tcat\n\tdog\nplant\n\toak\n", "indent|merged"),
+        ("<?xml version='1.0'?><a/>", "XML"),
+        (b"PK\x03\x04\x00\x00", "spreadsheet"),
+        (BODY + "g,w\x00\n", "line 5 has the control character"),
+        (BODY.encode() + "g,собака\n".encode("cp1251"), "line 5 is not valid UTF-8"),
+        ("r,é\n".encode() + "r,à\n".encode("cp1252"), "line 2 is not valid UTF-8"),
+    ],
+)
+def test_refusals_name_the_cause(read, text, message):
+    with pytest.raises(TaxonomyError, match=message):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning", "expected"),
+    [
+        ("Oberbegriff,Begriff\n" + BODY, "line 1.*for a header", XYZ),
+        ("Reich,Gattung,Art\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", "for a header", "F/b/w F/a/x F/a/y G/c/z"),
+        ("My tree\n\na > x\na > y\nb > z\n", "for a title", TWO_GROUPS),
+        (BODY + "#g,w\n", "line 5 for a comment", XYZ),
+        (BODY + "G,w\n", "'G' and 'g'", "G/w r/g/x r/g/y r/z"),
+        (BODY + "Total,4\n", "stray line", "Total/4 r/g/x r/g/y r/z"),
+        ("genus,species\na,x\nA,y\n", "'a' and 'A'", "a/x A/y"),
+        ("level1,level2\nx,a\ny,a\nz,b\n", "against their names", TWO_GROUPS),
+    ],
+)
+def test_a_likely_reading_comes_with_a_warning(read, text, warning, expected):
+    assert lineages(read(text, warns=warning)) == expand(expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "yaml"}, "one of edges"),
+        ({"format": "newick"}, "starts with"),
+        ({"format": "nested"}, "not valid JSON"),
+        ({"format": "ncbi"}, "nodes.dmp|no rows"),
+        ({"format": "pickle"}, "pickle"),
+        ({"format": "distances"}, "where a distance should be"),
+        ({"format": "parents"}, "id and parent_id"),
+        ({"ranks": ["genus", "variety"]}, "'variety'.*'domain', 'kingdom', 'genus', 'species'"),
+        ({"ranks": ["genus", "genus"]}, "twice"),
+        ({"ranks": []}, "list of column names"),
+        ({"ranks": ["genus"], "format": "edges"}, "does not go with"),
+    ],
+)
+def test_options_that_do_not_fit(read, options, message):
+    with pytest.raises(TaxonomyError, match=message):
+        read(SAMPLES["ranks.csv"], **options)
