@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SOURCES = Path("csrc/cuda")
+SOURCES = "csrc/cuda"
 KERNEL_FLAGS = ["-std=c++17", "-O3"]
 # Code for an architecture also runs on the later ones of its major version, so the first of each
 # newer family is enough. sm_110 is only found beside Arm processors.
@@ -115,6 +115,7 @@ def build(output: Path, folder: Path, include_dirs: Sequence[str]) -> None:
     python = [sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
     jobs = os.environ.get("MAX_JOBS") or "0"  # 0 is one for each core
     kernels, bindings = str(folder / "launch.o"), str(folder / "bindings.o")
+    includes = [f"-I{path}" for path in (*include_dirs, *python)]
     commands = [
         [
             nvcc,
@@ -124,12 +125,11 @@ def build(output: Path, folder: Path, include_dirs: Sequence[str]) -> None:
             "--threads",
             jobs,
             "-c",
-            str(SOURCES / "launch.cu"),
+            f"{SOURCES}/launch.cu",
             "-o",
             kernels,
         ],
-        [nvcc, "-std=c++17", "-O1", *host, *(f"-I{path}" for path in (*include_dirs, *python))]
-        + ["-c", str(SOURCES / "bindings.cpp"), "-o", bindings],
+        [nvcc, "-std=c++17", "-O1", *host, *includes, "-c", f"{SOURCES}/bindings.cpp", "-o", bindings],
     ]
     print(f"building the CUDA kernels with {nvcc} {' '.join(targets)}")
     with ThreadPoolExecutor(1 if jobs == "1" else 2) as pool:

@@ -54,7 +54,7 @@ class BuildExtensions(build_ext):
                     f"error: HAFRAME_FAST_REQUIRE_CUDA is set, and the CUDA kernels were not built: {error}"
                 )
             print(
-                f"warning: the CUDA kernels were not built ({error}). On a GPU, haframe_fast will use Triton.",
+                f"warning: the CUDA kernels were not built ({error}). A GPU will run the Triton ones.",
                 file=sys.stderr,
             )
 

@@ -13,11 +13,13 @@ namespace haframe {
 // A node with only a few leaves below it is no more than its group, with kappa = theta[node] / theta.
 // Any other group has kappa = 0 and hangs below its node.
 struct alignas(16) Group {
-  uint16_t begin, end;  // columns of the tile
-  int32_t parent;
+  uint32_t begin_and_parent;  // its first column in the tile, and in the upper half its parent's slot
+  uint32_t count;
   float theta;  // of each leaf
   float kappa;
 };
+
+constexpr int kMostQuads = 4;  // of a node; a wider one gets helper nodes below it
 
 struct alignas(16) Node {
   uint32_t quads;  // its first Quad times 8, plus their number
@@ -28,7 +30,8 @@ struct alignas(16) Node {
 // The slots of four children, padded with slot 0.
 template <class Index>
 struct alignas(4 * sizeof(Index)) Quad {
-  Index slot[4];
+  uint32_t word[sizeof(Index)];
+  HF_DEVICE uint32_t slot(int i) const { return sizeof(Index) == 4 ? word[i] : word[i / 2] >> i % 2 * 16 & 0xffff; }
 };
 
 // A node that stands, within one tile, for an ancestor that spans several: a node of the top tree.
@@ -66,6 +69,7 @@ struct Tables {
   const Place* places;             // by label
   const float* energy;             // by label: |S[k]|^2
   int32_t classes, tile_count, top_nodes, top_slots;
+  int32_t group_count, node_count, level_count, wide_levels;  // of a resident row's only tile
 };
 
 // A resident row takes one launch. A streamed row takes one for each step over its tiles, with a
@@ -85,10 +89,13 @@ struct alignas(16) Row {
   float mean_energy;   // sum(w q energy) / mass
   float inv_norm;      // 1 / |x|, or 0 for a tiny row
   float pull;          // 2 alpha mass / |x|
-  float shift;         // terms of the softmax are exp2(z log2(e) - shift)
   float label_logit;   // z[y]
   float label_grad;    // beta (tau_total softmax[y] - tau[y])
-  float scale;         // of the stored gradient
+
+  // What the last pass needs, in two vectors. `scale` is that of the stored gradient.
+  alignas(16) float shift;  // terms of the softmax are exp2(z log2(e) - shift)
+  float scale, scaled_pull, scaled_pull_over_norm;
+  float floor_grad;    // scale beta floor
   float softmax_grad;  // scale beta tau_total softmax[j], over j's term
   float radial_grad;   // scale pull (r . cos) / |x|
 };
@@ -109,7 +116,7 @@ struct alignas(R == 1 ? 8 : 16) Slot {
   float first[R], second[R];
 };
 
-static_assert(sizeof(Row) == 64 && sizeof(Sums) == 32, "Python allocates them");
+static_assert(sizeof(Row) == 80 && sizeof(Sums) == 32, "Python allocates them");
 
 struct Arguments {
   Tables tables;
@@ -133,12 +140,14 @@ struct Arguments {
   Slot<1>* top_slots;  // [rows, top_slots]
   Slot<1>* top_above;  // [rows, top_nodes]
 
-  int64_t total_rows, first_row, rows, ignore_index;
-  float smoothing;
+  int64_t ignore_index;
+  float smoothing, floor;  // floor is smoothing / classes
   Divisor divisor;
   int32_t transpose;
+
+  int32_t total_rows, first_row, rows;  // only offsets of elements need 64 bits
   int32_t period;  // rows this far apart are aligned alike; a power of two
-  int32_t slots_offset, above_offset, shares_offset;  // in shared memory; no shares where that is 0
+  int32_t slots_offset, columns_offset, shares_offset;  // in shared memory; no shares where that is 0
   Step step;
 };
 

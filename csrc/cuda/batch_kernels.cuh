@@ -34,7 +34,6 @@ __global__ void __launch_bounds__(256) summary_kernel(const __grid_constant__ Ar
   const int64_t row = args.first_row + blockIdx.x;
   const float* probabilities = args.probabilities ? args.probabilities + row * classes : nullptr;
   const int64_t label = probabilities ? -1 : args.labels[row];
-  const float floor = smoothing_floor(args);
 
   // Each thread keeps its likeliest class out of its sum, so that y's tau is never subtracted.
   float mass = 0, energy = 0, tau_rest = 0, best_tau = 0;
@@ -42,7 +41,7 @@ __global__ void __launch_bounds__(256) summary_kernel(const __grid_constant__ Ar
 #pragma unroll 4
   for (int k = thread(); k < classes; k += threads()) {
     const float q = probabilities ? probabilities[k] : k == label, w = args.weight ? args.weight[k] : 1.0f;
-    const float tau = w * fmaf(1.0f - args.smoothing, q, floor);
+    const float tau = w * fmaf(1.0f - args.smoothing, q, args.floor);
     const auto key = static_cast<unsigned long long>(bit_cast<uint32_t>(fabsf(q))) << 32 | (k + 1u);
     mass += w * q;
     energy += w * q * args.tables.energy[k];

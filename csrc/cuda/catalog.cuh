@@ -13,12 +13,15 @@ namespace haframe {
 // The number in a name is the rows that a block holds at once.
 template <class T, class Visit>
 void each_kernel_of(const std::string& type, Visit& visit) {
-  visit("labels1_" + type, loss_kernel<T, 1, false>);
-  visit("labels2_" + type, loss_kernel<T, 2, false>);
-  visit("labels4_" + type, loss_kernel<T, 4, false>);
-  visit("soft1_" + type, loss_kernel<T, 1, true>);
-  visit("product1_" + type, product_kernel<T, 1>);
-  visit("product2_" + type, product_kernel<T, 2>);
+  visit("labels1_" + type, loss_kernel<T, 1, false, false>);
+  visit("labels2_" + type, loss_kernel<T, 2, false, false>);
+  visit("labels4_" + type, loss_kernel<T, 4, false, false>);
+  visit("soft1_" + type, loss_kernel<T, 1, false, true>);
+  visit("product1_" + type, product_kernel<T, 1, false>);
+  visit("product2_" + type, product_kernel<T, 2, false>);
+  visit("streamed_labels2_" + type, loss_kernel<T, 2, true, false>);
+  visit("streamed_soft1_" + type, loss_kernel<T, 1, true, true>);
+  visit("streamed_product2_" + type, product_kernel<T, 2, true>);
   visit("scale_" + type, scale_kernel<T>);
 }
 

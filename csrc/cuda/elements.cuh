@@ -15,6 +15,13 @@ HF_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
+// Reads an aligned record of a constant table with one instruction.
+template <class Record>
+HF_DEVICE Record load_table(const Record* from) {
+  using Raw = std::conditional_t<sizeof(Record) == 16, uint4, uint2>;
+  return bit_cast<Record>(__ldg(reinterpret_cast<const Raw*>(from)));
+}
+
 // `get` reads element i of an array of words, and `word` makes one word of consecutive elements.
 struct Float32 {
   using Bits = uint32_t;

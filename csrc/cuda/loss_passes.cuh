@@ -12,14 +12,14 @@
 
 namespace haframe {
 
-template <class T, int R, bool Soft>
+template <class T, int R, bool Streamed, bool Soft>
 struct LossPasses {
   static_assert(R == 1 || !Soft);
   using Column = Packed<T, R>;
   static constexpr int kSums = Soft ? 8 : 4;  // the leading fields of Sums, as a power of two
 
   const Arguments& args;
-  const TileView<T, R>& view;
+  const TileView<T, R, Streamed>& view;
 
   // w q / mass of each column.
   HF_DEVICE void load_shares() const {
@@ -27,7 +27,7 @@ struct LossPasses {
     const float inv_mass = state.mass == 0 ? 0.0f : 1.0f / state.mass;
     const int label_column = state.place.position - view.tile().begin;
     const float* row = args.probabilities ? args.probabilities + view.pack.offset(0) : nullptr;
-    view.transfers.each_class([&](int label, int j) {
+    view.transfers().each_class([&](unsigned label, int j) {
       shares()[j] = !row ? j == label_column
                          : __ldg(row + label) * (args.weight ? __ldg(args.weight + label) : 1.0f) * inv_mass;
     });
@@ -57,7 +57,7 @@ struct LossPasses {
     Floats<R> largest;
     HF_EACH_ROW(r) largest[r] = kLowestShift;
     view.each_group([&](const Leaves& group, const Slot<R>& slot) {
-      const Slot<R> own = slot, above = view.forest.above[group.parent];
+      const Slot<R> own = slot, above = view.above()[group.parent];
       view.each_leaf(group, [&](int j, const Column& column) {
         const Floats<R> s = column.get();
         HF_EACH_ROW(r) {
@@ -76,10 +76,10 @@ struct LossPasses {
     Floats<R * kSums> sums{};
     Floats<R> inv_norm, pull, shift;
     HF_EACH_ROW(r) inv_norm[r] = row(r).inv_norm, pull[r] = row(r).pull, shift[r] = row(r).shift;
-    const float floor = smoothing_floor(args), floor_grad = header().beta * floor;
+    const float floor = args.floor, floor_grad = header().beta * floor;
 
     each_group([&](const Leaves& group, Slot<R>& slot, auto targeted) {
-      const Slot<R> own = slot, above = view.forest.above[group.parent];
+      const Slot<R> own = slot, above = view.above()[group.parent];
       const float theta_log2e = group.theta * kLog2E;
       Floats<R> a, exponent, similarity, residual, slope;
       Slot<R> out{};
@@ -107,7 +107,7 @@ struct LossPasses {
               row(r).label_logit = z;
               term = 0.0f;
             } else {
-              const float target = tau(j, r, floor);
+              const float target = tau(j, r);
               sum[kTauZ] += target * z;
               out.first[r] -= header().beta * target;
             }
@@ -148,19 +148,19 @@ struct LossPasses {
 
   // Replaces the signed features by their gradient, after the backward sweeps.
   HF_DEVICE void write_gradient() const {
-    Floats<R> inv_norm, pull, shift, scale, softmax_grad, radial_grad;
+    Floats<R> shift, scale, pull, pull_over_norm, floor_grad, softmax_grad, radial_grad;
     HF_EACH_ROW(r) {
       const Row& state = row(r);
-      inv_norm[r] = state.inv_norm, pull[r] = state.scale * state.pull, shift[r] = state.shift;
-      scale[r] = state.scale, softmax_grad[r] = state.softmax_grad, radial_grad[r] = state.radial_grad;
+      shift[r] = state.shift, scale[r] = state.scale, pull[r] = state.scaled_pull;
+      pull_over_norm[r] = state.scaled_pull_over_norm, floor_grad[r] = state.floor_grad;
+      softmax_grad[r] = state.softmax_grad, radial_grad[r] = state.radial_grad;
     }
-    const float floor = smoothing_floor(args), floor_grad = header().beta * floor;
 
     each_group([&](const Leaves& group, const Slot<R>& slot, auto targeted) {
       // Summing s again costs less than a third float in each slot, which would halve the occupancy.
       const Floats<R> sum = view.sum_of(group);
-      const Slot<R> own = slot, above = view.forest.above[group.parent];
-      const Slot<R>& parent = view.forest.slots[group.parent];
+      const Slot<R> own = slot, above = view.above()[group.parent];
+      const Slot<R> parent = view.slots()[group.parent];
       Floats<R> shares_below{};
       if (targeted) {
         view.each_leaf(group, [&](int j, const Column&) { HF_EACH_ROW(r) shares_below[r] += share(j, r); });
@@ -172,13 +172,11 @@ struct LossPasses {
         const float similarity =
             targeted ? fmaf(group.node_weight(), shares_below[r], above.second[r]) : above.second[r];
         const float u = scale[r] * own.first[r] + softmax_grad[r] * own.second[r];
-        const float theta_pull = group.theta * pull[r];
+        const float g = fmaf(pull_over_norm[r], a, fmaf(-pull[r], similarity, targeted ? 0.0f : -floor_grad[r]));
         exponent[r] = fmaf(a, kLog2E, -shift[r]);
         of_term[r] = group.theta * softmax_grad[r];
-        of_s[r] = fmaf(theta_pull, group.theta * inv_norm[r], -radial_grad[r]);
-        constant[r] = theta_pull * fmaf(a, inv_norm[r], -similarity) + group.kappa * u +
-                      group.inv_omega * parent.first[r];
-        if (!targeted) constant[r] -= group.theta * floor_grad * scale[r];
+        of_s[r] = fmaf(group.theta * group.theta, pull_over_norm[r], -radial_grad[r]);
+        constant[r] = fmaf(group.theta, g, fmaf(group.kappa, u, group.inv_omega * parent.first[r]));
       }
       view.each_leaf(group, [&](int j, Column& column) {
         Floats<R> values = column.get();
@@ -186,7 +184,7 @@ struct LossPasses {
           const float s = values[r], term = fast_exp2(fmaf(theta_log2e, s, exponent[r]));
           float linear = fmaf(of_s[r], s, constant[r]);
           if (targeted) {
-            const float target_grad = is_label(j, r) ? row(r).label_grad : -header().beta * tau(j, r, floor);
+            const float target_grad = is_label(j, r) ? row(r).label_grad : -header().beta * tau(j, r);
             linear += group.theta * (scale[r] * target_grad - pull[r] * group.theta * group.theta * share(j, r));
           }
           values[r] = targeted && is_label(j, r) ? linear : fmaf(of_term[r], term, linear);
@@ -225,7 +223,8 @@ struct LossPasses {
   HF_DEVICE float share(int j, int r) const { return Soft ? shares()[j] : is_label(j, r) ? 1.0f : 0.0f; }
 
   // For any class but y.
-  HF_DEVICE float tau(int j, int r, float floor) const {
+  HF_DEVICE float tau(int j, int r) const {
+    float floor = args.floor;
     if (!Soft) return floor;
     if (args.weight && floor != 0) floor *= args.weight[args.tables.labels[view.tile().begin + j]];
     return fmaf((1.0f - args.smoothing) * row(r).mass, shares()[j], floor);

@@ -26,6 +26,10 @@ HF_DEVICE char* shared_memory() {
   return reinterpret_cast<char*>(dynamic_shared);
 }
 
+// 32-bit addresses, which a loop can step through with no further arithmetic.
+HF_DEVICE unsigned shared_address(unsigned offset) { return __cvta_generic_to_shared(shared_memory()) + offset; }
+HF_DEVICE void* shared_pointer(unsigned address) { return __cvta_shared_to_generic(address); }
+
 // Rows are read once. They stay out of L1, which is left to the tables.
 HF_DEVICE Vector load_once(const Vector* from) {
   Vector v;
@@ -44,8 +48,23 @@ HF_DEVICE Vector load_evict_first(const Vector* from) {
   return v;
 }
 
-HF_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+// A whole warp calls this, with the same arguments.
+HF_DEVICE void prefetch_to_l2(const Vector* from, int count) {
+#if __CUDA_ARCH__ >= 900
+  constexpr int kStep = 256;
+  if (threadIdx.x % kWarp) return;
+#pragma unroll 1
+  for (int i = 0; i < count; i += kStep) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from + i)),
+                 "r"(16 * min(kStep, count - i)));
+  }
+#else
+  constexpr int kStep = 4;  // L2 fetches 64 bytes at a time
+#pragma unroll 1
+  for (int i = threadIdx.x % kWarp * kStep; i < count; i += kWarp * kStep) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(from + i)));
+  }
+#endif
 }
 
 // One instruction each, good to 2 ulp. Results below 2^-126 become 0.

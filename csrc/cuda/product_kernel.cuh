@@ -13,10 +13,10 @@ HF_DEVICE Slot<R> first_half_only() {
   return weights;
 }
 
-template <class T, int R>
-HF_DEVICE void write_transposed(const TileView<T, R>& view) {
+template <class T, int R, bool Streamed>
+HF_DEVICE void write_transposed(const TileView<T, R, Streamed>& view) {
   view.each_group([&](const Leaves& group, const Slot<R>& slot) {
-    const Slot<R> own = slot, parent = view.forest.slots[group.parent];
+    const Slot<R> own = slot, parent = view.slots()[group.parent];
     Floats<R> b;
     HF_EACH_ROW(r) b[r] = group.kappa * own.first[r] + group.inv_omega * parent.first[r];
     view.each_leaf(group, [&](int, Packed<T, R>& column) {
@@ -28,19 +28,19 @@ HF_DEVICE void write_transposed(const TileView<T, R>& view) {
 }
 
 // Grid: (blocks that share the rows, tiles). A streamed row takes kGather, then kWrite.
-template <class T, int R>
+template <class T, int R, bool Streamed>
 __global__ void __launch_bounds__(1024, 1) product_kernel(const __grid_constant__ Arguments args) {
   const bool forward = !args.transpose;
-  TileView<T, R>::open(args);
+  TileView<T, R, Streamed>::open(args);
 #pragma unroll 1
-  for (int64_t index = blockIdx.x; Pack<R>(args, index).has(0); index += gridDim.x) {
-    const TileView<T, R> view(args, index, forward ? args.input : args.output);
+  for (int index = blockIdx.x; Pack<R>(args, index).has(0); index += gridDim.x) {
+    const TileView<T, R, Streamed> view(args, index, forward ? args.input : args.output);
     if (forward) {
-      view.transfers.load_features(args.input);
+      view.transfers().load_features(args.input);
     } else {
-      view.transfers.load_classes(args.input);
+      view.transfers().load_classes(args.input);
     }
-    if (forward || args.step == kResident) view.transfers.prefetch(args.input, Pack<R>(args, index + gridDim.x));
+    if (forward || !Streamed) view.transfers().prefetch(args.input, Pack<R>(args, index + gridDim.x));
     __syncthreads();  // threads go from columns to groups
 
     view.each_group([&](const Leaves& group, Slot<R>& slot) {
@@ -50,23 +50,23 @@ __global__ void __launch_bounds__(1024, 1) product_kernel(const __grid_constant_
       slot = own;
     });
     __syncthreads();  // nodes read their groups' slots
-    view.forest.up(forward);
-    if (args.step == kGather) {
+    view.forest().up(forward);
+    if (Streamed && args.step == kGather) {
       view.export_ports();
       continue;
     }
-    if (args.step == kWrite) view.import_ports(forward);
+    if (Streamed && args.step == kWrite) view.import_ports(forward);
 
     if (forward) {
-      view.forest.down_forward();
+      view.forest().down_forward();
       view.write_logits();
       __syncthreads();  // threads go from groups to columns
-      view.transfers.store_classes(args.output);
+      view.transfers().store_classes(args.output);
     } else {
-      view.forest.down_backward(first_half_only<R>());
+      view.forest().down_backward(first_half_only<R>());
       write_transposed(view);
       __syncthreads();
-      view.transfers.store_features(args.output, ~0u);
+      view.transfers().store_features(args.output, ~0u);
     }
     __syncthreads();  // the next pack overwrites the columns
   }

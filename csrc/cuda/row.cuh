@@ -18,11 +18,8 @@ HF_DEVICE bool counts(const Arguments& args, int64_t label) {
   return label != args.ignore_index && label >= 0 && label < args.tables.classes;
 }
 
-// What smoothing adds to tau[j], over w[j].
-HF_DEVICE float smoothing_floor(const Arguments& args) { return args.smoothing / args.tables.classes; }
-
 // Exact unless class weights and smoothing come together, where tau_rest needs the sum of the weights.
-HF_DEVICE Row labelled_row(const Arguments& args, int64_t row) {
+HF_DEVICE Row labelled_row(const Arguments& args, int row) {
   const int64_t label = args.labels[args.first_row + row];
   const bool label_is_in_range_or_ignored = label == args.ignore_index || counts(args, label);
   assert(label_is_in_range_or_ignored);
@@ -33,7 +30,7 @@ HF_DEVICE Row labelled_row(const Arguments& args, int64_t row) {
     state.counted = 1;
     state.mass = args.weight ? args.weight[label] : 1.0f;
     state.tau_total = state.mass;
-    state.tau_rest = args.smoothing - smoothing_floor(args);
+    state.tau_rest = args.smoothing - args.floor;
   }
   return state;
 }
@@ -45,7 +42,7 @@ HF_DEVICE void set_norm(Row& state, float x_x, float alpha) {
 }
 
 // Writes the row's loss, and works out the coefficients of its gradient.
-HF_DEVICE void finish_row(const Arguments& args, int64_t row, bool store, Row& state, const Sums& sums,
+HF_DEVICE void finish_row(const Arguments& args, int row, bool store, Row& state, const Sums& sums,
                           float alpha, float beta, float mean_factor) {
   // The odds against y. Working from them, and not from a total that includes y, keeps a confident
   // row's loss and gradient exact.
@@ -72,13 +69,16 @@ HF_DEVICE void finish_row(const Arguments& args, int64_t row, bool store, Row& s
   state.shift = sums.shift;
   state.label_grad = beta * state.tau_rest - rest_grad;
   state.scale = scale;
+  state.scaled_pull = scale * state.pull;
+  state.scaled_pull_over_norm = state.scaled_pull * state.inv_norm;
+  state.floor_grad = scale * beta * args.floor;
   state.softmax_grad = scale * rest_grad / sums.rest;
   state.radial_grad = scale * (state.pull * r_cos) * state.inv_norm;
 
   if (!store) return;
   row += args.first_row;
   args.row_terms[row] = cross_entropy;
-  args.row_terms[args.total_rows + row] = cosine;
+  args.row_terms[int64_t{args.total_rows} + row] = cosine;
   if (!args.terms) args.loss[row] = beta * cross_entropy + alpha * cosine;
   if (args.grad_scale) args.grad_scale[row] = grad_scale;
 }
@@ -87,7 +87,7 @@ HF_DEVICE void finish_row(const Arguments& args, int64_t row, bool store, Row& s
 HF_DEVICE double count_divisor(const Arguments& args) {
   double sum = 0;
 #pragma unroll 4
-  for (int64_t row = thread(); row < args.total_rows; row += threads()) {
+  for (int row = thread(); row < args.total_rows; row += threads()) {
     const int64_t label = args.labels[row];
     sum += !counts(args, label) ? 0.0f : args.weight ? args.weight[label] : 1.0f;
   }

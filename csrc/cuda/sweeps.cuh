@@ -12,37 +12,46 @@ namespace haframe {
 
 template <int R, class Index>
 struct Forest {
-  const Tile& tile;
-  const Tables& tables;
+  const Node* nodes;
+  const int32_t* bounds;  // of the levels
+  int levels, wide_levels;
   const Quad<Index>* quads;
   Slot<R>* slots;
   Slot<R>* above;
 
-  HF_DEVICE void clear_zero_slot() const {
-    if (thread() == 0) slots[0] = above[0] = Slot<R>{};
-  }
+  HF_DEVICE Forest(const Tables& tables, const Tile& tile, const Quad<Index>* quads, Slot<R>* slots, Slot<R>* above)
+      : nodes(tables.nodes + tile.first_node),
+        bounds(tables.levels + tile.first_level),
+        levels(tile.levels),
+        wide_levels(tile.wide_levels),
+        quads(quads),
+        slots(slots),
+        above(above) {}
 
   // Only the first warp may read the result without a barrier.
   HF_DEVICE void up(bool forward) const {
-    const int32_t* bounds = tables.levels + tile.first_level;
-    const Node* nodes = tables.nodes + tile.first_node;
-    const int wide = tile.wide_levels, levels = warp() == 0 ? tile.levels : wide;
+    unsigned level = 0, begin = 1;
 #pragma unroll 1
-    for (int level = 0; level < levels; ++level) {
-      const int end = bounds[level + 1];
+    while (level < static_cast<unsigned>(wide_levels)) {
+      const unsigned end = bound(++level);
 #pragma unroll 1
-      for (int v = bounds[level] + thread(); v < end; v += threads()) add_children(nodes[v], v, forward);
-      // The narrow levels near the root belong to one warp, so that the others need not wait at each.
-      if (level < wide) {
-        __syncthreads();
-      } else {
-        __syncwarp();
-      }
+      for (unsigned v = begin + thread(); v < end; v += threads()) add_children(v, forward);
+      begin = end;
+      __syncthreads();  // a level reads the ones below it
+    }
+    // The narrow levels near the root belong to one warp, so that the others need not wait at each.
+    if (warp() > 0) return;
+#pragma unroll 1
+    while (level < static_cast<unsigned>(levels)) {
+      const unsigned end = bound(++level);
+      if (begin + thread() < end) add_children(begin + thread(), forward);
+      begin = end;
+      __syncwarp();
     }
   }
 
   HF_DEVICE void down_forward() const {
-    down([&](const Node node, int v) {
+    down([&](const Node node, unsigned v) {
       const Slot<R> own = slots[v];
       Slot<R> sum = above[node.parent];
       const float theta_over_rho = node.theta * fast_reciprocal(node.rho);
@@ -56,7 +65,7 @@ struct Forest {
 
   // u = weights.first * slot.first + weights.second * slot.second
   HF_DEVICE void down_backward(const Slot<R>& weights) const {
-    down([&](const Node node, int v) {
+    down([&](const Node node, unsigned v) {
       Slot<R> own = slots[v];
       const Slot<R> parent = slots[node.parent];
       HF_EACH_ROW(r) {
@@ -68,17 +77,29 @@ struct Forest {
   }
 
  private:
-  HF_DEVICE void add_children(const Node node, int v, bool forward) const {
-    Slot<R> sum{};
-    const Quad<Index>* next = quads + node.quads / 8;
-#pragma unroll 1
-    for (int left = node.quads % 8; left > 0; --left) {
-      const Quad<Index> quad = *next++;
-      const Slot<R> a = slots[quad.slot[0]], b = slots[quad.slot[1]];
-      const Slot<R> c = slots[quad.slot[2]], d = slots[quad.slot[3]];
+  HF_DEVICE unsigned bound(unsigned level) const { return __ldg(bounds + level); }
+
+  HF_DEVICE void add_children(unsigned v, bool forward) const {
+    const Node node = load_table(nodes + v);
+    Slot<R> sum;
+    // The whole block may be waiting for this node, so all its table reads start at once.
+    const Quad<Index>* const list = quads + node.quads / 8;
+    const int count = node.quads % 8;
+    Quad<Index> children[kMostQuads] = {};
+#pragma unroll
+    for (int q = 0; q < kMostQuads; ++q) {
+      if (q == 0 || q < count) children[q] = load_table(list + q);
+    }
+#pragma unroll
+    for (int q = 0; q < kMostQuads; ++q) {
+      if (q > 0 && q >= count) continue;
+      const Slot<R> a = slots[children[q].slot(0)], b = slots[children[q].slot(1)];
+      const Slot<R> c = slots[children[q].slot(2)], d = slots[children[q].slot(3)];
       HF_EACH_ROW(r) {
-        sum.first[r] += (a.first[r] + b.first[r]) + (c.first[r] + d.first[r]);
-        sum.second[r] += (a.second[r] + b.second[r]) + (c.second[r] + d.second[r]);
+        const float first = (a.first[r] + b.first[r]) + (c.first[r] + d.first[r]);
+        const float second = (a.second[r] + b.second[r]) + (c.second[r] + d.second[r]);
+        sum.first[r] = q == 0 ? first : sum.first[r] + first;
+        sum.second[r] = q == 0 ? second : sum.second[r] + second;
       }
     }
     HF_EACH_ROW(r) sum.first[r] *= forward ? node.rho : 1.0f;
@@ -88,23 +109,22 @@ struct Forest {
   // Ends with a barrier.
   template <class Visit>
   HF_DEVICE void down(Visit visit) const {
-    const int32_t* bounds = tables.levels + tile.first_level;
-    const Node* nodes = tables.nodes + tile.first_node;
-    const int wide = tile.wide_levels;
     if (warp() == 0) {
 #pragma unroll 1
-      for (int level = tile.levels - 1; level >= wide; --level) {
-        const int v = bounds[level] + thread();
-        if (v < bounds[level + 1]) visit(nodes[v], v);
+      for (unsigned level = levels; level > static_cast<unsigned>(wide_levels); --level) {
+        const unsigned v = bound(level - 1) + thread();
+        if (v < bound(level)) visit(load_table(nodes + v), v);
         __syncwarp();
       }
     }
+    unsigned end = bound(wide_levels);
     __syncthreads();  // the narrow levels are done
 #pragma unroll 1
-    for (int level = wide - 1; level >= 0; --level) {
-      const int end = bounds[level + 1];
+    for (unsigned level = wide_levels; level > 0;) {
+      const unsigned begin = bound(--level);
 #pragma unroll 1
-      for (int v = bounds[level] + thread(); v < end; v += threads()) visit(nodes[v], v);
+      for (unsigned v = begin + thread(); v < end; v += threads()) visit(load_table(nodes + v), v);
+      end = begin;
       __syncthreads();  // a level reads the ones above it
     }
   }

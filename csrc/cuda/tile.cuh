@@ -6,7 +6,7 @@
 
 namespace haframe {
 
-// The start of shared memory. The columns follow it.
+// The start of shared memory. Then come `above`, the slots, the columns and any shares.
 struct alignas(16) Header {
   float of_warp[kWarp][16];  // each warp's part of a reduction
   Row rows[4];
@@ -15,19 +15,24 @@ struct alignas(16) Header {
   float mean_factor;
   int32_t shift_is_safe[4];
 };
-constexpr int kHeaderBytes = 2432;
+constexpr int kHeaderBytes = 2560;
 static_assert(sizeof(Header) <= kHeaderBytes && kHeaderBytes % 128 == 0);
 
 HF_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_memory()); }
 
 // A group, with what follows from its coefficients. For a node that is just this group,
 // omega = theta / rho: its sum of s goes up the tree divided by omega, and b comes down so.
-struct Leaves : Group {
+struct Leaves {
   int index;  // within the tile
-  float count, omega, inv_omega;
+  unsigned begin, end, parent;
+  float theta, kappa, count, omega, inv_omega;
 
-  HF_DEVICE Leaves(const Group& group, int index) : Group(group), index(index) {
-    count = static_cast<float>(end - begin);
+  HF_DEVICE Leaves(const Vector& record, int index) : index(index) {
+    const Group group = bit_cast<Group>(record);
+    begin = group.begin_and_parent & 0xffff, parent = group.begin_and_parent >> 16;
+    end = begin + group.count, count = static_cast<float>(group.count);
+    // Sums, not copies: ptxas would copy a record that is read ahead at once, and so wait for it.
+    theta = group.theta + 0.0f, kappa = group.kappa + 0.0f;
     omega = fmaf(kappa, count, theta);
     inv_omega = fast_reciprocal(omega);
   }
@@ -39,57 +44,69 @@ struct Leaves : Group {
   }
 };
 
-template <class T, int R>
+template <class T, int R, bool Streamed>
 struct TileView {
   using Column = Packed<T, R>;
 
   const Arguments& args;
   const Pack<R> pack;
-  const Transfers<T, R> transfers;
-  const Forest<R, uint16_t> forest;
+  const int skew;
 
   // Once for each block, before its first pack.
   static HF_DEVICE void open(const Arguments& args) {
-    if (thread() == 0) header().tile = args.tables.tiles[blockIdx.y];
-    forest_of(args).clear_zero_slot();
+    if (thread() == 0) {
+      if (Streamed) header().tile = args.tables.tiles[blockIdx.y];
+      *shared_slots(args.slots_offset) = *shared_slots(kHeaderBytes) = Slot<R>{};
+    }
     __syncthreads();
   }
 
   // `features` are the rows that lie by position: those that are moved in vectors.
-  HF_DEVICE TileView(const Arguments& args, int64_t index, const void* features)
-      : args(args),
-        pack(args, index),
-        transfers{args.tables, tile(), pack, reinterpret_cast<Vector*>(shared_memory() + kHeaderBytes),
-                  Transfers<T, R>::skew_of(features, tile(), pack)},
-        forest(forest_of(args)) {}
+  HF_DEVICE TileView(const Arguments& args, int index, const void* features)
+      : args(args), pack(args, index), skew(Transfers<T, R, Streamed>::skew_of(features, tile(), pack)) {}
 
-  static HF_DEVICE const Tile& tile() { return header().tile; }
+  // These are made where they are used, so that their fields hold no registers in between.
+  HF_DEVICE Tile tile() const {
+    const Tables& all = args.tables;
+    if (Streamed) return header().tile;
+    return {0, all.classes, 0, all.group_count, 0, all.node_count, 0, all.level_count, all.wide_levels, 0, 0};
+  }
+  HF_DEVICE Transfers<T, R, Streamed> transfers() const {
+    return {args.tables, tile(), pack, reinterpret_cast<Vector*>(shared_memory() + args.columns_offset), skew};
+  }
+  HF_DEVICE Forest<R, uint16_t> forest() const { return {args.tables, tile(), args.tables.quads, slots(), above()}; }
+  HF_DEVICE Slot<R>* slots() const { return shared_slots(args.slots_offset); }
+  HF_DEVICE Slot<R>* above() const { return shared_slots(kHeaderBytes); }
 
-  // Calls visit(group, its slot). Groups are sorted by size, so the lanes of a warp loop about equally long.
+  // Calls visit(group, its slot). Groups are sorted by size, so a warp's lanes loop about equally long.
   template <class Visit>
   HF_DEVICE void each_group(Visit visit) const {
-    const Vector* groups = reinterpret_cast<const Vector*>(args.tables.groups + tile().first_group);
-    const int count = tile().groups;
-    Slot<R>* const slots = forest.slots + tile().nodes;
-    if (thread() >= count) return;
-    Vector next = load_evict_first(groups + thread());
+    const Tile tile = this->tile();
+    const Vector* groups = reinterpret_cast<const Vector*>(args.tables.groups + tile.first_group);
+    const unsigned last = tile.groups - 1;
+    unsigned index = thread();
+    if (index > last) return;
+    Leaves group(load_evict_first(groups + index), index);
 #pragma unroll 1
-    for (int index = thread(); index < count; index += threads()) {
-      const Leaves group(bit_cast<Group>(next), index);
-      if (index + threads() < count) next = load_evict_first(groups + (index + threads()));
-      visit(group, slots[index]);
+    while (true) {
+      index += threads();
+      const Vector next = load_evict_first(groups + min(index, last));
+      visit(group, slots()[tile.nodes + group.index]);
+      if (index > last) return;
+      group = Leaves(next, index);
     }
   }
 
-  // Calls visit(column index, column).
+  // Calls visit(column index, column). It counts in bytes, so that a step costs one addition.
   template <class Visit>
   HF_DEVICE void each_leaf(const Leaves& group, Visit visit) const {
-    Column* const columns = reinterpret_cast<Column*>(transfers.buffer) + transfers.skew;
-    int j = group.begin;
+    constexpr unsigned kBytes = sizeof(Column);
+    const unsigned origin = shared_address(args.columns_offset + skew * kBytes), end = origin + group.end * kBytes;
+    unsigned at = origin + group.begin * kBytes;
 #pragma unroll 1
     do {
-      visit(j, columns[j]);
-    } while (++j != group.end);
+      visit((at - origin) / kBytes, *static_cast<Column*>(shared_pointer(at)));
+    } while ((at += kBytes) != end);
   }
 
   HF_DEVICE Floats<R> sum_of(const Leaves& group) const {
@@ -104,9 +121,9 @@ struct TileView {
   // Replaces the signed features by the logits, after the forward sweeps.
   HF_DEVICE void write_logits() const {
     each_group([&](const Leaves& group, Slot<R>&) {
-      const Slot<R> above = forest.above[group.parent];
+      const Slot<R> parent = above()[group.parent];
       Floats<R> a = sum_of(group);
-      HF_EACH_ROW(r) a[r] = group.offset(above.first[r], a[r] * group.inv_omega);
+      HF_EACH_ROW(r) a[r] = group.offset(parent.first[r], a[r] * group.inv_omega);
       each_leaf(group, [&](int, Column& column) {
         Floats<R> z = column.get();
         HF_EACH_ROW(r) z[r] = fmaf(group.theta, z[r], a[r]);
@@ -118,7 +135,7 @@ struct TileView {
   // Hands the result of an upward sweep to the top tree.
   HF_DEVICE void export_ports() const {
     each_port([&](const Port& port, int index) {
-      const Slot<R> sums = forest.slots[port.node];
+      const Slot<R> sums = slots()[port.node];
       HF_EACH_ROW(r) {
         if (pack.has(r)) top_slots(r)[args.tables.top_nodes + index] = {{sums.first[r]}, {sums.second[r]}};
       }
@@ -130,27 +147,23 @@ struct TileView {
     each_port([&](const Port& port, int) {
       Slot<R> start;
       HF_EACH_ROW(r) {
-        const Slot<1>* top = forward ? args.top_above + pack.row(r) * args.tables.top_nodes : top_slots(r);
+        const Slot<1>* top = forward ? args.top_above + int64_t{pack.row(r)} * args.tables.top_nodes : top_slots(r);
         const Slot<1> value = top[port.top_node];
         start.first[r] = value.first[0];
         start.second[r] = value.second[0];
       }
       if (forward) {
-        forest.above[port.node] = start;
+        above()[port.node] = start;
       } else {
-        forest.slots[port.node] = start;
+        slots()[port.node] = start;
       }
     });
   }
 
  private:
-  static HF_DEVICE Forest<R, uint16_t> forest_of(const Arguments& args) {
-    return {tile(), args.tables, args.tables.quads,
-            reinterpret_cast<Slot<R>*>(shared_memory() + args.slots_offset),
-            reinterpret_cast<Slot<R>*>(shared_memory() + args.above_offset)};
-  }
+  static HF_DEVICE Slot<R>* shared_slots(int offset) { return reinterpret_cast<Slot<R>*>(shared_memory() + offset); }
 
-  HF_DEVICE Slot<1>* top_slots(int r) const { return args.top_slots + pack.row(r) * args.tables.top_slots; }
+  HF_DEVICE Slot<1>* top_slots(int r) const { return args.top_slots + int64_t{pack.row(r)} * args.tables.top_slots; }
 
   template <class Visit>
   HF_DEVICE void each_port(Visit visit) const {

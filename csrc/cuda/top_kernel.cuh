@@ -52,14 +52,14 @@ HF_DEVICE void finish_streamed_row(const Arguments& args, Slot<1>* ports) {
 __global__ void __launch_bounds__(256, 4) top_kernel(const __grid_constant__ Arguments args) {
   const Tables& tables = args.tables;
   const Tile top = tables.tiles[tables.tile_count];
-  const Forest<1, int32_t> forest{top, tables, tables.top_quads,
+  const Forest<1, int32_t> forest{tables, top, tables.top_quads,
                                   args.top_slots + int64_t{blockIdx.x} * tables.top_slots,
                                   args.top_above + int64_t{blockIdx.x} * tables.top_nodes};
   if (args.step == kScore) {
     finish_streamed_row(args, forest.slots + tables.top_nodes);
     if (!args.output) return;
   } else {
-    forest.clear_zero_slot();
+    if (thread() == 0) forest.slots[0] = forest.above[0] = Slot<1>{};
     if (args.mix) start_streamed_row(args, args.shares_offset != 0);
   }
   __syncthreads();

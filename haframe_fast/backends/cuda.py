@@ -13,7 +13,7 @@ from ..errors import BackendError
 from . import common, cuda_plan
 from . import cuda_arguments as abi
 from .cuda_device import Gpu, open_gpu
-from .cuda_layout import Arrays, Shape
+from .cuda_layout import Arrays, Shape, Tile
 from .interface import LossOptions, LossResult
 
 if TYPE_CHECKING:
@@ -57,7 +57,9 @@ def _upload(arrays: Arrays, shape: Shape, device: torch.device) -> Arrangement:
     # The copies block until they are done, so any stream may read the tables afterwards.
     tensors = [torch.tensor(array.reshape(-1).view(np.uint8), device=device) for array in arrays]
     pointers = [abi.address(tensor if len(tensor) else None) for tensor in tensors]
-    tables = abi.TABLES.pack(*pointers, shape.classes, shape.tiles, shape.top_nodes, shape.top_slots)
+    first = Tile(*arrays.tiles[0].tolist())
+    counts = (shape.classes, shape.tiles, shape.top_nodes, shape.top_slots)
+    tables = abi.TABLES.pack(*pointers, *counts, first.groups, first.nodes, first.levels, first.wide_levels)
     return Arrangement(shape, tables, tensors)
 
 
@@ -65,13 +67,16 @@ class _Launcher:
     """Launches one kind of kernel over a batch, and the kernels that go with it."""
 
     def __init__(self, layout: Layout, kind: str, rows: Tensor) -> None:
+        if rows.shape[0] > abi.MAX_ROWS:
+            raise BackendError(f"backend 'cuda' takes up to {abi.MAX_ROWS} rows a call, got {rows.shape[0]}")
         gpu, element_bytes = layout.gpu, rows.element_size()
         self.shape, self.tables, _ = layout.arrangements[0]
         if len(layout.arrangements) > 1 and not cuda_plan.fits(self.shape, gpu.limits, kind, element_bytes):
             self.shape, self.tables, _ = layout.arrangements[1]
         self.gpu, self.rows, self.soft = gpu, rows, kind == "soft"
         self.plan = cuda_plan.plan(self.shape, gpu.limits, kind, element_bytes, rows.shape[0])
-        self.kernel = f"{kind}{self.plan.pack_rows}_{TYPE_NAMES[rows.dtype]}"
+        variant = "streamed_" if self.shape.tiles > 1 else ""
+        self.kernel = f"{variant}{kind}{self.plan.pack_rows}_{TYPE_NAMES[rows.dtype]}"
 
     def over_rows(self, batch: abi.Batch, settings: abi.Settings, streaming_steps: tuple[int, ...]) -> None:
         gpu, plan, tiles = self.gpu, self.plan, self.shape.tiles
@@ -118,7 +123,7 @@ class _Launcher:
     ) -> bytes:
         plan, total = self.plan, self.rows.shape[0]
         return abi.ARGUMENTS.pack(
-            self.tables, *batch, *scratch, total, first, count, *settings, plan.period, *plan.shared[:3], step
+            self.tables, *batch, *scratch, *settings, total, first, count, plan.period, *plan.shared[:3], step
         )
 
 
@@ -151,7 +156,8 @@ def tree_loss(
     labels, probabilities = (target, None) if has_labels else (None, target)
     inputs = (features, grad, logits, labels, probabilities, weight, mix)
     batch = abi.Batch(*map(abi.address, (*inputs, grad_scale, row_terms, loss, terms, stored_divisor)))
-    settings = abi.Settings(options.ignore_index, options.label_smoothing, divisor)
+    smoothing = options.label_smoothing
+    settings = abi.Settings(options.ignore_index, smoothing, smoothing / features.shape[1], divisor)
     if divisor == abi.STORED:
         launcher.once("divisor", batch, settings)
     launcher.over_rows(batch, settings, (abi.GATHER, abi.SCORE, abi.WRITE)[: 2 + options.need_grad])

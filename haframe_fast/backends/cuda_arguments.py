@@ -14,10 +14,11 @@ RESIDENT, GATHER, SCORE, WRITE = range(4)
 # Divisor
 ONE, ROWS, COUNTED, STORED = range(4)
 
-ROW_BYTES = 64
+ROW_BYTES = 80
 SUMS_BYTES = 32
+MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room for a step past the last
 
-TABLES = struct.Struct(f"={len(Arrays._fields)}Q4i")
+TABLES = struct.Struct(f"={len(Arrays._fields)}Q8i")
 SCALE_ARGUMENTS = struct.Struct("=4Q3q")
 
 
@@ -41,12 +42,13 @@ class Batch(NamedTuple):
 class Settings(NamedTuple):
     ignore_index: int = 0
     smoothing: float = 0.0
+    floor: float = 0.0
     divisor: int = ONE
     transpose: bool = False
 
 
-# Tables, Batch, four scratch pointers, three counts of rows, Settings, the period, three offsets, the step.
-ARGUMENTS = struct.Struct(f"={TABLES.size}s{len(Batch._fields)}Q4Q3qqf2i5i")
+# Tables, Batch, four scratch pointers, Settings, three counts of rows, the period, three offsets, the step.
+ARGUMENTS = struct.Struct(f"={TABLES.size}s{len(Batch._fields)}Q 4Q q2f2i 3i i 3i i")
 
 
 def address(tensor: Tensor | None) -> int:

@@ -28,10 +28,11 @@ class Gpu:
                 self.limits = Limits(*self.extension.prepare_device(index))
         except RuntimeError as error:
             version, architectures = self.extension.build_info()
+            targets = ", ".join(f"sm_{number // 10}" for number in architectures)
             raise BackendError(
                 f"{error}. The extension was built with CUDA {version // 1000}.{version % 1000 // 10} for "
-                f"{', '.join(f'sm_{number // 10}' for number in architectures)}; reinstall haframe_fast with an "
-                "nvcc that this driver supports, and with this GPU in TORCH_CUDA_ARCH_LIST"
+                f"{targets}; reinstall haframe_fast with an nvcc that this driver supports, and with this "
+                "GPU in TORCH_CUDA_ARCH_LIST"
             ) from None
 
     def launch(self, kernel: str, grid: tuple[int, int], threads: int, shared: int, arguments: bytes) -> None:

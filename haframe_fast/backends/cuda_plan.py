@@ -8,23 +8,26 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .cuda_layout import MAX_COLUMNS, WARP, Arrays, Shape, arrange, count_slots
+from .cuda_banks import WARP
+from .cuda_layout import MAX_COLUMNS, Arrays, Shape, arrange, count_slots
 
 if TYPE_CHECKING:
     from ..frame.tables import TreeTables
 
-HEADER_BYTES = 2432  # kHeaderBytes
+HEADER_BYTES = 2560  # kHeaderBytes
 VECTOR_BYTES = 16
 SLOT_BYTES = 8  # for each row
 REGISTERS = 2**16  # of a multiprocessor, on every supported device
 TILE_BLOCKS = 3  # blocks that share a multiprocessor when rows are streamed, at least
 TILE_THREADS = 256
+USUAL_THREADS = 512  # of a block that holds long rows
 TOP_THREADS = 256
 SCRATCH_BYTES = 2**26  # a batch that would need more is taken in parts
 MAX_GRID_Y = 2**16 - 1
 
 # The rows that each kind of kernel can hold at once, as in csrc/cuda/catalog.cuh.
 PACK_ROWS = {"labels": (4, 2, 1), "soft": (1,), "product": (2, 1)}
+STREAMED_PACK_ROWS = {"labels": (2,), "soft": (1,), "product": (2,)}
 
 
 class Limits(NamedTuple):
@@ -44,7 +47,7 @@ class Limits(NamedTuple):
 
 class SharedMemory(NamedTuple):
     slots_offset: int
-    above_offset: int
+    columns_offset: int
     shares_offset: int  # 0 for a kernel that has none
     total: int
 
@@ -67,13 +70,18 @@ def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
+def registers(pack_rows: int) -> int:
+    """The most that a thread has, by the kernels' __launch_bounds__."""
+    return 128 if pack_rows > 2 else 64
+
+
 def shared_memory(shape: Shape, kind: str, element_bytes: int, pack_rows: int) -> SharedMemory:
     # The columns may be skewed by up to a vector.
     row_bytes = _round_up(shape.columns * element_bytes, VECTOR_BYTES) + VECTOR_BYTES
-    slots = HEADER_BYTES + pack_rows * row_bytes
-    above = slots + pack_rows * SLOT_BYTES * shape.slots
-    end = above + pack_rows * SLOT_BYTES * shape.nodes
-    return SharedMemory(slots, above, *((end, end + 4 * shape.columns) if kind == "soft" else (0, end)))
+    slots = HEADER_BYTES + pack_rows * SLOT_BYTES * shape.nodes
+    columns = _round_up(slots + pack_rows * SLOT_BYTES * shape.slots, VECTOR_BYTES)
+    end = columns + pack_rows * row_bytes
+    return SharedMemory(slots, columns, *((end, end + 4 * shape.columns) if kind == "soft" else (0, end)))
 
 
 def _largest_need(shape: Shape) -> int:
@@ -85,25 +93,20 @@ def fits(shape: Shape, limits: Limits, kind: str, element_bytes: int) -> bool:
     return shared_memory(shape, kind, element_bytes, 1).total <= limits.block_shared
 
 
-def _threads_for(groups: int, most: int) -> int:
-    """About four groups for each thread, which keeps the barriers cheap beside the work."""
-    return min(most, _round_up(-(-groups // 4), WARP))
-
-
 def arrangements(tables: TreeTables, limits: Limits) -> list[tuple[Arrays, Shape]]:
     """The whole row if any kernel can hold it, then tiles if some kernel cannot."""
     classes, (groups, nodes) = tables.num_classes, count_slots(tables)
     found = []
     least = HEADER_BYTES + 2 * classes + SLOT_BYTES * (groups.sum() + 2 * nodes.sum())
     if classes <= MAX_COLUMNS and least <= limits.block_shared:
-        found.append(arrange(tables, np.array([0, classes]), _threads_for(round(groups.sum()), 512)))
+        found.append(arrange(tables, np.array([0, classes]), USUAL_THREADS))
         if _largest_need(found[0][1]) <= limits.block_shared:
             return found
 
     # Tiles are sized for the largest streaming kernel: two rows of float32.
     room = limits.shared_for(TILE_BLOCKS)
     costs = np.cumsum(2 * (4 + SLOT_BYTES * (groups + 2 * nodes)))
-    count = max(2, math.ceil(1.15 * costs[-1] / (room - HEADER_BYTES)))
+    count = max(2, math.ceil(1.3 * costs[-1] / (room - HEADER_BYTES)))
     while True:
         cuts = np.searchsorted(costs, costs[-1] * np.arange(1, count) / count)
         arrays, shape = arrange(tables, np.union1d(cuts, [0, classes]), TILE_THREADS)
@@ -123,27 +126,19 @@ def plan(shape: Shape, limits: Limits, kind: str, element_bytes: int, rows: int)
     period = per_vector // math.gcd(shape.classes, per_vector)
 
     def suits(pack_rows: int) -> bool:
-        # Four rows take twice the registers, so they pay only where small blocks are plentiful.
-        blocks = 4 if pack_rows > 2 else 1
-        total = shared_memory(shape, kind, element_bytes, pack_rows).total
-        busy = rows * shape.tiles >= pack_rows * blocks * limits.multiprocessors and rows > period * (
-            pack_rows - 1
-        )
-        return pack_rows == 1 or (busy and total <= limits.shared_for(blocks))
+        # Another block must fill the time in which one waits for its sweeps. Four rows take twice
+        # the registers, and so want still more blocks.
+        blocks = pack_rows
+        has_room = shared_memory(shape, kind, element_bytes, pack_rows).total <= limits.shared_for(blocks)
+        return has_room and rows >= pack_rows * max(period, blocks * limits.multiprocessors)
 
-    pack_rows = next(filter(suits, PACK_ROWS[kind]))
+    choices = STREAMED_PACK_ROWS[kind] if shape.tiles > 1 else PACK_ROWS[kind]
+    pack_rows = next(filter(suits, choices), choices[-1])
     shared = shared_memory(shape, kind, element_bytes, pack_rows)
-    resident_threads = min(limits.threads, REGISTERS // (128 if pack_rows > 2 else 64))
-    blocks = min(
-        limits.blocks, limits.multiprocessor_shared // (_round_up(shared.total, 128) + limits.reserved_shared)
-    )
-    blocks = max(1, blocks)
-    if shape.tiles > 1:
-        threads = _threads_for(shape.groups, min(TILE_THREADS, resident_threads))
-    elif rows <= limits.multiprocessors * pack_rows:  # a block has its multiprocessor to itself
-        threads = min(resident_threads, _round_up(shape.groups, WARP))
-    else:
-        threads = _threads_for(shape.groups, max(WARP, resident_threads // blocks // WARP * WARP))
-    return Plan(
-        pack_rows, period, threads, shared, min(blocks, resident_threads // threads) * limits.multiprocessors
-    )
+    # A multiprocessor's threads are shared out among the blocks that it has room and rows for.
+    capacity = min(limits.threads, REGISTERS // registers(pack_rows))
+    room = limits.multiprocessor_shared // (_round_up(shared.total, 128) + limits.reserved_shared)
+    wanted = -(-rows * shape.tiles // (pack_rows * limits.multiprocessors))
+    blocks = max(1, min(room, wanted, limits.blocks, capacity // WARP))
+    threads = min(capacity // blocks // WARP * WARP, _round_up(shape.groups, WARP))
+    return Plan(pack_rows, period, threads, shared, blocks * limits.multiprocessors)

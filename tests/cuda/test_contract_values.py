@@ -4,10 +4,10 @@ import pytest
 
 from tests.contract.cases import Case
 from tests.contract.value_checks import *  # noqa: F403
-from tests.cuda.variants import VARIANTS
+from tests.cuda.variants import VARIANTS, use_variant
 
 
 @pytest.fixture(params=VARIANTS)
-def case(request, emulator, poisoned_memory):
-    emulator.limits = VARIANTS[request.param]
+def case(request, emulator, poisoned_memory, monkeypatch):
+    use_variant(request.param, emulator, monkeypatch)
     return Case("cuda", "tree")

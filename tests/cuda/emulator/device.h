@@ -51,9 +51,13 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 }
 
 inline char* shared_memory() { return emulator::shared; }
+inline unsigned shared_address(unsigned offset) { return offset; }
+inline void* shared_pointer(unsigned address) { return emulator::shared + address; }
 inline Vector load_once(const Vector* from) { return *from; }
 inline Vector load_evict_first(const Vector* from) { return *from; }
-inline void prefetch_to_l2(const void* address) { static_cast<void>(*static_cast<const volatile char*>(address)); }
+inline void prefetch_to_l2(const Vector* from, int count) {
+  if (count > 0) static_cast<void>(*static_cast<const volatile uint32_t*>(from[count - 1].word));
+}
 
 // As bad as the hardware may be: subnormal results are flushed, and the last bit is arbitrary.
 inline float blur(float exact) {

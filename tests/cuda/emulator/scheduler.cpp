@@ -25,7 +25,7 @@ char* shared;
 namespace {
 
 constexpr unsigned kWarp = 32, kMostThreads = 1024;
-constexpr size_t kStackBytes = 1 << 16;
+constexpr size_t kStackBytes = 1 << 15;
 
 // Consecutive meetings use different halves, since a fast thread reaches the next one early.
 struct Meeting {
@@ -35,10 +35,11 @@ struct Meeting {
 };
 
 struct Fiber {
-  ucontext_t context;
+  ucontext_t start;
+  void* resume[5];  // for __builtin_longjmp, which unlike swapcontext makes no system call
   const Meeting* awaited;
   unsigned generation;
-  bool done;
+  bool started, done;
   void* sanitizer;
 };
 
@@ -50,9 +51,15 @@ void (*kernel)(const void*);
 const void* kernel_argument;
 TSAN(char launch_end;)
 
-void switch_to(Fiber& from, Fiber& to) {
+[[gnu::noipa]] void jump_to(Fiber& to) {
   TSAN(__tsan_switch_to_fiber(to.sanitizer, __tsan_switch_to_fiber_no_sync));
-  swapcontext(&from.context, &to.context);
+  if (to.started) __builtin_longjmp(to.resume, 1);
+  setcontext(&to.start);
+}
+
+[[gnu::noipa]] void switch_to(Fiber& from, Fiber& to) {
+  from.started = true;
+  if (!__builtin_setjmp(from.resume)) jump_to(to);
 }
 
 void fiber_main() {
@@ -80,18 +87,26 @@ void barrier(Meeting& meeting, unsigned count, Site site) {
   TSAN(__tsan_acquire(token));
 }
 
-void run_block(char* stacks, bool backwards) {
+char* stacks;
+
+void map_stacks() {
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (stacks ? MAP_FIXED : 0);
+  stacks = static_cast<char*>(mmap(stacks, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE, flags, -1, 0));
+  if (stacks == MAP_FAILED) abort();
+}
+
+void run_block(bool backwards) {
   const unsigned threads = block_size.x;
   of_block.arrived = 0;
   for (Meeting& meeting : of_warp) meeting.arrived = 0;
   for (unsigned t = 0; t < threads; ++t) {
     Fiber& fiber = fibers[t];
-    fiber.awaited = nullptr, fiber.done = false;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {};
-    fiber.context.uc_stack.ss_sp = stacks + t * kStackBytes;
-    fiber.context.uc_stack.ss_size = kStackBytes;
-    makecontext(&fiber.context, fiber_main, 0);
+    fiber.awaited = nullptr, fiber.started = fiber.done = false;
+    getcontext(&fiber.start);
+    fiber.start.uc_stack = {};
+    fiber.start.uc_stack.ss_sp = stacks + t * kStackBytes;
+    fiber.start.uc_stack.ss_size = kStackBytes;
+    makecontext(&fiber.start, fiber_main, 0);
     TSAN(fiber.sanitizer = __tsan_create_fiber(0));
   }
   for (unsigned left = threads; left && !failure;) {
@@ -126,18 +141,18 @@ uint64_t exchange(uint64_t value, int lane_mask, Site site) {
 const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool backwards, void (*body)(const void*),
                      const void* argument) {
   grid_size = grid, block_size = {threads, 1}, kernel = body, kernel_argument = argument, failure = nullptr;
+  if (!stacks) map_stacks();
   TSAN(host.sanitizer = __tsan_get_current_fiber());
   // Nothing orders two blocks, so each gets memory of its own that lasts until the launch ends.
   std::vector<void*> memories;
   for (block_index.y = 0; block_index.y < grid.y && !failure; ++block_index.y) {
     for (block_index.x = 0; block_index.x < grid.x && !failure; ++block_index.x) {
       void* memory = nullptr;
-      void* stacks = mmap(nullptr, threads * kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (stacks == MAP_FAILED || posix_memalign(&memory, 16, shared_bytes)) abort();
+      if (posix_memalign(&memory, 16, shared_bytes)) abort();
       memories.push_back(memory);
       shared = static_cast<char*>(memset(memory, 0xff, shared_bytes));  // NaN in every float type
-      run_block(static_cast<char*>(stacks), backwards);
-      munmap(stacks, threads * kStackBytes);
+      TSAN(map_stacks());  // which makes the sanitizer forget their last users
+      run_block(backwards);
     }
   }
   TSAN(__tsan_acquire(&launch_end));

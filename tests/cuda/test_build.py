@@ -1,0 +1,139 @@
+"""setup.py's CUDA part, and the extension that it built."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+import torch
+
+import cuda_build
+import haframe_fast as hf
+from haframe_fast import synthetic
+from haframe_fast.backends import cuda, cuda_device
+from haframe_fast.backends.extension import load_extension
+from haframe_fast.errors import BackendError
+from tests.cuda.test_resources import planned_kernels
+from tests.support import ROOT
+
+CUDA_12 = ["50", "70", "75", "80", "86", "87", "89", "90"]
+CUDA_13 = ["75", "80", "86", "87", "88", "89", "90", "100", "103", "110", "120", "121"]
+
+
+def targets(supported, requested):
+    return " ".join(flag.split("code=")[-1] for flag in cuda_build.gencode_flags(supported, requested))
+
+
+@pytest.mark.parametrize(
+    ("supported", "requested", "expected"),
+    [
+        (CUDA_12, None, "sm_80 sm_86 sm_89 sm_90 compute_90"),
+        (CUDA_13, " ", "sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 compute_90"),
+        ([*CUDA_12, "130", "131"], None, "sm_80 sm_86 sm_89 sm_90 sm_130 compute_90"),
+        (CUDA_13, "9.0", "sm_90"),
+        (CUDA_13, "8.0;8.6 9.0a;12.0+PTX;", "sm_80 sm_86 sm_90a sm_120 compute_120"),
+        (CUDA_13, "Ampere;8.0", "sm_80 sm_86 compute_86"),
+        (CUDA_12, "7.0 7.5 8.0 12.0+PTX", "sm_75 sm_80"),
+    ],
+)
+def test_targets(supported, requested, expected):
+    assert targets(supported, requested) == expected
+
+
+@pytest.mark.parametrize(("requested", "message"), [("sm_90", "got 'sm_90'"), ("6.1", "for nothing in")])
+def test_a_useless_list_is_named(requested, message):
+    with pytest.raises(cuda_build.CudaBuildError, match=message):
+        targets(CUDA_13, requested)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A copy of the sources, with an nvcc that fails under `broken` and none under `empty`."""
+    pytest.importorskip("pybind11")
+    for name in ("haframe_fast", "kernels", "csrc"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("setup.py", "cuda_build.py", "pyproject.toml", "MANIFEST.in", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    nvcc = tmp_path / "broken" / "bin" / "nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(
+        '#!/bin/sh\n[ "$1" = --list-gpu-code ] && echo sm_80 && exit\necho it broke >&2\nexit 1\n'
+    )
+    nvcc.chmod(0o755)
+    return tmp_path
+
+
+def run_hook(project, hook, toolkit, **variables):
+    """Call setuptools as pip does, with no C++ compiler."""
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("HAFRAME", "TORCH"))
+    }
+    variables |= {"CUDA_HOME": str(project / toolkit), "CC": "/missing/cc", "CXX": "/missing/c++"}
+    command = [sys.executable, "-I", "-c", f"from setuptools import build_meta; build_meta.{hook}('dist')"]
+    return subprocess.run(command, cwd=project, env=inherited | variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("required", ["0", "1"])
+@pytest.mark.parametrize(("toolkit", "cause"), [("empty", "has no bin/nvcc"), ("broken", "it broke")])
+def test_a_failed_build_is_an_error_only_on_request(project, toolkit, cause, required):
+    result = run_hook(project, "build_wheel", toolkit, HAFRAME_FAST_REQUIRE_CUDA=required)
+    assert cause in result.stderr
+    assert result.returncode == int(required)
+    assert bool(list(project.glob("dist/*.whl"))) == (required == "0")
+
+
+def test_the_build_can_be_skipped(project):
+    result = run_hook(project, "build_wheel", "broken", HAFRAME_FAST_SKIP_CUDA="1")
+    assert result.returncode == 0
+    assert "it broke" not in result.stderr
+
+
+def test_an_sdist_made_without_nvcc_has_the_sources(project):
+    assert run_hook(project, "build_sdist", "empty").returncode == 0
+    with tarfile.open(next(project.glob("dist/*.tar.gz"))) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"cuda_build.py", *(f"csrc/cuda/{path.name}" for path in (ROOT / "csrc/cuda").iterdir())} <= names
+
+
+@pytest.fixture
+def extension():
+    try:
+        return load_extension("_cuda", cuda_device.INTERFACE_VERSION)
+    except BackendError as error:
+        if os.environ.get("HAFRAME_FAST_REQUIRE_CUDA") == "1":
+            raise
+        pytest.skip(str(error))
+
+
+def test_the_extension_has_the_planned_kernels(extension):
+    assert sorted(extension.kernel_names()) == sorted(planned_kernels())
+
+
+def test_the_extension_refuses_arguments_of_another_size(extension):
+    with pytest.raises(RuntimeError, match="do not fit the kernel"):
+        extension.launch(0, 0, 0, 1, 1, 32, 0, b"\0" * 8)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_driver_the_error_names_the_build(extension, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
+    with pytest.raises(BackendError, match=r"CUDA could not start: .* built with CUDA \d+\.\d for sm_"):
+        cuda_device.Gpu(0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dense", "reason"),
+    [
+        (torch.float32, False, "CUDA device, got cpu"),
+        (torch.float64, False, "float64"),
+        (torch.float32, True, "dense"),
+    ],
+)
+def test_why_not(dtype, dense, reason):
+    assert reason in cuda.why_not(torch.device("cpu"), dtype, dense)
+    frame = hf.build_frame(synthetic.flat_taxonomy(4), gamma=1.0, dtype=dtype)
+    with pytest.raises(BackendError, match=reason):
+        features = torch.zeros(2, 4, dtype=dtype)
+        hf.fixed_frame_loss(features, torch.arange(2), frame.vectors() if dense else frame, backend="cuda")
