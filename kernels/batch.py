@@ -18,7 +18,7 @@ from .launch import INTERPRETED, Block, Pointer, kernel, launch, resident_progra
 from .rows import COUNT_DIVISOR, Call, as_mask, has, mean_divisor, store_rounded
 
 REDUCE_BLOCK = Block(rows=1, columns=4096, warps=16)
-SCALE_BLOCK = Block(rows=1, columns=2048, warps=8)
+SCALE_BLOCK = Block(rows=1, columns=2048, warps=8, registers=64)
 MOST_COUNTED_ROWS = 4096  # for more, the mean's divisor is counted once and not by every program
 
 
@@ -140,7 +140,7 @@ def scale_rows(
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:
     out = grad if reuse else torch.empty_like(grad)
     block = SCALE_BLOCK._replace(columns=2**15) if INTERPRETED and grad.numel() > 2**15 else SCALE_BLOCK
-    programs = min(triton.cdiv(grad.numel(), block.columns), 2 * resident_programs(grad.device, block.warps))
+    programs = min(triton.cdiv(grad.numel(), block.columns), resident_programs(grad.device, block))
     scale = upstream if grad_scale is None else grad_scale
     flags = int(grad_scale is not None), upstream.dim(), int(reuse)
     launch(scale_rows, (programs,), block, grad, out, scale, upstream, grad.numel(), grad.shape[1], *flags)

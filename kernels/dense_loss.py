@@ -23,6 +23,7 @@ from .rows import (
     add_tile,
     finish_rows,
     float16_gain,
+    fold,
     grad_factor,
     has,
     inverse_norm,
@@ -36,10 +37,11 @@ from .rows import (
     store_terms,
     target_tile,
     weighted_target,
+    zero_lanes,
 )
 from .tree_layout import LONG_ROWS, LONGEST_SHORT_ROW, SHORT_ROWS
 
-SMALL_BLOCK = Block(rows=16, columns=32, warps=4)
+SMALL_BLOCK = Block(rows=16, columns=32, warps=4, registers=255)
 SMALL_DIM = tl.constexpr(128)
 MOST_SMALL_CLASSES = 2048  # a program takes all classes in turn, so beyond this the library's products win
 DEPTH = tl.constexpr(16)  # features in one `tl.dot`: without tensor cores, a deeper one spills
@@ -168,21 +170,21 @@ def small_loss_kernel(
 def _row_totals(
     call: Call, rows: Rows, features: tl.tensor, dim: tl.tensor, SOFT: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Totals:
-    zero = tl.full((features.shape[0], COLUMNS), 0, tl.float32)
+    zero = zero_lanes(features.shape[0], COLUMNS)
     squares, mass, size = zero, zero, zero
     start = 0
     while start < dim:
-        column = (start + tl.arange(0, COLUMNS))[None, :]
+        column = start + tl.arange(0, COLUMNS)
         x = tl.load(features + column, column < dim, 0.0)
-        squares += x * x
+        squares += fold(x * x, APART=True)
         start += COLUMNS
     if SOFT:
         start = 0
         while start < call.classes:
-            labels = (start + tl.arange(0, COLUMNS))[None, :]
+            labels = start + tl.arange(0, COLUMNS)
             share = weighted_target(call, rows, labels, labels < call.classes)[1]
-            mass += share
-            size += tl.abs(share)
+            mass += fold(share, APART=True)
+            size += fold(tl.abs(share), APART=True)
             start += COLUMNS
         totals = Totals(row_sum(squares), row_sum(mass), row_sum(size), row_sum(zero))
     else:
@@ -222,11 +224,11 @@ def row_loss_kernel(
     lanes = no_sums(ROWS, COLUMNS)
     start = 0
     while start < classes:
-        labels = (start + tl.arange(0, COLUMNS))[None, :]
+        labels = start + tl.arange(0, COLUMNS)
         valid = labels < classes
         z, cos, residual, inv_lengths = _row_tile(logit_rows, cosine_rows, inv_norms, totals, labels, valid)
         _share, tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
-        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
+        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos, APART=True)
         start += COLUMNS
     cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), tl.load(given_factor))
     tl.store(terms + 2 * rows.index, cross_entropy, rows.exists)
@@ -236,7 +238,7 @@ def row_loss_kernel(
         tl.debug_barrier()  # all threads have read the logits
         start = 0
         while start < classes:
-            labels = (start + tl.arange(0, COLUMNS))[None, :]
+            labels = start + tl.arange(0, COLUMNS)
             valid = labels < classes
             z, cos, residual, inv_lengths = _row_tile(
                 logit_rows, cosine_rows, inv_norms, totals, labels, valid
@@ -247,7 +249,7 @@ def row_loss_kernel(
             start += COLUMNS
         start = 0
         while start < dim:
-            column = (start + tl.arange(0, COLUMNS))[None, :]
+            column = start + tl.arange(0, COLUMNS)
             dx = -slopes.radial * tl.load(feature_rows + column, column < dim, 0.0)
             tl.store(
                 grad + rows.index * dim + column,

@@ -14,7 +14,12 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
+REGISTER_FILE = 65536  # of one multiprocessor, on every supported GPU
+
 Pointer = tl.tensor  # as a kernel's argument: a tensor that is aligned to its element size only
+
+# Device assertions exist only with `debug`, which by itself would also check every sum for overflow.
+OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
 
 _interpreter_lock = threading.Lock()  # the interpreter keeps the running program in globals
 
@@ -25,6 +30,7 @@ class Block(NamedTuple):
     rows: int
     columns: int
     warps: int
+    registers: int = 128  # a thread's limit; left to choose, the assembler spills to reach a lower one
 
     def for_batch(self, rows: int) -> Block:
         """The interpreter pays for each operation and hardly for each element, so it takes more rows."""
@@ -55,13 +61,14 @@ def launch(function: Any, grid: tuple[int, ...], block: Block, *arguments: Any, 
             function[grid](*arguments, **constants)
         return
     with torch.cuda.device(arguments[0].get_device()):
-        # Device assertions exist only with `debug`, which would also check every sum for overflow.
-        function[grid](*arguments, **constants, num_warps=block.warps, debug=True, sanitize_overflow=False)
+        function[grid](*arguments, **constants, num_warps=block.warps, maxnreg=block.registers, **OPTIONS)
 
 
 @functools.cache
-def resident_programs(device: torch.device, warps: int) -> int:
+def resident_programs(device: torch.device, block: Block) -> int:
     """About as many programs as the device runs at once."""
     if device.type != "cuda":
         return 2
-    return torch.cuda.get_device_properties(device).multi_processor_count * (32 // warps)
+    return torch.cuda.get_device_properties(device).multi_processor_count * (
+        REGISTER_FILE // (32 * block.warps * block.registers)
+    )

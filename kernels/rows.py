@@ -1,6 +1,7 @@
 """Device functions for the loss of a block of rows, whatever gives the logits.
 
-A value for each row has the shape [ROWS, 1], and a tile [ROWS, COLUMNS]. All are float32.
+A value for each row has the shape [ROWS, 1], and a tile [ROWS, COLUMNS]. A block of one row drops
+the first axis: with it, Triton 3.6 would pass every gather through shared memory.
 """
 
 from __future__ import annotations
@@ -102,19 +103,49 @@ def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
 
 
 @triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)  # unlike `tl.exp`, spends nothing on subnormal results
+
+
+@triton.jit
 def row_sum(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tile, 1, keep_dims=True)
+    return tl.sum(tile, -1, keep_dims=True)
 
 
 @triton.jit
-def quads(tile: tl.tensor) -> tl.tensor:
-    """A thread holds four neighbours. Summing those first keeps running sums to a register each."""
-    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // 4, 4))
+def grouped(tile: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The tile with a new last axis, of `SIZE` neighbours."""
+    if len(tile.shape) == 1:
+        groups = tl.reshape(tile, (tile.shape[0] // SIZE, SIZE))
+    else:
+        groups = tl.reshape(tile, (tile.shape[0], tile.shape[1] // SIZE, SIZE))
+    return groups
 
 
 @triton.jit
-def fold(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(quads(tile), 2)
+def _by_thread(tile: tl.tensor, APART: tl.constexpr) -> tl.tensor:
+    """A thread holds four columns: neighbours where the kernel has 16-byte loads, and else far `APART`."""
+    if APART and len(tile.shape) == 1:
+        groups = tl.trans(tl.reshape(tile, (4, tile.shape[0] // 4)))
+    else:
+        groups = grouped(tile, 4)
+    return groups
+
+
+@triton.jit
+def fold(tile: tl.tensor, APART: tl.constexpr = False) -> tl.tensor:
+    """Add up each thread's columns, which keeps a running sum to one register, a *lane*."""
+    return tl.sum(_by_thread(tile, APART), -1)
+
+
+@triton.jit
+def zero_lanes(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.full((COLUMNS // 4,) if ROWS == 1 else (ROWS, COLUMNS // 4), 0, tl.float32)
+
+
+@triton.jit
+def row_numbers(ROWS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, 1) if ROWS == 1 else tl.arange(0, ROWS)[:, None]
 
 
 @triton.jit
@@ -147,8 +178,8 @@ def grad_factor(call: Call, given: tl.tensor, SOFT: tl.constexpr, SIZE: tl.const
 
 @triton.jit
 def block_rows(block: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> Rows:
-    index = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    return Rows(tl.minimum(index, rows - 1), index < rows, index < rows, tl.full((ROWS, 1), 0, tl.int32))
+    index = block.to(tl.int64) * ROWS + row_numbers(ROWS)
+    return Rows(tl.minimum(index, rows - 1), index < rows, index < rows, tl.full(index.shape, 0, tl.int32))
 
 
 @triton.jit
@@ -190,18 +221,23 @@ def target_tile(
     spread = call.smoothing / call.classes.to(tl.float32)
     if SOFT:
         weight, share = weighted_target(call, rows, labels, valid)
+        tau = (1 - call.smoothing) * share + tl.where(valid, spread * weight, 0.0)
+        pivot = (tl.abs(share) > PIVOT_SHARE * totals.size) & (tau != 0)
     else:
         weight = tl.full(labels.shape, 1, tl.float32)
         if has(call.flags, WEIGHTED) & (spread != 0):
             weight = tl.load(call.weight + labels, valid, 0.0)
-        share = tl.where(valid & (labels == rows.label), totals.mass, 0.0)
-    tau = (1 - call.smoothing) * share + tl.where(valid, spread * weight, 0.0)
-    return share, tau, (tl.abs(share) > PIVOT_SHARE * totals.size) & (tau != 0)
+        pivot = valid & (labels == tl.where(totals.mass == 0, -1, rows.label))
+        share = tl.where(pivot, totals.mass, 0.0)
+        tau = tl.where(
+            pivot, (1 - call.smoothing + spread) * totals.mass, tl.where(valid, spread * weight, 0.0)
+        )
+    return share, tau, pivot
 
 
 @triton.jit
 def no_sums(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Sums:
-    zero = tl.full((ROWS, COLUMNS // 4), 0, tl.float32)
+    zero = zero_lanes(ROWS, COLUMNS)
     return Sums(zero + LOWEST, zero, zero, zero, zero, zero, zero, zero)
 
 
@@ -214,28 +250,29 @@ def add_tile(
     valid: tl.tensor,
     squares: tl.tensor,
     radial: tl.tensor,
+    APART: tl.constexpr = False,
 ) -> Sums:
-    others = quads(tl.where(valid & ~pivot, z, float("-inf")))
-    top = tl.maximum(sums.top, tl.max(others, 2))
+    others = _by_thread(tl.where(valid & ~pivot, z, float("-inf")), APART)
+    top = tl.maximum(sums.top, tl.max(others, -1))
     other_tau = tl.where(pivot, 0.0, tau)
     return Sums(
         top,
-        sums.exps * tl.exp(sums.top - top) + tl.sum(tl.exp(others - top[:, :, None]), 2),
-        sums.tau + fold(other_tau),
-        sums.tau_z + fold(other_tau * z),
-        sums.pivot_tau + fold(tau - other_tau),
-        sums.pivot_z + fold(tl.where(pivot, z, 0.0)),
-        sums.squares + fold(tl.where(valid, squares, 0.0)),
-        sums.radial + fold(tl.where(valid, radial, 0.0)),
+        sums.exps * _exp(sums.top - top) + tl.sum(_exp(others - tl.expand_dims(top, -1)), -1),
+        sums.tau + fold(other_tau, APART),
+        sums.tau_z + fold(other_tau * z, APART),
+        sums.pivot_tau + fold(tl.where(pivot, tau, 0.0), APART),
+        sums.pivot_z + fold(tl.where(pivot, z, 0.0), APART),
+        sums.squares + fold(tl.where(valid, squares, 0.0), APART),
+        sums.radial + fold(tl.where(valid, radial, 0.0), APART),
     )
 
 
 @triton.jit
 def merge_lanes(sums: Sums) -> Sums:
-    top = tl.max(sums.top, 1, keep_dims=True)
+    top = tl.max(sums.top, -1, keep_dims=True)
     return Sums(
         top,
-        row_sum(sums.exps * tl.exp(sums.top - top)),
+        row_sum(sums.exps * _exp(sums.top - top)),
         row_sum(sums.tau),
         row_sum(sums.tau_z),
         row_sum(sums.pivot_tau),
@@ -256,8 +293,8 @@ def finish_rows(call: Call, rows: Rows, totals: Totals, sums: Sums, factor: tl.t
     """The two terms of each row's loss, and the slopes of its gradient times `factor`."""
     pivot_z = tl.where(sums.pivot_tau != 0, sums.pivot_z, LOWEST)
     top = tl.maximum(sums.top, pivot_z)
-    rest = sums.exps * tl.exp(sums.top - top)
-    excess = tl.where(pivot_z == top, rest, rest - 1 + tl.exp(pivot_z - top))  # sum(exp(z - top)) - 1
+    rest = sums.exps * _exp(sums.top - top)
+    excess = tl.where(pivot_z == top, rest, rest - 1 + _exp(pivot_z - top))  # sum(exp(z - top)) - 1
     tau = sums.tau + sums.pivot_tau
     cross_entropy = sums.pivot_tau * (top - sums.pivot_z) + (sums.tau * top - sums.tau_z)
     cross_entropy += tau * _log1p(excess)
@@ -274,7 +311,7 @@ def finish_rows(call: Call, rows: Rows, totals: Totals, sums: Sums, factor: tl.t
 def logit_grad(
     slopes: Slopes, z: tl.tensor, tau: tl.tensor, pivot: tl.tensor, valid: tl.tensor, residual: tl.tensor
 ) -> tl.tensor:
-    cross_entropy = slopes.softmax * tl.exp(z - slopes.top) - slopes.target * tau
+    cross_entropy = slopes.softmax * _exp(z - slopes.top) - slopes.target * tau
     return tl.where(valid, tl.where(pivot, slopes.pivot, cross_entropy) + slopes.cosine * residual, 0.0)
 
 

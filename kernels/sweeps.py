@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from . import circuit, tree_layout
+from .rows import grouped, row_numbers
 from .tree_layout import Tables
 
 CHUNK = tl.constexpr(tree_layout.CHUNK)
@@ -38,9 +39,19 @@ def own_part(tables: Tables, classes: tl.tensor, part_size: tl.tensor, terms: tl
 
 
 @triton.jit
+def own_scratch(scratch: tl.tensor, width: tl.tensor, turn: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The program's rows of scratch, given its block's place in the launch.
+
+    The remainder is the program's own number. But if the compiler knew that, it would compute every
+    address ahead of the loop over blocks, and run out of registers.
+    """
+    return scratch + (turn % tl.num_programs(0) * ROWS + row_numbers(ROWS)).to(tl.int64) * width
+
+
+@triton.jit
 def positions(part: Part, start: tl.tensor, COLUMNS: tl.constexpr) -> tuple:
     # `start` is a multiple of the block. Once the compiler sees that, it reads the tables 16 bytes at a time.
-    position = (start // COLUMNS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    position = start // COLUMNS * COLUMNS + tl.arange(0, COLUMNS)
     return position, position < part.end
 
 
@@ -50,12 +61,24 @@ def signed(part: Part, position: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _quarters(tile: tl.tensor) -> tuple:
+    """Every fourth column, four times over."""
+    even, odd = tl.split(grouped(tile, 2))
+    first, third = tl.split(grouped(even, 2))
+    second, fourth = tl.split(grouped(odd, 2))
+    return first, second, third, fourth
+
+
+@triton.jit
 def store_inputs(part: Part, slots: tl.tensor, position: tl.tensor, values: tl.tensor) -> None:
     """Feed a tile of leaf values, zero past the row's end, to the circuit."""
-    chunks = tl.reshape(values, (values.shape[0], values.shape[1] // CHUNK, CHUNK))
-    running = tl.reshape(tl.cumsum(chunks, 2), values.shape)
-    piece = tl.load(part.tables.piece + position)
-    tl.store(slots + (piece >> 1), running, (piece & 1) != 0)
+    # A whole tile would go through shared memory on its way to a scattered store; its quarters do not.
+    running, piece = (
+        _quarters(tl.reshape(tl.cumsum(grouped(values, CHUNK), len(values.shape)), values.shape)),
+        _quarters(tl.load(part.tables.piece + position)),
+    )
+    for index in tl.static_range(4):
+        tl.store(slots + (piece[index] >> 1), running[index], (piece[index] & 1) != 0)
 
 
 @triton.jit
@@ -71,13 +94,10 @@ def _run_gates(
 ) -> None:
     done = 0
     while done < count:
-        gate = (done + tl.arange(0, COLUMNS // WIDTH))[None, :]
-        term = (first_term // NARROW * NARROW + gate * WIDTH)[:, :, None] + tl.arange(0, WIDTH)[None, None, :]
-        live = (gate < count)[:, :, None]
-        values = tl.load(slots[:, :, None] + tl.load(sources + term, live, 0), live, 0.0)
-        tl.store(
-            slots + first_slot + gate, tl.sum(values * tl.load(factors + term, live, 0.0), 2), gate < count
-        )
+        term, gate = done * WIDTH + tl.arange(0, COLUMNS), done + tl.arange(0, COLUMNS // WIDTH)
+        at, live = first_term // NARROW * NARROW + term, term < count * WIDTH
+        values = tl.load(slots + tl.load(sources + at, live, 0), live, 0.0) * tl.load(factors + at, live, 0.0)
+        tl.store(slots + first_slot + gate, tl.sum(grouped(values, WIDTH), -1), gate < count)
         done += COLUMNS // WIDTH
 
 
@@ -85,7 +105,10 @@ def _run_gates(
 def run_circuit(
     part: Part, slots: tl.tensor, which: tl.tensor, step: tl.tensor, COLUMNS: tl.constexpr
 ) -> None:
-    """Run map `which`: its gates before (step 0), across (1) or after (2) the parts. Step 0 is all for one part."""
+    """Run map `which`: its gates before (step 0), across (1) or after (2) the parts.
+
+    Where a row has one part, all gates are in step 0.
+    """
     tables = part.tables
     segment = tl.where(step == 1, part.parts, tl.program_id(1) + tl.where(step == 2, part.parts + 1, 0))
     factors = tables.factors + which * (part.terms // NARROW * NARROW)
@@ -113,6 +136,9 @@ def at_parents(part: Part, slots: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def transposed(part: Part, slots: tl.tensor, position: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """``sign * (theta * g + rho * b[parent])`` for leaves, whose rho is 1 / theta."""
-    coefficient = tl.load(part.tables.coefficient + position)
-    return coefficient * values + at_parents(part, slots, position) / coefficient
+    """``sign * (theta * g + rho * b[parent])`` for leaves."""
+    coefficient, inverse = (
+        tl.load(part.tables.coefficient + position),
+        tl.load(part.tables.inverse + position),
+    )
+    return coefficient * values + inverse * at_parents(part, slots, position)

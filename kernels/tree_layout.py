@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 CHUNK = 32  # short, since a piece's sum is a difference of two running sums
 LOGITS, TRANSPOSE, SIMILARITY = range(3)  # the circuit's maps: W, its transpose and S
 
-SHORT_ROWS = Block(rows=4, columns=128, warps=4)
+SHORT_ROWS = Block(rows=1, columns=128, warps=1)
 LONG_ROWS = Block(rows=1, columns=1024, warps=8)
 LONGEST_SHORT_ROW = 512
 LONGEST_WHOLE_ROW = 32768  # a longer row is shared among programs, so that few rows fill the device
@@ -37,6 +37,7 @@ class Tables(NamedTuple):
     """int32 and float32. Those by position are padded to whole blocks, so that loads need no mask."""
 
     coefficient: Tensor  # by position: sign * theta
+    inverse: Tensor  # by position: sign * rho, which is 1 / coefficient
     piece: Tensor  # by position: 2 * piece, plus 1 at the piece's last leaf
     output: Tensor  # by position: the slot of the leaf's parent
     label: Tensor  # by position
@@ -82,6 +83,7 @@ def arrange(tables: TreeTables, device: torch.device) -> Layout:
     is_last = (np.diff(parent, append=-1) != 0) | (np.arange(classes) % CHUNK == CHUNK - 1)
     ends, piece = np.flatnonzero(is_last), np.cumsum(is_last) - is_last
     wiring = _wiring(tables, ends, part_size)
+    coefficient = tables.signs * np.sqrt(tables.leaf_weight[parent])
     padded = triton.cdiv(classes, block.columns) * block.columns
 
     def on_device(values: np.ndarray) -> Tensor:
@@ -93,7 +95,8 @@ def arrange(tables: TreeTables, device: torch.device) -> Layout:
 
     with torch.inference_mode(False):
         arranged = Tables(
-            coefficient=by_position(tables.signs * np.sqrt(tables.leaf_weight[parent]), 1),
+            coefficient=by_position(coefficient),
+            inverse=by_position(1 / coefficient),
             piece=by_position(2 * piece + is_last, 2 * int(piece[-1])),
             output=by_position(wiring.outputs[piece], int(wiring.outputs[-1])),
             label=by_position(tables.labels),

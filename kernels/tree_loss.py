@@ -51,8 +51,9 @@ from .rows import (
     store_terms,
     target_tile,
     weighted_target,
+    zero_lanes,
 )
-from .sweeps import Part, own_part, positions, run_circuit, signed, store_inputs, transposed
+from .sweeps import Part, own_part, own_scratch, positions, run_circuit, signed, store_inputs, transposed
 from .tree_layout import Layout, Tables
 from .tree_product import plan_launches
 
@@ -86,13 +87,13 @@ def _share(work: Work, index: tl.constexpr, value: tl.tensor) -> None:
 @triton.jit
 def _shared(work: Work, index: tl.constexpr, empty: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """What the parts shared, one in each lane."""
-    lane = tl.arange(0, COLUMNS // 4)[None, :]
+    lane = tl.arange(0, COLUMNS // 4)
     return tl.load(work.shared + index * work.part.parts + lane, lane < work.part.parts, empty)
 
 
 @triton.jit
 def _first_pass(work: Work, SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Totals:
-    part, zero = work.part, tl.full((ROWS, COLUMNS // 4), 0, tl.float32)
+    part, zero = work.part, zero_lanes(ROWS, COLUMNS)
     squares, mass, size, energy = zero, zero, zero, zero
     start = part.begin
     while start < part.end:
@@ -117,7 +118,7 @@ def _keep_by_piece(work: Work, pieces: tl.tensor, SOFT: tl.constexpr, COLUMNS: t
     start, stop = tl.load(tables.piece + part.begin) >> 1, (tl.load(tables.piece + part.end - 1) >> 1) + 1
     home = tl.load(tables.piece + tl.load(tables.position + work.rows.label)) >> 1
     while start < stop:
-        piece = (start + tl.arange(0, COLUMNS))[None, :]
+        piece = start + tl.arange(0, COLUMNS)
         live = piece < stop
         slot = tl.load(tables.piece_output + piece, live, 0)
         tl.store(work.above + piece, tl.load(work.slots + slot, live), live)
@@ -181,7 +182,7 @@ def _loss_pass(
 def _logit_grad_pass(
     work: Work, totals: Totals, slopes: Slopes, SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    part, inv_norm, size = work.part, inverse_norm(totals), tl.full((ROWS, COLUMNS // 4), 0, tl.float32)
+    part, inv_norm, size = work.part, inverse_norm(totals), zero_lanes(ROWS, COLUMNS)
     start = part.begin
     while start < part.end:
         position, valid = positions(part, start, COLUMNS)
@@ -267,13 +268,12 @@ def tree_loss_kernel(
     call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
     part = own_part(tables, classes, part_size, term_count)
     factor = grad_factor(call, given_factor, SOFT, ROWS * COLUMNS)
-    shared = scratch + (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64) * scratch_width
-    above = shared + SHARED_VALUES * part.parts
-    slots = above + 2 * pieces
     block = begin + tl.program_id(0)
     while block < end:
         rows = labelled_rows(call, block, SOFT, ROWS)
-        offset = rows.index * classes
+        offset, shared = rows.index * classes, own_scratch(scratch, scratch_width, block - begin, ROWS)
+        above = shared + SHARED_VALUES * part.parts
+        slots = above + 2 * pieces
         work = Work(
             call, part, rows, features + offset, shared, above, above + pieces, slots, slots + slot_count
         )
@@ -310,12 +310,13 @@ def _gradient(
     first: tl.tensor, last: tl.tensor, SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Steps 3 to 5."""
+    lanes = zero_lanes(ROWS, COLUMNS)
     if first <= 3:
         lanes = _logit_grad_pass(work, totals, slopes, SOFT, ROWS, COLUMNS)
-    else:
-        lanes = _shared(work, GRAD_SIZE, 0.0, COLUMNS)
-    gain = tl.full((ROWS, 1), 1, tl.float32)
+    gain = tl.full(totals.mass.shape, 1, tl.float32)
     if grad.dtype.element_ty == tl.float16:
+        if first > 3:
+            lanes = _shared(work, GRAD_SIZE, 0.0, COLUMNS)
         size = row_sum(lanes)
         if last == 3:
             _share(work, GRAD_SIZE, size)

@@ -13,7 +13,16 @@ from torch import Tensor
 from . import tree_layout
 from .launch import Block, Pointer, kernel, launch, resident_programs
 from .rows import block_rows, store_rounded
-from .sweeps import at_parents, own_part, positions, run_circuit, signed, store_inputs, transposed
+from .sweeps import (
+    at_parents,
+    own_part,
+    own_scratch,
+    positions,
+    run_circuit,
+    signed,
+    store_inputs,
+    transposed,
+)
 from .tree_layout import Layout, Tables
 
 LOGITS = tl.constexpr(tree_layout.LOGITS)
@@ -41,7 +50,7 @@ def plan_launches(
     """
     blocks = triton.cdiv(len(rows), block.rows)
     if layout.parts == 1:
-        programs = min(blocks, resident_programs(rows.device, block.warps))
+        programs = min(blocks, resident_programs(rows.device, block))
         launches = iter([Launch((programs, 1), 0, blocks, 0, steps - 1)])
     else:
         programs = min(blocks, max(1, SCRATCH_ELEMENTS // (scratch_width * block.rows)))
@@ -63,13 +72,13 @@ def plan_launches(
 def tree_product_kernel(
     values: Pointer, out: Pointer, count: tl.int64, classes: tl.int32, which: tl.int32, scratch: Pointer,
     tables: Tables, part_size: tl.int32, pieces: tl.int32, slot_count: tl.int32, terms: tl.int32,
-    begin: tl.int32, end: tl.int32, first: tl.int32, last: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    begin: tl.int32, end: tl.int32, first: tl.int32, last: tl.int32,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     part = own_part(tables, classes, part_size, terms)
-    slots = scratch + (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64) * slot_count
     block = begin + tl.program_id(0)
     while block < end:
-        rows = block_rows(block, count, ROWS)
+        rows, slots = block_rows(block, count, ROWS), own_scratch(scratch, slot_count, block - begin, ROWS)
         source, result = values + rows.index * classes, out + rows.index * classes
         start = tl.where(first == 0, part.begin, part.end)
         while start < part.end:
