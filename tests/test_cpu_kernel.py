@@ -49,7 +49,13 @@ def results(frame, features, target, backend, **options):
     x = features.detach().requires_grad_()
     details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
     details.loss.sum().backward()
-    return details.loss, x.grad, details.logits, frame(features, backend=backend), frame.transpose(features, backend=backend)
+    return (
+        details.loss,
+        x.grad,
+        details.logits,
+        frame(features, backend=backend),
+        frame.transpose(features, backend=backend),
+    )
 
 
 def hold(frame, features, target, **options):
@@ -60,7 +66,9 @@ def hold(frame, features, target, **options):
 
 def batch(frame, rows, dtype=torch.float32, soft=False):
     features = torch.randn(rows, frame.dim).to(dtype)
-    return features, (4 * torch.randn(rows, frame.dim)).softmax(1) if soft else torch.randint(frame.dim, (rows,))
+    return features, (4 * torch.randn(rows, frame.dim)).softmax(1) if soft else torch.randint(
+        frame.dim, (rows,)
+    )
 
 
 @given(
@@ -74,7 +82,19 @@ def batch(frame, rows, dtype=torch.float32, soft=False):
     weighted=st.booleans(),
     reduction=st.sampled_from(["mean", "sum", "none"]),
 )
-def test_any_cut_of_any_tree(instruction_set, monkeypatch, classes, depth_bias, piece_size, rows, dtype, soft, smoothing, weighted, reduction):
+def test_any_cut_of_any_tree(
+    instruction_set,
+    monkeypatch,
+    classes,
+    depth_bias,
+    piece_size,
+    rows,
+    dtype,
+    soft,
+    smoothing,
+    weighted,
+    reduction,
+):
     torch.manual_seed(classes)
     monkeypatch.setattr(cpu, "PIECE_SIZE", piece_size)
     frame = hf.build_frame(synthetic.ragged_taxonomy(classes, seed=rows, depth_bias=depth_bias), gamma=2.0)
@@ -132,7 +152,9 @@ def test_every_half_value_rounds_as_in_torch(instruction_set, dtype, factor):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 4 if factor == 1.5 else 64)
     expected = (values.float() * torch.tensor(factor)).to(dtype)
     actual = cpu.scale_grad(values, None, torch.full((len(values),), factor), False)
-    normal = ~(torch.minimum(values.abs(), expected.abs()).float() <= 2**-126)  # the kernels flush the others to 0
+    normal = ~(
+        torch.minimum(values.abs(), expected.abs()).float() <= 2**-126
+    )  # the kernels flush the others to 0
     torch.testing.assert_close(actual[normal], expected[normal], rtol=0, atol=0, equal_nan=True)
 
 

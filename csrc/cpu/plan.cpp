@@ -92,6 +92,8 @@ class SlotOrder {
     }
   }
 
+  int32_t depth() const { return keys_[0].height + 1; }
+
   void sort(std::vector<int32_t>& nodes) const {
     std::sort(nodes.begin(), nodes.end(), [&](int32_t first, int32_t second) {
       const Key &a = keys_[first], &b = keys_[second];
@@ -128,6 +130,7 @@ Plan::Plan(Tree tree, const std::vector<int8_t>& signs, std::vector<int32_t> lab
     : classes(static_cast<int32_t>(signs.size())), positions(std::move(label_positions)), leaf_slots(signs.size()) {
   const Children children = regroup(tree, piece_size);
   const SlotOrder order(tree, children);
+  depth = order.depth();
   const auto in_top = [&](int32_t node) { return tree.end[node] - tree.begin[node] > piece_size; };
   std::vector<int32_t> parent_slot(children.size());
 

@@ -46,7 +46,7 @@ class Plan {
   template <class Real>
   const Coefficients<Real>& coefficients() const;
 
-  int32_t classes;
+  int32_t classes, depth;
   Piece top{};  // its one port is the root's parent, where every downward sum is 0
   std::vector<Piece> pieces;
   std::vector<int32_t> port_targets;  // the slot in the top that each port stands for

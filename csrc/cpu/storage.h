@@ -96,11 +96,26 @@ HAFRAME_INLINE void store(Stored* target, Vec<Real, L> value) {
 
 constexpr size_t size_of(DType dtype) { return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2; }
 
+// The type of the "real" tensors that go beside features of `dtype`.
+constexpr DType real_type(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
+
+HAFRAME_INLINE double get_real(DType dtype, const void* reals, int64_t at) {
+  return dtype == DType::kFloat64 ? static_cast<const double*>(reals)[at] : static_cast<const float*>(reals)[at];
+}
+
+HAFRAME_INLINE void set_real(DType dtype, void* reals, int64_t at, double value) {
+  if (dtype == DType::kFloat64) {
+    static_cast<double*>(reals)[at] = value;
+  } else {
+    static_cast<float*>(reals)[at] = float(value);
+  }
+}
+
 // Calls `work` with a null pointer to the element type of a tensor that is computed in Real.
 template <class Real, class Work>
-HAFRAME_INLINE void with_stored_type([[maybe_unused]] DType dtype, const Work& work) {
-  if constexpr (sizeof(Real) == 8) {
-    work(static_cast<double*>(nullptr));
+HAFRAME_INLINE void with_stored_type(DType dtype, const Work& work) {
+  if (dtype == DType::kFloat64) {
+    if constexpr (sizeof(Real) == 8) work(static_cast<double*>(nullptr));
   } else if (dtype == DType::kFloat32) {
     work(static_cast<float*>(nullptr));
   } else if (dtype == DType::kBFloat16) {

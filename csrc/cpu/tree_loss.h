@@ -11,7 +11,6 @@ constexpr size_t kKeptTileBytes = 4 << 20;  // of the features alone, for each t
 template <class Real>
 struct TreeLossJob {
   const TreeLossCall& call;
-  const Real* weight;          // by label, or null
   std::vector<Real> weights;   // by position, for probabilities
   std::vector<Real> smoothed;  // smoothing * w / K, by position
   double factor;               // of the gradient: 1, or the mean's
@@ -25,7 +24,6 @@ class TreeLoss {
   using Step = PieceLoss<Real, L, kTarget>;
   using Sums = PieceSums<Real, L>;
   static constexpr bool kSoft = Step::kSoft;
-  static constexpr DType kRealType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
 
   TreeLoss(const TreeLossJob<Real>& job, Arena& arena, int helpers)
       : job_(job), call_(job.call), plan_(*job.call.plan), walk_(plan_), helpers_(helpers),
@@ -45,12 +43,12 @@ class TreeLoss {
     const Tile<Real, L> tile(index * L, call_.rows, plan_.classes);
     if constexpr (kSoft) {
       walk_.pieces(helpers_, [&](const Piece& span, size_t, int) {
-        tile.load_classes(kRealType, call_.objective.probabilities, span.begin, span.end, plan_.positions.data(), masses_);
+        tile.load_classes(real_type(call_.dtype), call_.objective.probabilities, span.begin, span.end, plan_.positions.data(), masses_);
       });
     }
 
     walk_.pieces(helpers_, [&](const Piece& piece, size_t at, int thread) {
-      if (kSoft && job_.weight) {
+      if (kSoft && call_.objective.weight) {
         for (int32_t position = piece.begin; position < piece.end; ++position) masses_[position] *= job_.weights[position];
       }
       const Step step = step_of(piece, thread);
@@ -174,7 +172,7 @@ class TreeLoss {
         const int64_t label = objective.labels[tile.row(l)];
         ignored_[l] = label == objective.ignore_index;
         set_lane(rows_.pivot, l, ignored_[l] ? 0 : plan_.positions[label]);
-        set_lane(mass_, l, ignored_[l] ? 0 : job_.weight ? job_.weight[label] : 1);
+        set_lane(mass_, l, ignored_[l] ? 0 : objective.weight ? Real(get_real(call_.dtype, objective.weight, label)) : 1);
       }
       pivot_mass_ = mass_;
     }
@@ -216,14 +214,13 @@ class TreeLoss {
     // The length of the gradient's term along x.
     const V radial = rows_.pull * rows_.inv_norm * (total(&Sums::alignment) + pivot_r * pivot_logit);
     V gain = splat<V>(Real(job_.factor));
-    if constexpr (sizeof(Real) == 4) {
-      if (call_.grad_scale) {
-        // No entry of W exceeds 1, so no entry of W' g exceeds the sum of |g|.
-        const V of_cosine = rows_.pull * square_root<Real, L>(Real(plan_.classes) * residuals);
-        const V scale = float16_scale<L>(magnitude(gain) * (magnitude(beta * softmax.grad_bound) + magnitude(of_cosine) + magnitude(radial)));
-        for (int l = 0; l < L; ++l) call_.grad_scale[tile.row(l)] = lane(scale, l);
-        gain /= scale;
-      }
+    if (call_.grad_scale) {
+      // No entry of W exceeds 1, so no entry of W' g exceeds the sum of |g|.
+      const V of_cosine = rows_.pull * square_root<Real, L>(Real(plan_.classes) * residuals);
+      const V bound = magnitude(gain) * (magnitude(beta * softmax.grad_bound) + magnitude(of_cosine) + magnitude(radial));
+      const auto scale = float16_scale<L>(convert<Vec<float, L>>(bound));
+      for (int l = 0; l < L; ++l) call_.grad_scale[tile.row(l)] = lane(scale, l);
+      gain /= convert<V>(scale);
     }
     rows_.gain = gain;
     rows_.per_exp = gain * beta * softmax.per_exp;
@@ -238,9 +235,9 @@ class TreeLoss {
       tile_terms[0] += cross_entropy;
       tile_terms[1] += cosine;
       if (job_.tile_terms) continue;
-      static_cast<Real*>(call_.loss)[tile.row(l)] = Real(call_.objective.beta * cross_entropy + call_.objective.alpha * cosine);
-      static_cast<Real*>(call_.terms)[tile.row(l)] = cross_entropy;
-      static_cast<Real*>(call_.terms)[call_.rows + tile.row(l)] = cosine;
+      set_real(call_.dtype, call_.loss, tile.row(l), call_.objective.beta * cross_entropy + call_.objective.alpha * cosine);
+      set_real(call_.dtype, call_.terms, tile.row(l), cross_entropy);
+      set_real(call_.dtype, call_.terms, call_.rows + tile.row(l), cosine);
     }
     if (job_.tile_terms) std::copy_n(tile_terms, 2, job_.tile_terms + 2 * index);
   }
@@ -279,15 +276,13 @@ class TreeLoss {
   bool ignored_[L] = {};
 };
 
-template <class Real>
 double mean_divisor(const TreeLossCall& call) {
   const Objective& objective = call.objective;
   if (!objective.labels) return double(call.rows);
-  const Real* weight = static_cast<const Real*>(objective.weight);
-  if (!weight) return double(call.rows - std::count(objective.labels, objective.labels + call.rows, objective.ignore_index));
+  if (!objective.weight) return double(call.rows - std::count(objective.labels, objective.labels + call.rows, objective.ignore_index));
   double divisor = 0;
   for (int64_t row = 0; row < call.rows; ++row) {
-    if (objective.labels[row] != objective.ignore_index) divisor += weight[objective.labels[row]];
+    if (objective.labels[row] != objective.ignore_index) divisor += get_real(call.dtype, objective.weight, objective.labels[row]);
   }
   return divisor;
 }
@@ -296,9 +291,9 @@ template <class Real, int L>
 void tree_loss_as(const TreeLossCall& call) {
   const Objective& objective = call.objective;
   const Plan& plan = *call.plan;
-  const double divisor = call.reduction == Reduction::kMean ? mean_divisor<Real>(call) : 1;
+  const double divisor = call.reduction == Reduction::kMean ? mean_divisor(call) : 1;
   std::vector<double> tile_terms(call.reduction == Reduction::kNone ? 0 : (call.rows + L - 1) / L * 2);
-  TreeLossJob<Real> job{call, static_cast<const Real*>(objective.weight), {}, {}, divisor == 0 ? 0 : 1 / divisor,
+  TreeLossJob<Real> job{call, {}, {}, divisor == 0 ? 0 : 1 / divisor,
                         tile_terms.empty() ? nullptr : tile_terms.data()};
 
   if (objective.labels && objective.smoothing == 0) {
@@ -306,9 +301,9 @@ void tree_loss_as(const TreeLossCall& call) {
   } else {
     const Real share = Real(objective.smoothing / plan.classes);
     job.smoothed.assign(plan.classes, share);
-    if (job.weight) {
+    if (objective.weight) {
       job.weights.resize(plan.classes);
-      for (int32_t label = 0; label < plan.classes; ++label) job.weights[plan.positions[label]] = job.weight[label];
+      for (int32_t label = 0; label < plan.classes; ++label) job.weights[plan.positions[label]] = Real(get_real(call.dtype, objective.weight, label));
       for (int32_t position = 0; position < plan.classes; ++position) job.smoothed[position] *= job.weights[position];
     }
     if (objective.labels) {
@@ -321,13 +316,13 @@ void tree_loss_as(const TreeLossCall& call) {
   if (call.reduction == Reduction::kNone) return;
   double terms[2] = {};
   for (size_t at = 0; at < tile_terms.size(); ++at) terms[at % 2] += tile_terms[at];
-  for (int term = 0; term < 2; ++term) static_cast<Real*>(call.terms)[term] = Real(terms[term] /= divisor);
-  *static_cast<Real*>(call.loss) = Real(objective.beta * terms[0] + objective.alpha * terms[1]);
+  for (int term = 0; term < 2; ++term) set_real(call.dtype, call.terms, term, terms[term] /= divisor);
+  set_real(call.dtype, call.loss, 0, objective.beta * terms[0] + objective.alpha * terms[1]);
 }
 
 void tree_loss(const TreeLossCall& call) {
   const size_t bytes = call.rows * call.plan->classes * size_of(call.dtype);
   expect_writes(call.grad, bytes);
   expect_writes(call.logits, bytes);
-  with_tile_shape(call.dtype, call.rows, [&](auto real, auto lanes) { tree_loss_as<decltype(real), lanes>(call); });
+  with_tile_shape(*call.plan, call.dtype, call.rows, [&](auto real, auto lanes) { tree_loss_as<decltype(real), lanes>(call); });
 }

@@ -81,7 +81,7 @@ class TreeProduct {
 void tree_product(const TreeProductCall& call) {
   const int64_t classes = call.plan->classes;
   expect_writes(call.output, call.rows * classes * size_of(call.dtype));
-  with_tile_shape(call.dtype, call.rows, [&](auto real, auto lanes) {
+  with_tile_shape(*call.plan, call.dtype, call.rows, [&](auto real, auto lanes) {
     using Real = decltype(real);
     if (call.transpose) {
       for_each_tile<TreeProduct<Real, lanes, true>, lanes>(call, call.rows, classes, call.threads);
