@@ -21,7 +21,8 @@ del tree
 
 
 def test_beside_eigendecompositions(race: Callable[..., dict[str, float]], report: Report) -> None:
-    taxonomy, row = synthetic.ranked_taxonomy(1010), torch.ones(1010)
+    # Not the other benchmarks' tree: equal frames share their tables.
+    taxonomy, row = synthetic.ranked_taxonomy(1010, seed=1), torch.ones(1010)
     similarity = hf.build_frame(taxonomy, gamma=5.0, dtype=torch.float64).similarity()
     seconds = race(
         {

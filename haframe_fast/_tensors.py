@@ -39,7 +39,7 @@ def check_label_range(labels: Tensor, num_classes: int) -> None:
 
 def as_labels(labels: Any, num_classes: int, device: torch.device | None = None) -> Tensor:
     """`labels` as an int64 tensor whose values are all in range."""
-    tensor = torch.as_tensor(labels, device=device)
+    tensor = torch.as_tensor(labels, device=device or (labels.device if isinstance(labels, Tensor) else None))
     if tensor.dtype not in INTEGER_TYPES and tensor.numel():
         raise TypeError(f"expected integer labels, got {tensor.dtype}")
     tensor = tensor.long()

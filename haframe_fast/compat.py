@@ -103,7 +103,7 @@ class MixedLoss_CEandGeneralSCSL(_GivenTargetsLoss):
         self, beta: float, alpha: float, fixed_cls: Tensor, x: Tensor, y_scaler: Tensor, y_simlabel: Tensor
     ) -> Tensor:
         """``beta * cross_entropy(x @ fixed_cls.T, y_scaler) + alpha * GSCSL(fixed_cls, x, y_simlabel)``."""
-        alpha, beta = checks.resolve_mix(_mixing_weight("alpha", alpha), _mixing_weight("beta", beta))
+        alpha, beta = checks.resolve_mix(checks.as_number("alpha", alpha), checks.as_number("beta", beta))
         tables = self._tables(fixed_cls, x, "y_simlabel", y_simlabel)
         target = checks.flat_target(y_scaler, x, self.num_classes)
         if self._one_pass_is_exact(target):
@@ -129,12 +129,6 @@ class MixedLoss_CEandGeneralSCSL(_GivenTargetsLoss):
             return not (target == loss.ignore_index).any()
         # A look at the labels would stall a GPU or break a graph. The kernel refuses an ignored one.
         return not 0 <= loss.ignore_index < self.num_classes
-
-
-def _mixing_weight(name: str, value: Any) -> float:
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"the loss gives no gradient for {name}, but it requires grad: detach it")
-    return value if type(value) is float else arguments.as_real(name, value)
 
 
 def distance_matrix_to_haf_cls_weights(

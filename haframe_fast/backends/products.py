@@ -19,17 +19,16 @@ def find_tables(key: str) -> TreeTables:
     return TreeTables.find(key)
 
 
-@torch.compiler.assume_constant_result
 def choose_while_tracing(name: str, device: torch.device, dtype: torch.dtype, key: str | None) -> str:
     """Choose a back end and lay out its tables now, so that the graph allocates nothing that outlives it."""
     chosen = choose(name, device, dtype, key is None)
-    if key is not None and torch.compiler.is_compiling() and not _faking():
+    if key is not None and torch._guards.active_fake_mode() is None:
         find_tables(key).layout(load(chosen).prepare_tree, device)
     return chosen
 
 
-def _faking() -> bool:
-    return torch._guards.active_fake_mode() is not None
+# All that `torch.compiler.assume_constant_result` does, but for importing Dynamo and with it Triton.
+choose_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:
@@ -41,12 +40,13 @@ def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: s
         name = choose_while_tracing(backend, rows.device, rows.dtype, tables.key)
         result = torch.ops.haframe_fast.tree_product(rows, tables.key, transpose, name)
     else:
-        result = _TreeProduct.apply(rows, tables, transpose, choose(backend, rows.device, rows.dtype, False))
-    return result.reshape(values.shape)
+        function = _Transformable if torch._C._are_functorch_transforms_active() else _TreeProduct
+        result = function.apply(rows, tables, transpose, choose(backend, rows.device, rows.dtype, False))
+    return result if values.dim() == 2 else result.reshape(values.shape)
 
 
 def _run(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:
-    if not len(rows):
+    if not rows.shape[0]:
         return rows.new_empty(rows.shape)
     backend = load(name)
     layout = tables.layout(backend.prepare_tree, rows.device)
@@ -55,13 +55,37 @@ def _run(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor
 
 class _TreeProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:
-        ctx.adjoint = (tables, not transpose, name)
-        return _run(rows, tables, transpose, name)
+    def forward(ctx: Any, rows: Tensor, *product: Any) -> Tensor:
+        ctx.product = product
+        return _run(rows, *product)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return _TreeProduct.apply(upstream, *ctx.adjoint), None, None, None
+        tables, transpose, name = ctx.product
+        return tree_product(tables, upstream, not transpose, name), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *unused: None) -> Tensor:
+        tables, transpose, name = ctx.product
+        return tree_product(tables, tangent, transpose, name)
+
+
+class _Transformable(_TreeProduct):
+    """The same in the style that `torch.func` needs, which costs more for each call."""
+
+    @staticmethod
+    def forward(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:  # type: ignore[override]
+        return _run(rows, tables, transpose, name)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.product = inputs[1:]
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: tuple[Any, ...], rows: Tensor, tables: TreeTables, transpose: bool, name: str
+    ) -> tuple[Tensor, int]:
+        return tree_product(tables, rows.movedim(dims[0], 0), transpose, name), 0
 
 
 _OPERATOR = "haframe_fast::tree_product"

@@ -92,7 +92,7 @@ class Frame(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         # One byte tensor passes through `weights_only` loading, safetensors and casts to half.
-        return self._record.as_tensor.clone()
+        return self._record.as_tensor()
 
     def set_extra_state(self, state: Tensor) -> None:
         record = storage.from_tensor(state)
@@ -101,13 +101,16 @@ class Frame(nn.Module):
                 f"expected a {self._record.kind} frame of shape {self._record.shape} in the state_dict, "
                 f"got a {record.kind} frame of shape {record.shape}"
             )
+        if self.device.type == "meta":  # as with load_state_dict(assign=True)
+            self.device = state.device
         self._restore(record)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "tables"}
+        state = {name: value for name, value in super().__getstate__().items() if name != "tables"}
+        return state | {"device": torch.zeros(1, device=self.device)}  # a tensor heeds map_location
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"device": state["device"].device})
         self._restore(self._record)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Frame:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -17,11 +18,14 @@ import torch
 from torch import Tensor
 
 from .._files import write_atomically
+from .._tensors import FLOAT_TYPES
 from ..errors import FrameError
-from ..taxonomy import Taxonomy, Tree
+from ..taxonomy import Taxonomy
+from .stored_checks import check_signs, check_vectors, checked_tree, require
 
 FORMAT = "haframe_fast.frame"
 FORMAT_VERSION = 1
+METHODS = ("tree", "eigen", "etf", "vectors")
 SETTINGS_BYTES = 256  # padded, so that a state_dict's shape does not depend on the seed or on gamma
 
 
@@ -43,11 +47,16 @@ class Record:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return np.shape(self.signs) * 2 if self.vectors is None else self.vectors.shape
+        return np.asarray(self.signs).shape * 2 if self.vectors is None else self.vectors.shape
+
+    def as_tensor(self) -> Tensor:
+        # Weight averaging asks for a state_dict at every step. Dense vectors are too large to keep twice.
+        data = self._encoded if self.kind == "tree" else encode(self)
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
     @cached_property
-    def as_tensor(self) -> Tensor:
-        return torch.frombuffer(bytearray(encode(self)), dtype=torch.uint8)
+    def _encoded(self) -> bytes:
+        return encode(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -66,13 +75,22 @@ def encode(record: Record, dtype: torch.dtype = torch.float32) -> bytes:
         arrays |= {"parents": tree.parents, "heights": tree.heights, "class_nodes": tree.class_nodes}
         arrays["names"] = _json_array(tree.names)
     elif taxonomy is not None:
-        arrays |= {"distances": taxonomy.distance_matrix().numpy(), "names": _json_array(taxonomy.classes)}
+        labels = torch.arange(taxonomy.num_classes, device="cpu")
+        arrays |= {
+            "distances": taxonomy.distance_matrix(labels).numpy(),
+            "names": _json_array(taxonomy.classes),
+        }
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "sha256": _digest(arrays)}
     return _sort_header(safetensors.numpy.save(arrays, metadata))
 
 
 def decode(data: bytes, source: str) -> tuple[Record, torch.dtype]:
+    if data.startswith(b"PK\x03\x04"):
+        raise FrameError(
+            f"{source} is not a frame file. If torch.save wrote it, open it with torch.load, and "
+            "pass the class vectors to DenseFrame.from_vectors or the state to load_state_dict"
+        )
     try:
         metadata = _header(data).get("__metadata__") or {}
         if metadata.get("format") != FORMAT:
@@ -85,17 +103,17 @@ def decode(data: bytes, source: str) -> tuple[Record, torch.dtype]:
         arrays = safetensors.numpy.load(data)
         if version < 1 or _digest(arrays) != metadata["sha256"]:
             raise FrameError(f"{source} is damaged: its checksum does not match")
-        settings = json.loads(arrays["settings"].tobytes())
-        dtype = getattr(torch, settings.pop("dtype"))
-        parts = {
-            "taxonomy": _taxonomy(arrays),
-            "signs": arrays.get("signs"),
-            "vectors": arrays.get("vectors"),
-        }
-        return Record(**settings, **parts), dtype
+        return _record(arrays)
     except FrameError:
         raise
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise FrameError(f"{source} is damaged, or is not a frame file ({error})") from None
 
 
@@ -112,16 +130,47 @@ def from_tensor(state: Tensor) -> Record:
         raise FrameError(f"expected the frame's state to be a tensor, got {type(state).__name__}")
     if state.is_floating_point():  # a cast or averaged checkpoint still holds the same bytes
         state = state.round()
-    return decode(state.to("cpu", torch.uint8).numpy().tobytes(), "the state_dict's frame")[0]
+    try:
+        return decode(state.to("cpu", torch.uint8).numpy().tobytes(), "the state_dict's frame")[0]
+    except FrameError as error:
+        raise FrameError(
+            f"{error}. When averaging checkpoints, copy `_extra_state` from one of them"
+        ) from None
+
+
+def _record(arrays: dict[str, np.ndarray]) -> tuple[Record, torch.dtype]:
+    settings = json.loads(arrays["settings"].tobytes())
+    method, gamma, s_min, dtype = (
+        settings["method"],
+        settings["gamma"],
+        settings["s_min"],
+        getattr(torch, settings["dtype"]),
+    )
+    taxonomy = _taxonomy(arrays)
+    require(method in METHODS and dtype in FLOAT_TYPES, f"a method among {METHODS} and a float type")
+    require(
+        (taxonomy is not None) == (method in ("tree", "eigen")),
+        "a taxonomy with the tree and eigen methods alone",
+    )
+    count = None if taxonomy is None else taxonomy.num_classes
+    if count is not None:
+        require(-math.inf < s_min < 1 and (gamma is None or 0 < gamma < math.inf), "s_min < 1 and gamma > 0")
+    if method == "tree":
+        require("parents" in arrays, "a tree")
+        check_signs(arrays["signs"], count or 0)
+        return Record(method, taxonomy, gamma, s_min, settings["seed"], signs=arrays["signs"]), dtype
+    check_vectors(arrays["vectors"], count)
+    return Record(method, taxonomy, gamma, s_min, settings["seed"], vectors=arrays["vectors"]), dtype
 
 
 def _taxonomy(arrays: dict[str, np.ndarray]) -> Taxonomy | None:
     if "names" not in arrays:
         return None
     names = json.loads(arrays["names"].tobytes())
+    require(isinstance(names, list) and set(map(type, names)) <= {str, int}, "a list of names")
     if "distances" in arrays:
-        return Taxonomy(arrays["distances"], names)
-    return Taxonomy(Tree(arrays["parents"], arrays["heights"], tuple(names), arrays["class_nodes"]))
+        return Taxonomy.from_distances(arrays["distances"], classes=names)
+    return Taxonomy(checked_tree(arrays, names))
 
 
 def _json_array(value: Any, width: int = 0) -> np.ndarray:

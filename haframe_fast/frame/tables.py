@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import uuid
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -126,9 +125,18 @@ class TreeTables:
         self.positions = tree.positions  # the position of each label
 
         # Operators in a compiled graph take no Python object, so they name the tables by this key.
-        self.key = uuid.uuid4().hex
-        self._by_key[self.key] = self
+        # It depends on the content alone, which lets equal frames share graphs and the compiler's cache.
+        digest = hashlib.sha256(repr((mapping.gamma, self.s_min, self.num_classes)).encode())
+        for array in (nodes.parent, nodes.leaves, nodes.height, signs, self.labels):
+            digest.update(np.ascontiguousarray(array).data)
+        self.key = digest.hexdigest()
         self._layouts: dict[Any, Any] = {}
+
+    @classmethod
+    def shared(cls, tree: Tree, mapping: Mapping, s_min: float | None, signs: np.ndarray) -> TreeTables:
+        """One object for all equal frames, so a captured graph's layout lives while any of them does."""
+        tables = cls(tree, mapping, s_min, signs)
+        return cls._by_key.setdefault(tables.key, tables)
 
     @classmethod
     def find(cls, key: str) -> TreeTables:

@@ -31,20 +31,27 @@ class TreeFrame(Frame):
     def _restore(self, record: Record) -> None:
         if record.taxonomy is None or record.signs is None:
             raise FrameError("a tree frame needs a taxonomy and signs")
-        self.tables = TreeTables(record.taxonomy.tree, Mapping(record.gamma), record.s_min, record.signs)
+        self.tables = TreeTables.shared(
+            record.taxonomy.tree, Mapping(record.gamma), record.s_min, record.signs
+        )
         self.num_classes = self.dim = self.tables.num_classes
         super()._restore(replace(record, s_min=self.tables.s_min))
 
+    def device_for(self, rows: Any) -> torch.device:
+        """Where `rows` must be. Any device of the frame's type will do, as `nn.DataParallel` needs."""
+        device = getattr(rows, "device", None)
+        return device if isinstance(device, torch.device) and device.type == self.device.type else self.device
+
     def forward(self, features: Tensor, *, backend: str = "auto") -> Tensor:
-        check_rows("features", features, self.dim, self.device)
+        check_rows("features", features, self.dim, self.device_for(features))
         return tree_product(self.tables, features, False, backend)
 
     def transpose(self, values: Tensor, *, backend: str = "auto") -> Tensor:
-        check_rows("values", values, self.num_classes, self.device)
+        check_rows("values", values, self.num_classes, self.device_for(values))
         return tree_product(self.tables, values, True, backend)
 
     def inverse(self, logits: Tensor) -> Tensor:
-        check_rows("logits", logits, self.num_classes, self.device)
+        check_rows("logits", logits, self.num_classes, self.device_for(logits))
         layout = self.tables.layout(reference.prepare_tree, logits.device)
         return reference.tree_inverse(layout, logits.reshape(-1, self.num_classes)).reshape(logits.shape)
 

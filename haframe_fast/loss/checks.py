@@ -9,8 +9,20 @@ import torch
 from torch import Tensor
 
 from .._tensors import INTEGER_TYPES, sum_type
+from ..frame.arguments import as_integer, as_real
 
 REDUCTIONS = ("mean", "sum", "none")
+
+
+def as_number(name: str, value: Any) -> float:
+    """A plain float, from any number or one-element tensor that needs no gradient."""
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise ValueError(f"the loss gives no gradient for {name}, but it requires grad: detach it")
+    return value if type(value) is float else as_real(name, value)
+
+
+def as_index(ignore_index: Any) -> int:
+    return ignore_index if type(ignore_index) is int else as_integer("ignore_index", ignore_index)
 
 
 def check_settings(reduction: str, label_smoothing: float, ignore_index: int) -> None:
@@ -52,7 +64,8 @@ def flat_target(target: Tensor, features: Tensor, num_classes: int) -> Tensor:
     if target.dtype in INTEGER_TYPES:
         if target.shape != leading:
             raise ValueError(f"expected labels of shape {tuple(leading)}, got {tuple(target.shape)}")
-        return (target if target.dim() == 1 else target.reshape(-1)).long()
+        labels = target if target.dim() == 1 else target.reshape(-1)
+        return labels if labels.dtype == torch.int64 else labels.long()
     if not target.is_floating_point():
         raise TypeError(f"expected integer labels or floating-point probabilities, got {target.dtype}")
     if target.shape != (*leading, num_classes):

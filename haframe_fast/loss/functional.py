@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, overload
+from typing import Literal, NamedTuple, cast, overload
 
 import torch
 from torch import Tensor
@@ -68,17 +68,29 @@ def fixed_frame_loss(
     See `FixedFrameLoss` for the arguments. A bare K x D tensor is read afresh on each call, which
     costs a third matrix product; the module and `DenseFrame.from_vectors` keep its cosines instead.
     """
-    tables, device = tables_of(frame), frame.device
-    settings = Settings(weight, ignore_index, reduction, label_smoothing, backend)
-    return evaluate(features, target, tables, device, mix_tensor(alpha, beta, device), settings, details)
+    tables, device = tables_of(frame, features)
+    mix = mix_tensor(
+        checks.as_number("alpha", alpha), None if beta is None else checks.as_number("beta", beta), device
+    )
+    settings = Settings(
+        weight,
+        checks.as_index(ignore_index),
+        reduction,
+        checks.as_number("label_smoothing", label_smoothing),
+        backend,
+    )
+    return evaluate(features, target, tables, device, mix, settings, details)
 
 
-def tables_of(frame: Frame | Tensor) -> TreeTables | DenseTables:
-    if isinstance(frame, TreeFrame | DenseFrame):
-        return frame.tables
+def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[TreeTables | DenseTables, torch.device]:
+    """The tables that suit `features`, which are not checked yet, and the device that they must be on."""
+    if isinstance(frame, TreeFrame):
+        return frame.tables, frame.device_for(features)
+    dtype = getattr(features, "dtype", torch.float32)
+    if isinstance(frame, DenseFrame):
+        return frame.tables_for(dtype), frame.device
     check_vectors(frame)
-    assert isinstance(frame, Tensor)
-    return DenseTables.of(frame.to(sum_type(frame.dtype)))
+    return DenseTables.of(cast(Tensor, frame).to(sum_type(dtype))), frame.device
 
 
 def mix_tensor(alpha: float, beta: float | None, device: torch.device) -> Tensor:
@@ -119,6 +131,8 @@ def evaluate(
         name = choose_while_tracing(backend, device, features.dtype, key)
         result = run_operator(rows, Call(tables, target, weight, mix, options, name))
         loss = result.loss
+    elif torch._C._are_functorch_transforms_active():
+        raise RuntimeError("the fused loss does not run under torch.func; write it with frame(x), which does")
     else:
         call = Call(
             tables, target, weight, mix, options, choose(backend, device, features.dtype, key is None)
@@ -131,7 +145,7 @@ def evaluate(
             loss = result.loss
 
     shape = features.shape[:-1] if reduction == "none" else ()
-    if loss.shape != shape:
+    if reduction == "none" and rows is not features:
         loss = loss.reshape(shape)
     if not details or result.logits is None:
         return loss

@@ -23,7 +23,8 @@ class FixedFrameLoss(nn.Module):
     float64 for float64 features.
 
     Args:
-        frame: A frame, or a K x D tensor of class vectors, which is copied.
+        frame: A frame, or a K x D tensor of class vectors. The tensor is copied, and copied
+            again by the first eager call after it was changed in place, as by loading a checkpoint.
         alpha: The weight of the cosine term. It can be assigned at any time.
         beta: The weight of cross-entropy; by default ``1 - alpha``, or 1 where alpha > 1.
         weight: One weight for each class, applied to both terms.
@@ -34,6 +35,7 @@ class FixedFrameLoss(nn.Module):
     """
 
     weight: Tensor | None
+    _beta: float | None
 
     def __init__(
         self,
@@ -49,6 +51,11 @@ class FixedFrameLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.frame = frame if isinstance(frame, Frame) else DenseFrame.from_vectors(frame)
+        self._follow(frame)
+        ignore_index, label_smoothing = (
+            checks.as_index(ignore_index),
+            checks.as_number("label_smoothing", label_smoothing),
+        )
         checks.check_settings(reduction, label_smoothing, ignore_index)
         if weight is not None:
             checks.check_weight(weight, self.frame.num_classes, getattr(weight, "device", self.frame.device))
@@ -57,8 +64,9 @@ class FixedFrameLoss(nn.Module):
         self.reduction = reduction
         self.label_smoothing = label_smoothing
         self.backend = check_name(backend)
-        self._alpha, self._beta = float(alpha), None if beta is None else float(beta)
+        self._alpha, self._beta = 0.0, None
         self._place_mix()
+        self._set_mix(alpha, beta)
 
     @property
     def alpha(self) -> float:
@@ -66,7 +74,7 @@ class FixedFrameLoss(nn.Module):
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
-        self._set_mix(float(alpha), self._beta)
+        self._set_mix(alpha, self._beta)
 
     @property
     def beta(self) -> float:
@@ -75,9 +83,13 @@ class FixedFrameLoss(nn.Module):
 
     @beta.setter
     def beta(self, beta: float | None) -> None:
-        self._set_mix(self._alpha, None if beta is None else float(beta))
+        self._set_mix(self._alpha, beta)
 
     def _set_mix(self, alpha: float, beta: float | None) -> None:
+        alpha, beta = (
+            checks.as_number("alpha", alpha),
+            None if beta is None else checks.as_number("beta", beta),
+        )
         self._mix.copy_(mix_tensor(alpha, beta, self._mix.device))  # in place, for a captured CUDA graph
         self._alpha, self._beta = alpha, beta
 
@@ -91,20 +103,32 @@ class FixedFrameLoss(nn.Module):
             self._place_mix()
         return self
 
+    def _follow(self, frame: Frame | Tensor) -> None:
+        self._source: tuple[Tensor, int] | None = None
+        if isinstance(frame, Tensor) and not frame.is_inference():
+            self._source = (frame.detach(), frame._version)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_source": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._place_mix()  # a shallow copy must not share it
 
     def forward(self, features: Tensor, target: Tensor, *, details: bool = False) -> Tensor | LossDetails:
-        frame, mix = self.frame, self._mix
-        if mix.device != frame.device:  # the frame is shared, and was moved with a model
-            if not torch.compiler.is_compiling():
+        eager = not torch.compiler.is_compiling()
+        if eager and self._source is not None and self._source[0]._version != self._source[1]:
+            self.frame = DenseFrame.from_vectors(self._source[0]).to(self.frame.device, self.frame.dtype)
+            self._follow(self._source[0])
+        (tables, device), mix = tables_of(self.frame, features), self._mix
+        if mix.device != device:  # the frame is shared, and was moved with a model
+            if eager:
                 self._place_mix()
-            mix = self._mix.to(frame.device)
+            mix = self._mix.to(device)
         settings = Settings(
             self.weight, self.ignore_index, self.reduction, self.label_smoothing, self.backend
         )
-        return evaluate(features, target, tables_of(frame), frame.device, mix, settings, details)
+        return evaluate(features, target, tables, device, mix, settings, details)
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}"

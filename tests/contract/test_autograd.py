@@ -109,6 +109,21 @@ def test_logits_have_second_derivatives(case):
     assert torch.autograd.gradgradcheck(lambda x: frame(x).sin(), features.requires_grad_())
 
 
+def test_logits_under_torch_func(case):
+    features, _ = case.batch(3, 7)
+    frame, vectors = case.frame(7), case.vectors(7)
+    assert relative_error(torch.vmap(frame, in_dims=1)(features.T), frame(features)) < 1e-6
+    assert relative_error(torch.func.jacrev(frame)(features[0]), vectors) < 1e-6
+    assert relative_error(torch.func.jacfwd(frame)(features[0]), vectors) < 1e-6
+
+
+def test_the_loss_refuses_torch_func(case):
+    features, target = case.batch()
+    criterion = case.criterion()
+    with pytest.raises(RuntimeError, match="torch.func"):
+        torch.func.grad(lambda x: criterion(x, target))(features)
+
+
 def test_nothing_else_may_require_grad():
     vectors, features, labels = torch.randn(5, 4), torch.randn(3, 4), torch.arange(3)
     with pytest.raises(ValueError, match="requires grad"):
@@ -119,3 +134,5 @@ def test_nothing_else_may_require_grad():
         hf.fixed_frame_loss(features, torch.rand(3, 5, requires_grad=True), vectors)
     with pytest.raises(ValueError, match="weight.*requires grad"):
         hf.fixed_frame_loss(features, labels, vectors, weight=torch.ones(5, requires_grad=True))
+    with pytest.raises(ValueError, match="alpha.*requires grad"):
+        hf.FixedFrameLoss(vectors, torch.nn.Parameter(torch.tensor(0.4)))

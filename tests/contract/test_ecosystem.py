@@ -164,6 +164,20 @@ def test_copies_give_the_same_loss(case):
     assert torch.equal(criterion(features, target), expected)
 
 
+def test_a_frame_tensor_loaded_later_is_followed():
+    layer, (features, labels) = torch.nn.Linear(4, 6, bias=False), (torch.randn(3, 4), torch.arange(3))
+    criterion = hf.FixedFrameLoss(layer.weight.detach())
+    layer.load_state_dict({"weight": torch.randn(6, 4)})
+    assert relative_error(criterion(features, labels), dense_loss(features, labels, layer.weight)) < 1e-5
+
+
+def test_equal_frames_share_a_compiled_graph(case):
+    (features, target), counter = case.batch(), CompileCounterWithBackend("aot_eager")
+    step = torch.compile(lambda criterion: criterion(features, target), fullgraph=True, backend=counter)
+    assert torch.equal(step(case.criterion()), step(case.criterion()))
+    assert counter.frame_count == 1
+
+
 def test_calls_from_several_threads(case):
     if (case.backend, case.device) == ("triton", "cpu"):
         pytest.skip("Triton's interpreter is not thread-safe")

@@ -1,0 +1,178 @@
+import io
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import haframe_fast as hf
+from haframe_fast import synthetic
+from haframe_fast.frame import storage
+
+STORED = Path(__file__).with_name("format_1")
+KINDS = {
+    "tree": lambda seed: hf.build_frame(synthetic.ragged_taxonomy(12), gamma=2.0, seed=seed),
+    "linear": lambda seed: hf.build_frame(synthetic.ragged_taxonomy(12), mapping="linear", seed=seed),
+    "eigen": lambda seed: hf.build_frame(synthetic.ragged_taxonomy(12), gamma=2.0, method="eigen", seed=seed),
+    "matrix": lambda seed: hf.build_frame(
+        (torch.arange(12.0)[:, None] - torch.arange(12)).abs(), gamma=2.0, method="eigen", seed=seed
+    ),
+    "etf": lambda seed: hf.simplex_etf(12, seed=seed),
+    "vectors": lambda seed: hf.DenseFrame.from_vectors(
+        torch.arange(144.0).view(12, 12).add(seed).square().sin()
+    ),
+}
+
+
+def assert_same(frame, other):
+    assert type(frame) is type(other)
+    assert torch.equal(frame.vectors(), other.vectors())
+    assert torch.equal(frame.similarity(), other.similarity())
+    for name in ("classes", "gamma", "s_min", "seed", "method"):
+        assert getattr(frame, name) == getattr(other, name)
+
+
+@pytest.fixture
+def path(tmp_path):
+    KINDS["tree"](0).save(tmp_path / "frame.safetensors")
+    return tmp_path / "frame.safetensors"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_save_and_load(kind, path):
+    frame = KINDS[kind](7)
+    frame.save(path)
+    assert_same(hf.load_frame(path), frame)
+    assert os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_and_checkpoints_of_format_1_open_whole(kind):
+    """These files stand for what users have stored. Never write them again."""
+    expected = json.loads((STORED / "expected.json").read_text())[kind]
+    restored = KINDS[kind](0)
+    restored.load_state_dict(safetensors.torch.load_file(STORED / f"{kind}.state.safetensors"))
+    for frame in (hf.load_frame(STORED / f"{kind}.safetensors"), restored):
+        assert (frame.classes, frame.s_min, frame.seed) == (
+            expected["classes"],
+            expected["s_min"],
+            expected["seed"],
+        )
+        assert frame(torch.arange(12).double().cos()).tolist() == pytest.approx(expected["logits"], abs=1e-12)
+
+
+def test_names_and_type_survive(path):
+    taxonomy = hf.Taxonomy.from_edges([("r", 'é\n"猫'), ("r", 7), ("r", "007")])
+    hf.build_frame(taxonomy, gamma=1.0, dtype=torch.float64).save(path)
+    loaded = hf.load_frame(path)
+    assert (loaded.classes, loaded.dtype, loaded.taxonomy.tree.names) == (
+        taxonomy.classes,
+        torch.float64,
+        taxonomy.tree.names,
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_dict_restores_the_trained_frame(kind):
+    trained, fresh = (torch.nn.Sequential(torch.nn.Linear(3, 12), KINDS[kind](seed)) for seed in (12345, 2))
+    file = io.BytesIO()
+    torch.save({name: value.half() for name, value in trained.state_dict().items()}, file)
+    assert [value.shape for value in trained.state_dict().values()] == [
+        value.shape for value in fresh.state_dict().values()
+    ]
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_same(fresh[1], trained[1])
+
+
+def test_a_state_dict_brings_its_own_classes_and_gamma():
+    trained, fresh = hf.build_frame(synthetic.ranked_taxonomy(12), gamma=5.0), KINDS["tree"](0).to("meta")
+    fresh.load_state_dict(trained.state_dict(), assign=True)
+    assert_same(fresh, trained)
+
+
+@pytest.mark.parametrize(
+    "other", [lambda: KINDS["eigen"](0), lambda: hf.build_frame(synthetic.ragged_taxonomy(13), gamma=2.0)]
+)
+def test_a_state_dict_of_another_shape_is_refused(other):
+    frame = KINDS["tree"](0)
+    with pytest.raises(hf.FrameError, match=r"expected a tree frame of shape \(12, 12\)"):
+        frame.load_state_dict(other().state_dict())
+    assert_same(frame, KINDS["tree"](0))
+
+
+@pytest.mark.parametrize("kind", ["tree", "eigen"])
+def test_a_pickled_loss_heeds_map_location(kind):
+    file = io.BytesIO()
+    torch.save(hf.FixedFrameLoss(KINDS[kind](0)), file)
+    assert (
+        torch.load(io.BytesIO(file.getvalue()), map_location="meta", weights_only=False).frame.device.type
+        == "meta"
+    )
+
+
+def test_any_damage_is_noticed_or_harmless(path):
+    data, frame = path.read_bytes(), hf.load_frame(path)
+    for size in range(0, len(data), 37):
+        with pytest.raises(hf.FrameError, match="damaged"):
+            storage.decode(data[:size], "cut")
+    for at in range(len(data)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+        try:
+            loaded = hf.load_frame(path)
+        except hf.FrameError:
+            continue
+        assert_same(loaded, frame)
+
+
+def test_a_newer_file_is_refused(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT_VERSION", 2)
+        KINDS["tree"](0).save(path)
+    with pytest.raises(hf.FrameError, match="version 2.*newer.*upgrade"):
+        hf.load_frame(path)
+
+
+def test_other_files_are_named_for_what_they_are(path):
+    safetensors.torch.save_file({"weight": torch.ones(2)}, path)
+    with pytest.raises(hf.FrameError, match="not a haframe_fast frame"):
+        hf.load_frame(path)
+    torch.save({"weight": torch.ones(2)}, path)
+    with pytest.raises(hf.FrameError, match="torch.load"):
+        hf.load_frame(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("signs", lambda signs: signs[:7]),
+        ("signs", np.zeros_like),
+        ("parents", lambda parents: parents + 10**6),
+        ("class_nodes", lambda nodes: nodes[::-1]),
+        ("class_nodes", lambda nodes: nodes - 1),
+        ("heights", lambda heights: heights[::-1]),
+    ],
+)
+def test_wrong_arrays_under_a_right_checksum(path, name, change):
+    arrays = safetensors.numpy.load_file(path)
+    arrays[name] = change(arrays[name]).copy()
+    metadata = {"format": storage.FORMAT, "format_version": "1", "sha256": storage._digest(arrays)}
+    safetensors.numpy.save_file(arrays, path, metadata)
+    with pytest.raises(hf.FrameError, match="damaged.*expected"):
+        hf.load_frame(path)
+
+
+def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
+    before = path.read_bytes()
+
+    def disk_full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="No space.*frame.safetensors"):
+        KINDS["tree"](1).save(path)
+    assert path.read_bytes() == before
+    assert os.listdir(path.parent) == [path.name]
