@@ -267,7 +267,7 @@ def tree_loss_kernel(
 ) -> None:  # fmt: skip
     call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
     part = own_part(tables, classes, part_size, term_count)
-    factor = grad_factor(call, given_factor, SOFT, ROWS * COLUMNS)
+    factor = grad_factor(call, given_factor, SOFT, 4 * COLUMNS)
     block = begin + tl.program_id(0)
     while block < end:
         rows = labelled_rows(call, block, SOFT, ROWS)

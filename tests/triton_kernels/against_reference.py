@@ -1,4 +1,4 @@
-"""Holds the Triton back end against the reference in float64."""
+"""Holds a GPU back end against the reference in float64."""
 
 import torch
 
@@ -24,20 +24,20 @@ def batch(frame, rows, dtype=torch.float32, soft=False):
     return features.to(GPU, dtype), target.to(GPU)
 
 
-def hold_loss(frame, features, target, **options):
+def hold_loss(frame, features, target, backend="triton", **options):
     def run(backend, x):
         x = x.detach().requires_grad_()
         details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
         details.loss.sum().backward()
         return *details, x.grad
 
-    for actual, expected in zip(run("triton", features), run("reference", features.double())):
+    for actual, expected in zip(run(backend, features), run("reference", features.double())):
         assert_within_contract(actual, expected, features.dtype)
 
 
-def hold_products(frame, features):
+def hold_products(frame, features, backend="triton"):
     upstream = torch.randn_like(features)
-    actual = loss_and_grad(lambda x: frame(x, backend="triton"), features, upstream)
+    actual = loss_and_grad(lambda x: frame(x, backend=backend), features, upstream)
     expected = loss_and_grad(lambda x: frame(x, backend="reference"), features.double(), upstream)
     for pair in zip(actual, expected):
         assert_within_contract(*pair, features.dtype)

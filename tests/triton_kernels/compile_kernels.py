@@ -109,6 +109,7 @@ def resources(binary, arguments, constants):
         "shared": binary.metadata.shared,
         "assertions": binary.asm["ttir"].count("tt.assert"),
         "can_trap": "__assertfail" in binary.asm["ptx"],
+        "stale_loads": "ld.global.nc" in binary.asm["ptx"],
         "atomics": len(re.findall(r"\b(?:atom|red)\.", binary.asm["ptx"])),
         "tensor_cores": "mma.sync" in binary.asm["ptx"],
     }

@@ -36,6 +36,7 @@ def test_compiles_without_spills(capability, group):
         assert binary["registers"] * 32 * binary["warps"] <= 65536, binary
         assert binary["shared"] <= 48 * 1024, binary  # what every GPU grants without being asked
         assert binary["atomics"] == 0, binary
+        assert not binary["stale_loads"], binary  # the read-only cache would miss writes to the scratch
         assert binary["tensor_cores"] == binary.get("TF32", False), binary
         # The labels' assertion is there, and no overflow check came with it.
         checks_labels = binary["kernel"] in READS_LABELS and not binary.get("SOFT")
