@@ -29,9 +29,10 @@ def assemble_tree(forest: Forest, readings: Readings, multiple_parents: str = "e
 
     heights, leaves = forest.heights, np.array(nodes, dtype=np.int64)
     own_leaf = np.zeros(len(nodes), dtype=bool) if heights is None else heights[leaves] > 0
-    if len(set(nodes)) < len(nodes):
+    if np.bincount(leaves).max(initial=0) > 1:
         _check_items(forest, nodes, classes)
         own_leaf[:] = True
+    del nodes
     hosts = leaves[own_leaf]
     leaves[own_leaf] = len(parents) + np.arange(len(hosts))
     tree = build_tree(
@@ -41,7 +42,7 @@ def assemble_tree(forest: Forest, readings: Readings, multiple_parents: str = "e
         None if heights is None else np.append(heights, np.zeros(len(hosts))),
     )
     names = list(tree.names)
-    for node, name in zip(tree.class_nodes.tolist(), classes):
+    for node, name in zip(tree.class_nodes.data, classes):
         names[node] = name
     return replace(tree, names=tuple(names))
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,13 @@ from .names import as_name, is_blank
 from .tree import Floats, Ints, Name
 
 Ids = tuple[Sequence[str], Sequence[int]]  # values, and the node that each stands for
+
+
+def number_names(*columns: Sequence[Name]) -> tuple[list[Name], list[Ints]]:
+    """The distinct names, and each column as indices into them, with -1 for a blank."""
+    index: dict[Name, int] = defaultdict(count().__next__, {"": -1})
+    numbered = [np.fromiter(map(index.__getitem__, column), np.int64, len(column)) for column in columns]
+    return list(index)[1:], numbered
 
 
 @dataclass
@@ -33,12 +43,9 @@ class Forest:
         return cls(names, parent[below], below)
 
     @classmethod
-    def from_edges(cls, above: Sequence[Name], below: Sequence[Name]) -> Forest:
-        """A node is its name. An empty parent marks a root."""
-        index: dict[Name, int] = {"": -1}
-        children = np.array([index.setdefault(name, len(index) - 1) for name in below], dtype=np.int64)
-        parents = np.array([index.setdefault(name, len(index) - 1) for name in above], dtype=np.int64)
-        return cls(list(index)[1:], parents[parents >= 0], children[parents >= 0])
+    def from_edges(cls, names: list[Name], above: Ints, below: Ints) -> Forest:
+        """A parent of -1 marks a root."""
+        return cls(names, above[above >= 0], below[above >= 0])
 
     @classmethod
     def from_paths(cls, paths: Iterable[Sequence[Any]]) -> tuple[Forest, list[int]]:
@@ -48,7 +55,7 @@ class Forest:
         """
         index: dict[tuple[Any, ...], int] = {}
         names: list[Name] = []
-        parents, ends = [], []
+        parents, ends = array("q"), array("q")
         for path in paths:
             node = -1
             blanks: tuple[int, ...] = ()  # keeps a genus apart from a family of the same name
@@ -64,7 +71,8 @@ class Forest:
                     parents.append(node)
                 node, blanks = child, ()
             ends.append(node)
-        return cls.from_parents(names, parents), ends
+        del index
+        return cls.from_parents(names, parents), ends.tolist()
 
     def is_leaf(self) -> np.ndarray:
         return np.bincount(self.above, minlength=len(self.names)) == 0

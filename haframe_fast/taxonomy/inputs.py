@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import TaxonomyError
 from .assemble import Readings
-from .forest import Forest, Matrix
+from .forest import Forest, Matrix, number_names
 from .names import as_name, as_names, is_blank, show
 from .readers import class_list, paths, words
 from .ultrametric import as_square
@@ -29,7 +29,8 @@ def forest_of_edges(pairs: Any) -> Forest:
         above, below = (["" if is_blank(name) else as_name(name) for name in side] for side in (above, below))
     if "" in below:
         raise TaxonomyError(f"pair {below.index('')} has no child: {show(rows[below.index('')])}")
-    return Forest.from_edges(above, below)
+    names, (children, parents) = number_names(below, above)
+    return Forest.from_edges(names, parents, children)
 
 
 def forest_of_paths(given: Any) -> Forest:

@@ -58,8 +58,8 @@ def as_text(value: Any) -> str:
 
 
 def clean(name: Name) -> str:
-    """Without stray spaces, in Unicode's composed form."""
-    return unicodedata.normalize("NFC", str(name)).strip()
+    """Without stray or no-break spaces, in Unicode's composed form."""
+    return unicodedata.normalize("NFC", str(name)).replace("\xa0", " ").strip()
 
 
 def fold(name: Name) -> str:

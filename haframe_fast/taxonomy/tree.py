@@ -134,7 +134,7 @@ def build_tree(
     source = kept[order]
     parent, leaves = _renumber(parent, leaves, order)
     height = height[order] if heights is None else np.asarray(heights, dtype=np.float64)[source]
-    return Tree(parent, height, tuple([names[node] for node in source.tolist()]), leaves)
+    return Tree(parent, height, tuple([names[node] for node in source.data]), leaves)
 
 
 def _check_classes(leaves: Ints, names: list[Name]) -> None:
@@ -161,10 +161,10 @@ def depths(parent: Ints, names: list[Name]) -> Ints:
 
 
 def _subtree_sums(parent: Ints, upwards: Ints, values: Ints) -> Ints:
-    total = values.tolist()
-    for node, above in zip(upwards.tolist(), parent[upwards].tolist()):
+    total = values.copy().data  # a memoryview is as quick as a list, and holds no Python integers
+    for node, above in zip(np.ascontiguousarray(upwards).data, parent[upwards].data):
         total[above] += total[node]
-    return np.array(total, dtype=np.int64)
+    return np.asarray(total, dtype=np.int64)
 
 
 def _renumber(parent: Ints, leaves: Ints, order: Ints) -> tuple[Ints, Ints]:
@@ -179,7 +179,7 @@ def _canonical_order(parent: Ints, leaves: Ints, count: Ints) -> tuple[Ints, Flo
     nodes = len(parent)
     labels = np.full(nodes, len(leaves))
     labels[leaves] = np.arange(len(leaves))
-    least, size, height, parents = labels.tolist(), [1] * nodes, [0] * nodes, parent.tolist()
+    least, size, height, parents = labels.data, [1] * nodes, [0] * nodes, parent.data
     for node in range(nodes - 1, 0, -1):
         above = parents[node]
         size[above] += size[node]
@@ -188,7 +188,7 @@ def _canonical_order(parent: Ints, leaves: Ints, count: Ints) -> tuple[Ints, Flo
         if height[node] >= height[above]:
             height[above] = height[node] + 1
 
-    children = np.lexsort((np.array(least), count > 1, parent))[1:]
+    children = np.lexsort((labels, count > 1, parent))[1:]
     sizes = np.array(size)[children]
     before = np.cumsum(sizes) - sizes
     is_first = np.diff(parent[children], prepend=-1) != 0

@@ -43,6 +43,8 @@ ANY_TEXT = {
     "a comment inside": inserted("# so far, so good"),
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
     "leading spaces": lambda text: " " + text.replace("\n", "\n "),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0"),
+    "a long comment on top": lambda text: "#\n" * 150 + text,
     "decomposed": lambda text: unicodedata.normalize("NFD", text),
     "decomposed once": lambda text: text.replace("é", "e\u0301", 1),
     "a code fence": lambda text: f"```text\n{text}```\n",

@@ -205,6 +205,8 @@ def test_refusals_name_the_cause(read, text, message):
         (BODY + "#g,w\n", "line 5 for a comment", XYZ),
         (BODY + "G,w\n", "'G' and 'g'", "G/w r/g/x r/g/y r/z"),
         (BODY + "Total,4\n", "stray line", "Total/4 r/g/x r/g/y r/z"),
+        ("family,genus,species\nF,a,x\nF,a,y\n,a,z\n", "line 4 has no rank above", "F/a/x F/a/y a/z"),
+        ("#g,w\n" + BODY, "line 1 for a comment", XYZ),
         ("genus,species\na,x\nA,y\n", "'a' and 'A'", "a/x A/y"),
         ("level1,level2\nx,a\ny,a\nz,b\n", "against their names", TWO_GROUPS),
     ],

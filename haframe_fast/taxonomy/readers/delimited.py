@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import csv
 import re
+from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -25,7 +26,7 @@ class Rows:
     """Stripped cells without trailing blanks, and the line on which each row starts."""
 
     cells: list[Row] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
+    lines: MutableSequence[int] = field(default_factory=lambda: array("q"))
     comments: dict[int, Row] = field(default_factory=dict)  # by line
     delimiter: str = ","
     padded: set[int] = field(default_factory=set)  # those of the first lines that had trailing blanks
@@ -97,22 +98,32 @@ def choose_delimiter(sample: Sequence[str]) -> str | None:
 
 def split_rows(text: str, delimiter: str) -> Rows:
     rows = Rows(delimiter=delimiter)
-    shared = {}.setdefault  # type: ignore[var-annotated]  # one string for a name on many rows
+    shared: dict[str, str] = {}  # one string for a name that stands on many rows
+    share, separator = shared.setdefault, delimiter.strip(" ") or None
     lines, number = _lines(text), 0
     for line in lines:
         number += 1
-        if number == 1 and HINT.fullmatch(line):
-            continue
-        if line.lstrip().startswith(COMMENTS):
+        if number > 100 and '"' not in line and "#" not in line and "// " not in line:  # the usual row
+            row = tuple([share(cell, cell) for cell in map(str.strip, line.split(separator))])
+            if row and row[-1]:
+                rows.cells.append(row)
+                rows.lines.append(number)
+            else:
+                rows.add(row, number)
+            if len(shared) > 50_000:  # repeats are mostly near each other, and a small dict is quicker
+                shared.clear()
+        elif line.lstrip().startswith(COMMENTS):
             rows.comments[number] = tuple(split_sample([line], delimiter)[0])
-            continue
-        try:
-            cells, further = _split(line, lines, delimiter, strict=True)
-        except csv.Error as error:
-            raise TaxonomyError(f"line {number} has a quote that is not closed properly ({error})") from None
-        if len(rows.cells) > 30 or not all(RULE.fullmatch(cell) for cell in cells if cell):
-            rows.add([shared(cell, cell) for cell in cells], number)
-        number += further
+        elif number > 1 or not HINT.fullmatch(line):
+            try:
+                cells, further = _split(line, lines, delimiter, strict=True)
+            except csv.Error as error:
+                raise TaxonomyError(
+                    f"line {number} has a quote that is not closed properly ({error})"
+                ) from None
+            if number > 100 or not all(RULE.fullmatch(cell) for cell in cells if cell):
+                rows.add(cells, number)
+            number += further
     if rows.cells and not any(row[0] for row in rows.cells):  # a table that starts further right
         margin = min(next(i for i, cell in enumerate(row) if cell) for row in rows.cells)
         rows.cells = [row[margin:] for row in rows.cells]

@@ -25,8 +25,10 @@ def make_table(rows: Rows, reading: Reading) -> Table:
     if titles := rows.cells[: start - (header is not None and start > 0)]:
         reading.notes.append(f"skipped the title {show(' '.join(titles[0]).strip())}")
     header = header or _commented_header(rows, start, reading)
-    kept = [i for i in range(start, len(rows.cells)) if rows.cells[i] != header]
-    cells, lines = [rows.cells[i] for i in kept], [rows.lines[i] for i in kept]
+    cells, lines = rows.cells[start:], rows.lines[start:]
+    if header in cells:  # files that were joined
+        lines = [line for line, row in zip(lines, cells) if row != header]
+        cells = [row for row in cells if row != header]
     if not cells:
         raise TaxonomyError("the file has a header but no rows of data")
 
@@ -42,7 +44,12 @@ def make_table(rows: Rows, reading: Reading) -> Table:
         )
     check_cells(width * len(cells), sum(map(len, cells)))
     for line, comment in rows.comments.items():
-        if line > lines[0] and len(comment) == usual and len(comment[0]) > 1 and comment[0][1] not in " #/":
+        if (
+            (line > lines[0] or not header)
+            and len(comment) == usual
+            and len(comment[0]) > 1
+            and comment[0][1] not in " #/"
+        ):
             reading.doubts.append(
                 f"took line {line} for a comment; if {show(comment[0])} is a name, quote it"
             )

@@ -85,6 +85,8 @@ def read_matrix(rows: Rows, reading: Reading) -> Matrix:
         except ValueError:
             wrong = next(cell for cell in cells if cell and not _is_number(cell))
             raise TaxonomyError(f"line {line} has {show(wrong)} where a distance should be") from None
+        if index >= len(cells) or not cells[index]:
+            values[index, index] = 0
     values = np.where(np.isnan(values), values.T, values)
 
     before = rows.cells[:-count]

@@ -9,7 +9,7 @@ from ...errors import TaxonomyError
 from ..forest import Forest
 from ..names import show
 from .delimited import content_lines
-from .edges import forest_of_pairs
+from .edges import Pairs
 from .parent_ids import check_parents
 from .reading import Reading
 from .table import Table
@@ -38,4 +38,4 @@ def read_ncbi(text: str, reading: Reading) -> Forest:
             reading.notes.append(f"skipped the title {show(line)}")
     table = Table(["id", "parent"], [ids, parents], lines=lines)
     reading.found = "ncbi"
-    return forest_of_pairs(table, check_parents(table, ids, parents), ids)
+    return Pairs(table, check_parents(table, ids, parents), ids).forest()

@@ -164,8 +164,7 @@ def _forest(rows: list[tuple[int, str, str, str]], reading: Reading) -> Forest:
         if nodes[-1] == len(names):
             names.append(name)
         edges.append(parent)
-    parents = np.array(edges, dtype=np.int64)
-    forest = Forest(names, parents[parents >= 0], np.array(nodes, dtype=np.int64)[parents >= 0])
+    forest = Forest.from_edges(names, np.array(edges, dtype=np.int64), np.array(nodes, dtype=np.int64))
     leaves = [names[leaf] for leaf in np.flatnonzero(forest.is_leaf())]
     if "" in leaves:
         raise TaxonomyError("a leaf of the nested JSON has no name")

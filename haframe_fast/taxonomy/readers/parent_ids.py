@@ -9,7 +9,7 @@ from ...errors import TaxonomyError
 from ..forest import Forest
 from ..names import join_some, show
 from . import words
-from .edges import doubt_roots, forest_of_pairs
+from .edges import Pairs, doubt_roots
 from .ids import add_id_columns
 from .reading import Reading
 from .table import Table
@@ -30,10 +30,10 @@ def read_parent_table(table: Table, reading: Reading) -> Forest:
     key, parent = _if_ids_are_not_shared(table, key, parent) or (key, parent)
     keys = table.names(key)
     above = _as_keys(table.names(parent), set(keys))
-    has_ids = words.is_id(table.header[key]) and not words.has(table.header[key], words.CHILDREN - {"node"})
+    has_ids = words.is_id(table.header[key]) and not words.is_child(table.header[key])
     if has_ids and reading.format != "edges":
         above = check_parents(table, keys, above)
-    forest = forest_of_pairs(table, above, keys)
+    forest = Pairs(table, above, keys).forest()
     reading.found = "parents" if has_ids else "parent-child" if parent < key else "child-parent"
     reading.notes.append(f"nodes in {show(table.header[key])}, parents in {show(table.header[parent])}")
     if not has_ids:

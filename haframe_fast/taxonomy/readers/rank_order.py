@@ -183,7 +183,7 @@ class RankOrder:
         first, second = self.table.codes(upper), self.table.codes(lower)
         filled = (first > 0) & (second > 0)
         first, second = first[filled], second[filled]
-        return len(np.unique(second)) > 1 and _nesting(first, second) == 1 > _nesting(second, first)
+        return _distinct(second) > 1 and _nesting(first, second) == 1 > _nesting(second, first)
 
     def _nesting(self, lower: int, upper: int) -> float:
         return _nesting(*(self.path_codes if i == PATH else self.table.codes(i) for i in (lower, upper)))
@@ -202,4 +202,8 @@ def _nesting(lower: Ints, upper: Ints) -> float:
     lower, upper = lower[lower > 0], upper[lower > 0]
     some = np.zeros(lower.max(initial=0) + 1, dtype=np.int64)
     some[lower] = upper
-    return 1 - len(np.unique(lower[some[lower] != upper])) / max(1, len(np.unique(lower)))
+    return 1 - _distinct(lower[some[lower] != upper]) / max(1, _distinct(lower))
+
+
+def _distinct(codes: Ints) -> int:
+    return int(np.count_nonzero(np.bincount(codes)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...errors import TaxonomyError
 from ..forest import Forest
-from ..names import show_some
+from ..names import show, show_some
 from .ids import add_id_columns, take_labels
 from .paths import doubt_siblings
 from .rank_order import RankOrder
@@ -38,6 +38,14 @@ def _check_merged_cells(table: Table, ranks: list[int], reading: Reading) -> Non
     top = table.columns[ranks[0]]
     filled = [value for value in top if value]
     if len(set(filled)) < len(filled):
+        if len(filled) < len(top) and len(ranks) > 1:
+            second = table.columns[ranks[1]]
+            placed = {name for above, name in zip(top, second) if above and name}
+            for row in [row for row, name in enumerate(second) if not top[row] and name in placed][:1]:
+                reading.doubts.append(
+                    f"{table.where(row)} has no rank above {show(second[row])}, as other rows do, "
+                    "so that name is two nodes"
+                )
         return
     for row, value in enumerate(top):
         if not value and any(table.columns[column][row] for column in ranks[1:]):

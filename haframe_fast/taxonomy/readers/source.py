@@ -72,7 +72,7 @@ def decode(data: bytes, reading: Reading) -> str:
             "the file is damaged, or is not text"
         )
     if not text.isascii():
-        text = unicodedata.normalize("NFC", INVISIBLE.sub("", text))
+        text = unicodedata.normalize("NFC", INVISIBLE.sub("", text).replace("\xa0", " "))
     if not text or text.isspace():
         raise TaxonomyError("the file is empty")
     limits.check_nodes(text.count("\n"), "lines")

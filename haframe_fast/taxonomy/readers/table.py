@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from ...errors import TaxonomyError
+from ..forest import number_names
 from ..names import as_text, fold, show, show_some
 from ..tree import Ints
 from . import words
@@ -92,8 +91,7 @@ class Table:
     def codes(self, column: int) -> Ints:
         """A number for each distinct value, 0 for a blank."""
         if column not in self._codes:
-            index = {"": 0}
-            self._codes[column] = np.array([index.setdefault(v, len(index)) for v in self.columns[column]])
+            self._codes[column] = number_names(self.columns[column])[1][0] + 1
         return self._codes[column]
 
     def is_constant(self, column: int) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import combinations
 
 from ...errors import TaxonomyError
 from ..forest import Forest
 from ..names import show
 from . import saved
-from .edges import chaining, read_edges
+from .edges import Pairs, read_edges
 from .parent_ids import parent_columns, read_parent_table
 from .paths import path_column, read_path_column
 from .rank_order import MOST_COLUMNS, content_columns, named_ranks
@@ -47,33 +48,49 @@ def read_table(table: Table, reading: Reading) -> Forest:
 
 def _read_by_content(table: Table, reading: Reading) -> Forest:
     if ranks := named_ranks(table):
-        is_text = not any(map(table.is_integer, ranks))
-        if len(ranks) == 2 and is_text and chaining(*(table.columns[i] for i in ranks)) >= 0.5:
+        if (
+            len(ranks) == 2
+            and not any(map(table.is_integer, ranks))
+            and _pairs(table, ranks).chaining() >= 0.5
+        ):
             raise TaxonomyError(
                 f"{table.listing()}, which read like ranks, but many names stand in both: "
                 'pass format="edges" if those are the same nodes, or format="ranks" if not'
             )
         return read_ranks(table, reading)
 
-    count = len(table.header)
-    columns = [0, 1] if count == 2 else content_columns(table)
-    links = [
-        pair
-        for pair in combinations(range(min(count, MOST_COLUMNS)), 2)
-        if chaining(*(table.columns[i] for i in pair)) >= (0.5 if count > 2 else 1e-9)
-        and (not table.has_header or set(pair) <= set(columns) or all(map(table.is_integer, pair)))
-    ]
-    if not links and (column := path_column(table, reading)) is not None:
-        return read_path_column(table, column, reading)
     is_ragged = not all(table.columns[-1])
-    if count == 2 and (links or not (table.has_header or is_ragged)):
-        return read_edges(table, columns, reading)
-    if links and (links == [tuple(columns)] or (is_ragged and not table.has_header and links[0] == (0, 1))):
-        return read_edges(table, links[0], reading)
-    if links:
+    if len(table.header) == 2:
+        pairs = _pairs(table, (0, 1))
+        if pairs.chaining() > 0:
+            return read_edges(table, (0, 1), reading, pairs)
+        if not (table.has_header or is_ragged) and path_column(table, reading) is None:
+            return read_edges(table, (0, 1), reading, pairs)
+    elif links := _linked_columns(table):
+        is_alone = links == [tuple(content_columns(table))]
+        if is_alone or (is_ragged and not table.has_header and links[0] == (0, 1)):
+            return read_edges(table, links[0], reading)
         first, second = (show(table.header[i]) for i in links[0])
         raise TaxonomyError(
-            f"columns {first} and {second} share many values, as ids and parents do: name them id and "
-            f"parent_id in a header, or pass ranks= if the table has rank columns; {table.listing()}"
+            f"columns {first} and {second} share many values, as nodes and their parents do: name them id "
+            'and parent_id in a header, pass format="edges" for the first two columns, or pass ranks= for '
+            f"rank columns; {table.listing()}"
         )
-    return read_ranks(table, reading)
+    column = path_column(table, reading)
+    return read_ranks(table, reading) if column is None else read_path_column(table, column, reading)
+
+
+def _linked_columns(table: Table) -> list[tuple[int, int]]:
+    content = set(content_columns(table))
+    values = [set(column) for column in table.columns[:MOST_COLUMNS]]
+    return [
+        (a, b)
+        for a, b in combinations(range(len(values)), 2)
+        if not values[a].isdisjoint(values[b])
+        and (not table.has_header or {a, b} <= content or (table.is_integer(a) and table.is_integer(b)))
+        and _pairs(table, (a, b)).chaining() >= 0.5
+    ]
+
+
+def _pairs(table: Table, columns: Sequence[int]) -> Pairs:
+    return Pairs(table, table.columns[columns[0]], table.columns[columns[1]])

@@ -59,6 +59,10 @@ def is_parent(name: str) -> bool:
     return has(name, PARENTS) and not has(name, {"is", "has", "grand"})
 
 
+def is_child(name: str) -> bool:
+    return has(name, CHILDREN - {"node"})
+
+
 def is_id(name: str) -> bool:
     return bool(tokens(name)) and (tokens(name)[-1] in IDS or tokens(name)[0] == "id")
 

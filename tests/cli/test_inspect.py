@@ -1,0 +1,95 @@
+import io
+import re
+
+import numpy as np
+import pytest
+
+import haframe_fast as hf
+from haframe_fast import synthetic
+from haframe_fast.cli import main
+from tests.taxonomy.samples import SAMPLES
+
+
+@pytest.fixture
+def inspect(tmp_path, capsys):
+    def run(text, *options, status=0):
+        (path := tmp_path / "tree.txt").write_bytes(text.encode())
+        assert main(["inspect", str(path), *map(str, options)]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_a_small_file_in_full(inspect):
+    assert inspect("x g\ny g\ng r\nz r\n").out.splitlines() == [
+        "format   edges, child-parent",
+        "         fields separated by spaces",
+        "classes  3",
+        "nodes    5",
+        "height   2",
+        "labels   'x', 'y', 'z'",
+        "",
+        "r  (3 classes)",
+        "|-- g  (2 classes)",
+        "|   |-- x  [0]",
+        "|   `-- y  [1]",
+        "`-- z  [2]",
+    ]
+
+
+@pytest.mark.parametrize("settings", [{"gamma": 2}, {"gamma": 2, "s_min": -0.1}, {"mapping": "linear"}])
+def test_the_frame(inspect, tmp_path, settings):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    out = inspect(SAMPLES["ranks.csv"], *options).out
+    frame = hf.build_frame(hf.Taxonomy.read(tmp_path / "tree.txt"), **settings)
+    shown = re.search(r"s_min +(\S+)\nbounds +A = (\S+), B = (\S+)", out).groups()
+    assert list(map(float, shown)) == pytest.approx([frame.s_min, *frame.bounds()], rel=1e-6)
+
+
+def test_distances_that_no_tree_gives(inspect):
+    out = inspect(",a,b,c\na,0,1,2\nb,1,0,1.5\nc,2,1.5,0\n", "--gamma", 3).out
+    assert "not an ultrametric" in out
+    frame = hf.build_frame(np.array([[0, 1, 2], [1, 0, 1.5], [2, 1.5, 0]]), gamma=3, method="eigen")
+    assert f"s_min    {frame.s_min:.7g}" in out
+
+
+@pytest.mark.parametrize(
+    "make", [synthetic.ranked_taxonomy, synthetic.chain_taxonomy, synthetic.flat_taxonomy]
+)
+def test_the_drawing_is_clipped(inspect, tmp_path, make):
+    make(3000).write(tmp_path / "tree.csv")
+    lines = inspect((tmp_path / "tree.csv").read_text()).out.splitlines()
+    assert 20 < len(lines) < 60
+    assert max(map(len, lines)) < 160
+
+
+def test_classes_from_a_file(inspect, tmp_path):
+    (tmp_path / "classes.txt").write_text("wolf\ncat\n")
+    assert (
+        "labels   'wolf', 'cat'\n" in inspect(SAMPLES["edges.csv"], "--classes", tmp_path / "classes.txt").out
+    )
+
+
+def test_names_on_a_terminal_that_lacks_their_letters(inspect, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    inspect(SAMPLES["edges.csv"])
+    assert rb"caf\xe9" in terminal.buffer.getvalue()
+
+
+def test_a_doubt_is_one_line_of_warning(inspect):
+    assert re.fullmatch(r"haframe-fast: warning: .*'G' and 'g'.*\n", inspect("r,g\ng,x\ng,y\nG,z\n").err)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("parent,child\na,x\nb,x\na,y\n", [], "--multiple-parents first"),
+        ("a1,x1\na2,x2\n", [], "--format parent-child"),
+        ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", [], "--ranks with"),
+        (SAMPLES["edges.csv"], ["--classes", "absent.txt"], "no file 'absent.txt'"),
+        (SAMPLES["edges.csv"], ["--gamma", "0"], "gamma must be"),
+        (SAMPLES["edges.csv"], ["--s-min", "0"], "needs --gamma"),
+    ],
+)
+def test_a_mistake_is_one_line(inspect, text, options, message):
+    assert re.fullmatch(f"haframe-fast: error: .*{message}.*\n", inspect(text, *options, status=1).err)
