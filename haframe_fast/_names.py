@@ -15,13 +15,8 @@ _indices: WeakKeyDictionary[Taxonomy, dict[str, Index]] = WeakKeyDictionary()
 
 
 def find_classes(taxonomy: Taxonomy, names: Iterable[Name]) -> list[int]:
-    labels = []
-    for name in [names] if isinstance(names, str) else names:
-        found = _look_up(taxonomy, "class", name)
-        if len(found) > 1:
-            raise TaxonomyError(f"{len(found)} classes are named {name!r}: pass a tensor of labels instead")
-        labels += found
-    return labels
+    wanted = [names] if isinstance(names, str) else names
+    return [label for name in wanted for label in _look_up(taxonomy, "class", name)]
 
 
 def find_node(taxonomy: Taxonomy, path: Name | Sequence[Name]) -> int:

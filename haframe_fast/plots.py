@@ -116,9 +116,9 @@ def collapse_history(history: Sequence[Mapping[str, float]]) -> Figure:
             markersize=4,
             label="centred means",
         )
-        ax.set(title=title, xlabel="epoch", ylim=(0, None))
+        ax.set(title=title, xlabel="epoch", ylim=(0, 1.06 * ax.get_ylim()[1]))
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    figure.axes[0].legend(frameon=False)
+    figure.axes[0].legend(frameon=False, loc="lower left")
     return figure
 
 

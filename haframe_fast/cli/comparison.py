@@ -28,13 +28,13 @@ MODELS = {
     "frame_reranked": "frame, re-ranked",
     "cross_entropy_reranked": "cross-entropy, re-ranked",
 }
-DEFAULT_GAMMA = 2.0
+DEFAULT_GAMMA = 3.0
 Scores = dict[str, float]
 
 
 def default_alpha(num_classes: int) -> float:
     """The cosine term is a sum over the classes, so its weight falls as they grow. See docs/results.md."""
-    return float(f"{min(0.4, 200 / num_classes):.2g}")
+    return float(f"{min(0.5, 50 / num_classes):.2g}")
 
 
 def add_training_options(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--alpha",
         type=several(number(float, 0)),
-        help="the cosine term's weight (default: 200 / classes, at most 0.4)",
+        help="the cosine term's weight (default: 50 / classes, at most 0.5)",
     )
     add(
         "--select",
@@ -130,70 +130,61 @@ class Comparison:
         """Sweep on `validation` (rows, or a share of `train`), then score on `test` if there is one."""
         if len(train.labels) < 2:
             raise ValueError("training needs at least 2 rows")
-        args, sweeping = self.args, len(self.grid) > 1
-        if not sweeping and test is not None:
-            tuning = final = (train, test)
+        seeds, sweeping = self.args.seed, len(self.grid) > 1
+        if test is not None and not sweeping:
+            tuning = (train, test)  # never used
         else:
             tuning = (train, validation) if isinstance(validation, Examples) else train.split(validation)
-            final = tuning if test is None else (train, test)
-        reuse = final[0] is tuning[0] and test is None  # the sweep's winner is then the first seed's run
-        tuning_steps, final_steps = (
-            self.recipe.steps_per_epoch(len(pair[0].labels)) for pair in (tuning, final)
-        )
-        total = (
-            sweeping * len(self.grid) * tuning_steps
-            + (2 * len(args.seed) - (sweeping and reuse)) * final_steps
-        )
-        dense = args.method != "tree"
-        backend = choose("auto", torch.empty(0, device=self.recipe.device).device, torch.float32, dense)
+        final = tuning if test is None else (train, test)
+        reuse = sweeping and test is None  # the sweep's winner is then the first seed's run
+        trained_on = [tuning[0]] * (len(self.grid) if sweeping else 0) + [final[0]] * (2 * len(seeds) - reuse)
 
-        with tqdm(
-            total=total * self.recipe.epochs,
-            unit="step",
-            leave=False,
-            mininterval=0.1 if sys.stderr.isatty() else 10,
-            disable=args.quiet,
-        ) as bar:
+        runs: list[dict[str, Scores]] = []
+        with self._progress_bar(trained_on) as bar:
             (gamma, alpha), winner, sweep = (
                 self._sweep(*tuning, bar) if sweeping else (self.grid[0], None, [])
             )
-            first = None
-            runs: list[dict[str, Scores]] = []
-            for seed in args.seed:
-                frame = (
-                    winner
-                    if winner and reuse and not runs
-                    else self._frame_run(*final, gamma, alpha, seed, bar)
-                )
-                bar.set_description(f"cross-entropy, seed {seed}")
-                model = train_baseline(final[0], self.taxonomy.num_classes, self.recipe, seed, bar)
-                baseline = self._score(model, final[1])
-                first = first or (frame, baseline)
-                runs.append(
-                    dict(zip(MODELS, (frame.plain, baseline.plain, frame.reranked, baseline.reranked)))
-                )
+            for seed in seeds:
+                if winner and reuse and not runs:
+                    frame = winner
+                else:
+                    frame = self._frame_run(*final, gamma, alpha, seed, bar)
+                baseline = self._baseline_run(*final, seed, bar)
+                if not runs:
+                    outcome = Outcome({}, frame, baseline, final[1].labels)
+                scores = frame.plain, baseline.plain, frame.reranked, baseline.reranked
+                runs.append(dict(zip(MODELS, scores)))
 
-        assert first is not None
-        report: dict[str, Any] = {
-            name: {metric: fmean(run[name][metric] for run in runs) for metric in METRICS} for name in MODELS
-        }
-        report["settings"] = {
-            "num_classes": self.taxonomy.num_classes,
+        for name in MODELS:
+            outcome.report[name] = {metric: fmean(run[name][metric] for run in runs) for metric in METRICS}
+        outcome.report["settings"] = {
+            "gamma": gamma,
+            "alpha": alpha,
             "train_rows": len(final[0].labels),
             "scored_rows": len(final[1].labels),
             "scored_on": "validation" if test is None else "test",
-            "gamma": gamma,
-            "alpha": alpha,
-            "select": args.select,
-            "method": args.method,
-            "backend": backend,
-            "seeds": args.seed,
-            **asdict(self.recipe),
-            "width": first[0].model.get_submodule("head").width,
-            "blocks": len(list(first[0].model.get_submodule("head.blocks").children())),
+            **self._settings(outcome.classifier),
         }
-        report |= {"sweep": sweep, "runs": [{"seed": seed, **run} for seed, run in zip(args.seed, runs)]}
-        return Outcome(report, *first, final[1].labels)
+        outcome.report["sweep"] = sweep
+        outcome.report["runs"] = [{"seed": seed, **run} for seed, run in zip(seeds, runs)]
+        return outcome
+
+    def _progress_bar(self, trained_on: list[Examples]) -> tqdm:
+        steps = self.recipe.epochs * sum(self.recipe.steps_per_epoch(len(each.labels)) for each in trained_on)
+        pace = {} if sys.stderr.isatty() else {"mininterval": 10, "maxinterval": 600}  # a log keeps all lines
+        return tqdm(total=steps, unit="step", leave=False, disable=self.args.quiet, **pace)
+
+    def _settings(self, model: Classifier) -> dict[str, Any]:
+        return {
+            "num_classes": self.taxonomy.num_classes,
+            "select": self.args.select,
+            "method": self.args.method,
+            "backend": choose("auto", model.frame.device, torch.float32, self.args.method != "tree"),
+            "seeds": self.args.seed,
+            **asdict(self.recipe),
+            "width": model.head.width,
+            "blocks": len(model.head.blocks),
+        }
 
     def _sweep(
         self, train: Examples, validation: Examples, bar: tqdm
@@ -221,6 +212,10 @@ class Comparison:
         )
         run.collapse = history
         return run
+
+    def _baseline_run(self, train: Examples, scored: Examples, seed: int, bar: tqdm) -> Run:
+        bar.set_description(f"cross-entropy, seed {seed}")
+        return self._score(train_baseline(train, self.taxonomy.num_classes, self.recipe, seed, bar), scored)
 
     def _score(self, model: nn.Module, examples: Examples) -> Run:
         both = rankings(model, examples.features, self.taxonomy, self.recipe.device)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,11 +35,6 @@ class Labelled:
         labels = self.labels.astype(np.int64)
         if self.classes is not None and self.classes != list(classes):
             places = {str(name): label for label, name in enumerate(classes)}
-            if len(places) < len(classes):
-                name = Counter(map(str, classes)).most_common(1)[0][0]
-                raise ValueError(
-                    f"{self.path} lists other classes, which cannot be matched since {name!r} repeats"
-                )
             labels = np.array([places.get(str(name), -1) for name in self.classes])[labels]
             if (labels < 0).any():
                 unknown = self.classes[self.labels[labels.argmin()]]
@@ -66,19 +60,23 @@ def read_labelled(path: str) -> Labelled:
         raise ValueError(
             f"{path}: expected classes to be a list of names, got {classes.dtype} of shape {classes.shape}"
         )
+    names = None if classes is None else _text(classes).tolist()
     if labels.dtype.kind in "US":
-        classes = _text(labels[:0] if classes is None else classes).astype(str)
-        used, labels = np.unique(_text(labels), return_inverse=True)
-        places = {name: label for label, name in enumerate(classes.tolist() or used.tolist())}
-        if unknown := [name for name in used.tolist() if name not in places]:
-            raise ValueError(f"{path}: the label {unknown[0]!r} is not among the file's classes")
-        labels, classes = (
-            np.array([places[name] for name in used.tolist()])[labels],
-            classes if len(classes) else used,
-        )
+        labels, names = _numbered(path, _text(labels), names)
     elif labels.dtype.kind not in "iu":
         raise ValueError(f"{path}: expected integers or names as labels, got {labels.dtype}")
-    return Labelled(path, features, labels, None if classes is None else _text(classes).tolist())
+    return Labelled(path, features, labels, names)
+
+
+def _numbered(path: str, named: np.ndarray, classes: list[Name] | None) -> tuple[np.ndarray, list[Name]]:
+    """Labels for one class name a row. Without `classes`, the classes are those names, sorted."""
+    unique, inverse = np.unique(named, return_inverse=True)
+    used = unique.tolist()
+    classes = used if classes is None else classes
+    places = {str(name): label for label, name in enumerate(classes)}
+    if unknown := [name for name in used if name not in places]:
+        raise ValueError(f"{path}: the label {unknown[0]!r} is not among the file's classes")
+    return np.array([places[name] for name in used])[inverse], classes
 
 
 def _text(names: np.ndarray) -> np.ndarray:

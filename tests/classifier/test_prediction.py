@@ -146,8 +146,6 @@ def test_repeated_names_need_a_path():
     tree, logits = hf.Taxonomy.from_paths(paths), torch.zeros(4)
     with pytest.raises(hf.TaxonomyError, match=r"2 nodes are named 'Morus'.*\['bird', 'Morus'\]"):
         prediction.restrict(logits, tree, subtree="Morus")
-    with pytest.raises(hf.TaxonomyError, match="2 classes are named 'alba'"):
-        prediction.restrict(logits, tree, classes=["alba"])
     kept = prediction.restrict(logits, tree, subtree=("plant", "Morus"))
     assert kept.isfinite().tolist() == [False, True, True, False]
 

@@ -22,7 +22,7 @@ def test_the_frame_makes_milder_mistakes(capsys):
 
 
 def test_it_calls_its_data_generated_and_shows_the_speed(capsys):
-    assert main(["demo", "--epochs", "1", "--gamma", "3"]) == 0
+    assert main(["demo", "--epochs", "1", "--gamma", "5"]) == 0
     output = capsys.readouterr().out
-    for text in ("generated features", "gamma 3", "cross-entropy", "dense PyTorch"):
+    for text in ("generated features", "gamma 5", "cross-entropy", "dense PyTorch"):
         assert text in output
