@@ -55,9 +55,10 @@ Plan make_plan(const py::object& tables, int32_t piece_size) {
   const py::object nodes = tables.attr("nodes");
   const auto ints = [&](const char* name) { return values<int32_t>(nodes.attr(name)); };
   const auto reals = [&](const char* name) { return values<double>(tables.attr(name)); };
-  Tree tree{ints("parent"), ints("begin"), ints("end"), ints("leaves"),
-            reals("rho"), reals("theta"), reals("level"), reals("weight"), reals("leaf_weight")};
-  return Plan(std::move(tree), values<int8_t>(tables.attr("signs")), values<int32_t>(tables.attr("positions")), piece_size);
+  Tree tree{ints("parent"), ints("begin"),  ints("end"),     ints("leaves"),      reals("rho"),
+            reals("theta"), reals("level"), reals("weight"), reals("leaf_weight")};
+  return Plan(std::move(tree), values<int8_t>(tables.attr("signs")),
+              values<int32_t>(tables.attr("positions")), piece_size);
 }
 
 // target, whether it is probabilities, weight, mix, smoothing, ignore_index
@@ -68,23 +69,27 @@ Objective checked_objective(const ObjectiveArguments& arguments, int64_t rows, i
   const int64_t* labels = soft ? nullptr : required<int64_t>(target);
   for (int64_t row = 0; labels && row < rows; ++row) {
     if (labels[row] != ignore_index && (labels[row] < 0 || labels[row] >= classes)) {
-      throw py::index_error("label " + std::to_string(labels[row]) + " is out of range: expected 0 to " + std::to_string(classes - 1));
+      throw py::index_error("label " + std::to_string(labels[row]) + " is out of range: expected 0 to " +
+                            std::to_string(classes - 1));
     }
   }
   const double* alpha_beta = required<double>(mix);
-  return {labels, soft ? required(target) : nullptr, pointer(weight), alpha_beta[0], alpha_beta[1], smoothing, ignore_index};
+  return {labels,          soft ? required(target) : nullptr,
+          pointer(weight), alpha_beta[0],
+          alpha_beta[1],   smoothing,
+          ignore_index};
 }
 
 void tree_loss(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address features,
                const ObjectiveArguments& objective, int reduction, Address loss, Address terms, Address grad,
                Address grad_scale, Address logits, int threads) {
-  kernels.tree_loss({&plan, DType(dtype), rows, required(features), checked_objective(objective, rows, plan.classes),
-                     Reduction(reduction), required(loss), required(terms), pointer(grad), pointer<float>(grad_scale),
-                     pointer(logits), threads});
+  kernels.tree_loss({&plan, DType(dtype), rows, required(features),
+                     checked_objective(objective, rows, plan.classes), Reduction(reduction), required(loss),
+                     required(terms), pointer(grad), pointer<float>(grad_scale), pointer(logits), threads});
 }
 
-void tree_product(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address input, Address output,
-                  bool transpose, int threads) {
+void tree_product(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address input,
+                  Address output, bool transpose, int threads) {
   kernels.tree_product({&plan, DType(dtype), rows, required(input), required(output), transpose, threads});
 }
 
@@ -98,7 +103,8 @@ void dense_rows(const Kernels& kernels, int dtype, int64_t rows, int64_t classes
 
 void scale_rows(const Kernels& kernels, int dtype, int64_t rows, int64_t dim, Address input, Address output,
                 Address factors, bool per_row, int threads) {
-  kernels.scale_rows({DType(dtype), rows, dim, required(input), required(output), required(factors), per_row, threads});
+  kernels.scale_rows(
+      {DType(dtype), rows, dim, required(input), required(output), required(factors), per_row, threads});
 }
 
 }  // namespace

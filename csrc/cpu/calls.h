@@ -81,9 +81,15 @@ struct Kernels {
 
 #if defined(__x86_64__)
 #define HAFRAME_X86 1
-namespace avx2 { extern const Kernels kKernels; }
-namespace avx512 { extern const Kernels kKernels; }
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
 #endif
-namespace portable { extern const Kernels kKernels; }
+namespace portable {
+extern const Kernels kKernels;
+}
 
 }  // namespace haframe

@@ -26,7 +26,8 @@ struct Span {
   HAFRAME_INLINE Ints live(int64_t at, int64_t skipped) const {
     Ints lanes;
     for (int l = 0; l < L; ++l) lanes[l] = l;
-    const auto offset = [&](int64_t index) HAFRAME_LAMBDA { return IntLike<Real>(std::clamp<int64_t>(index - at, -1, L)); };
+    const auto offset = [&](int64_t index)
+                            HAFRAME_LAMBDA { return IntLike<Real>(std::clamp<int64_t>(index - at, -1, L)); };
     return (lanes < offset(size)) & (lanes != offset(skipped));
   }
 
@@ -53,7 +54,8 @@ void dense_row(const DenseRowsCall& call, int64_t row) {
   Real* terms = static_cast<Real*>(call.terms) + 2 * row;
   Real* grad = call.grad ? static_cast<Real*>(call.grad) + row * dim.size : nullptr;
   const Real* x = static_cast<const Real*>(call.features) + row * dim.size;
-  const Real* q = objective.labels ? nullptr : static_cast<const Real*>(objective.probabilities) + row * classes.size;
+  const Real* q =
+      objective.labels ? nullptr : static_cast<const Real*>(objective.probabilities) + row * classes.size;
   const Real* weight = static_cast<const Real*>(objective.weight);
   const Real* inv_norms = static_cast<const Real*>(call.inv_norms);
 
@@ -63,20 +65,25 @@ void dense_row(const DenseRowsCall& call, int64_t row) {
     return;
   }
   const int64_t pivot = q ? std::max_element(q, q + classes.size) - q : objective.labels[row];
-  const Real* targets = static_cast<const Real*>(call.cosine_targets) + (call.by_label ? pivot : row) * classes.size;
+  const Real* targets =
+      static_cast<const Real*>(call.cosine_targets) + (call.by_label ? pivot : row) * classes.size;
 
   double squares[1] = {};
   dim.sum(squares, [&](int64_t at, V* sum) HAFRAME_LAMBDA { sum[0] += dim.get(x, at) * dim.get(x, at); });
   const Real inv_norm = inverse_norm<Real, 1>(Real(squares[0]));
   V tops = splat<V>(z[pivot]);
-  for (int64_t at = 0; at < classes.size; at += L) tops = larger(tops, classes.live(at, -1) ? classes.get(z, at) : tops);
+  for (int64_t at = 0; at < classes.size; at += L)
+    tops = larger(tops, classes.live(at, -1) ? classes.get(z, at) : tops);
   Real top = tops[0];
   for (int l = 1; l < L; ++l) top = larger(top, tops[l]);
 
   // Off the pivot.
   const Real kept = Real(1 - objective.smoothing), share = Real(objective.smoothing / classes.size);
-  const auto weights = [&](int64_t at) HAFRAME_LAMBDA { return weight ? classes.get(weight, at) : splat<V>(Real(1)); };
-  const auto tau = [&](int64_t at) HAFRAME_LAMBDA { return q ? weights(at) * (classes.get(q, at) * kept + share) : weights(at) * share; };
+  const auto weights = [&](int64_t at)
+                           HAFRAME_LAMBDA { return weight ? classes.get(weight, at) : splat<V>(Real(1)); };
+  const auto tau = [&](int64_t at) HAFRAME_LAMBDA {
+    return q ? weights(at) * (classes.get(q, at) * kept + share) : weights(at) * share;
+  };
 
   enum { kOthers, kOtherMass, kShortfall, kResiduals, kAlignment, kMass, kSums };
   double sums[kSums] = {};
@@ -113,9 +120,10 @@ void dense_row(const DenseRowsCall& call, int64_t row) {
 
 void dense_rows(const DenseRowsCall& call) {
   const int64_t width = call.classes + call.dim, step = 1 + 8192 / width;
-  parallel_for((call.rows + step - 1) / step, useful_threads(call.threads, call.rows * width), [&](int64_t task, int) {
-    for (int64_t row = task * step; row < std::min(call.rows, (task + 1) * step); ++row) {
-      call.dtype == DType::kFloat64 ? dense_row<double>(call, row) : dense_row<float>(call, row);
-    }
-  });
+  parallel_for((call.rows + step - 1) / step, useful_threads(call.threads, call.rows * width),
+               [&](int64_t task, int) {
+                 for (int64_t row = task * step; row < std::min(call.rows, (task + 1) * step); ++row) {
+                   call.dtype == DType::kFloat64 ? dense_row<double>(call, row) : dense_row<float>(call, row);
+                 }
+               });
 }

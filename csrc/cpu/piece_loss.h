@@ -11,9 +11,9 @@ struct RowState {
   using V = Vec<Real, L>;
   Vec<IntLike<Real>, L> pivot;  // a position
   V inv_norm;
-  V inv_mass;  // 1 / sum(w * q), for probabilities
-  V pull;      // 2 * alpha * mass / |x|: the gradient in z per unit of r
-  V gain;      // the mean's factor, over the row's storage scale
+  V inv_mass;                     // 1 / sum(w * q), for probabilities
+  V pull;                         // 2 * alpha * mass / |x|: the gradient in z per unit of r
+  V gain;                         // the mean's factor, over the row's storage scale
   V per_exp, pivot_grad, shrink;  // these three include the gain; dx has a term -shrink * x
 };
 
@@ -28,7 +28,9 @@ struct Slots {
   static Slots from(Arena& arena, size_t count) {
     return {take<V>(arena, count), take<V>(arena, count), take<V>(arena, count), take<V>(arena, count)};
   }
-  Slots operator+(size_t offset) const { return {logit + offset, similar + offset, exps + offset, rest + offset}; }
+  Slots operator+(size_t offset) const {
+    return {logit + offset, similar + offset, exps + offset, rest + offset};
+  }
 };
 
 // What a piece adds to its rows' sums, pivot aside. Its exps are relative to its own greatest logit.
@@ -37,9 +39,9 @@ struct PieceSums {
   using V = Vec<Real, L>;
   V squares, mass, heaviest;
   Vec<IntLike<Real>, L> heaviest_at;
-  V top, exps, residuals, alignment;  // sums of r^2 and of r * z
+  V top, exps, residuals, alignment;   // sums of r^2 and of r * z
   V other_mass, other_logits, spread;  // sums of tau and of tau * z
-  V rescale;  // exp(top - the row's top)
+  V rescale;                           // exp(top - the row's top)
 };
 
 // The top is a piece too, with no leaves. Its sums start from what the ports sent, not from 0.
@@ -93,7 +95,8 @@ struct PieceLoss {
       }
     });
     sums.squares = squares;
-    if constexpr (kSoft) sums.mass = mass, sums.heaviest = heaviest, sums.heaviest_at = heaviest_at + piece.begin;
+    if constexpr (kSoft)
+      sums.mass = mass, sums.heaviest = heaviest, sums.heaviest_at = heaviest_at + piece.begin;
   }
 
   // From a and S[y] at the ports: z of each leaf, and all sums that need no exp.
@@ -154,8 +157,10 @@ struct PieceLoss {
 
   // From z to exp(z - top), and to 0 at the pivot.
   void take_exps(const RowState<Real, L>& rows, V top) const {
-    pivots(rows, [&](int l, int64_t leaf, int32_t) HAFRAME_LAMBDA { set_lane(values[leaf], l, -kInfinity<Real>); });
-    exp_below(reinterpret_cast<Real*>(values), int64_t{piece.end - piece.begin} * L, splat<Vec<Real, kLanes<Real>>>(top));
+    pivots(rows,
+           [&](int l, int64_t leaf, int32_t) HAFRAME_LAMBDA { set_lane(values[leaf], l, -kInfinity<Real>); });
+    exp_below(reinterpret_cast<Real*>(values), int64_t{piece.end - piece.begin} * L,
+              splat<Vec<Real, kLanes<Real>>>(top));
   }
 
   // The gradient in z, summed below each slot. The exps stay apart, as the softmax's total is not known yet.
@@ -174,8 +179,10 @@ struct PieceLoss {
   void gradient_down(const RowState<Real, L>& rows, V rescale, V* grad) const {
     const PieceLoss self = *this;
     const Ints pivot = rows.pivot - piece.begin;
-    const V gain = rows.gain, per_exp = rows.per_exp * rescale, pivot_grad = rows.pivot_grad, shrink = rows.shrink;
-    const V pull = rows.pull * gain, per_z = pull * rows.inv_norm, per_tau = gain * beta, per_mass = pull * rows.inv_mass;
+    const V gain = rows.gain, per_exp = rows.per_exp * rescale, pivot_grad = rows.pivot_grad,
+            shrink = rows.shrink;
+    const V pull = rows.pull * gain, per_z = pull * rows.inv_norm, per_tau = gain * beta,
+            per_mass = pull * rows.inv_mass;
     walk.down(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto) HAFRAME_LAMBDA {
       const V of_pivot = within(pivot - node.first, node.size) ? pivot_grad : V{};
       const V below = self.at.exps[slot] * per_exp + (self.at.rest[slot] * gain + of_pivot);
@@ -183,7 +190,8 @@ struct PieceLoss {
       self.at.rest[slot] = b;
 
       const V theta = splat<V>(node.leaf_theta), weight = theta * theta;
-      const V constant = b * node.leaf_rho + (self.at.logit[slot] * per_z - self.at.similar[slot] * pull) * theta;
+      const V constant =
+          b * node.leaf_rho + (self.at.logit[slot] * per_z - self.at.similar[slot] * pull) * theta;
       const V of_exp = per_exp * theta, of_s = per_z * weight - shrink;
       repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA {
         const int64_t leaf = node.first + j;
@@ -194,7 +202,8 @@ struct PieceLoss {
       });
     });
     pivots(rows, [&](int l, int64_t leaf, int32_t slot) HAFRAME_LAMBDA {
-      const Real from_tree = node_at(slot).leaf_theta * lane(rows.pivot_grad, l) + node_at(slot).leaf_rho * lane(at.rest[slot], l);
+      const Real from_tree = node_at(slot).leaf_theta * lane(rows.pivot_grad, l) +
+                             node_at(slot).leaf_rho * lane(at.rest[slot], l);
       set_lane(grad[leaf], l, from_tree - lane(rows.shrink, l) * lane(features[leaf], l));
     });
   }
@@ -204,11 +213,14 @@ struct PieceLoss {
   HAFRAME_INLINE void pivots(const RowState<Real, L>& rows, const Visit& visit) const {
     for (int l = 0; l < L; ++l) {
       const auto position = lane(rows.pivot, l);
-      if (within(position - piece.begin, piece.end - piece.begin)) visit(l, position - piece.begin, walk.plan.leaf_slots[position]);
+      if (within(position - piece.begin, piece.end - piece.begin))
+        visit(l, position - piece.begin, walk.plan.leaf_slots[position]);
     }
   }
 
-  HAFRAME_INLINE const Node<Real>& node_at(int32_t slot) const { return walk.coefficients.nodes[piece.first_slot + slot]; }
+  HAFRAME_INLINE const Node<Real>& node_at(int32_t slot) const {
+    return walk.coefficients.nodes[piece.first_slot + slot];
+  }
 
   HAFRAME_INLINE V tau(int64_t leaf) const {
     if constexpr (kSoft) return masses[leaf] * kept + smoothed[leaf];

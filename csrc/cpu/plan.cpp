@@ -50,7 +50,8 @@ Children regroup(Tree& tree, int32_t piece_size) {
       std::vector<int32_t> bundles;
       for (size_t first = 0; first < below.size(); first += kFanOut) {
         const size_t last = std::min(below.size(), first + kFanOut);
-        bundles.push_back(add_pass_through(tree, node, tree.begin[below[first]], tree.end[below[last - 1]], 0));
+        bundles.push_back(
+            add_pass_through(tree, node, tree.begin[below[first]], tree.end[below[last - 1]], 0));
         children.emplace_back(below.begin() + first, below.begin() + last);
         for (int32_t child : children.back()) tree.parent[child] = bundles.back();
       }
@@ -103,7 +104,8 @@ class SlotOrder {
 
   // How many of `nodes` have other nodes below them, or more leaves than `leaves`.
   int32_t count_above(const std::vector<int32_t>& nodes, int32_t leaves) const {
-    return std::count_if(nodes.begin(), nodes.end(), [&](int32_t node) { return keys_[node].height > 0 || keys_[node].leaves > leaves; });
+    return std::count_if(nodes.begin(), nodes.end(),
+                         [&](int32_t node) { return keys_[node].height > 0 || keys_[node].leaves > leaves; });
   }
 
  private:
@@ -126,8 +128,11 @@ Coefficients<float> narrowed(const Coefficients<double>& wide) {
 
 }  // namespace
 
-Plan::Plan(Tree tree, const std::vector<int8_t>& signs, std::vector<int32_t> label_positions, int32_t piece_size)
-    : classes(static_cast<int32_t>(signs.size())), positions(std::move(label_positions)), leaf_slots(signs.size()) {
+Plan::Plan(Tree tree, const std::vector<int8_t>& signs, std::vector<int32_t> label_positions,
+           int32_t piece_size)
+    : classes(static_cast<int32_t>(signs.size())),
+      positions(std::move(label_positions)),
+      leaf_slots(signs.size()) {
   const Children children = regroup(tree, piece_size);
   const SlotOrder order(tree, children);
   depth = order.depth();
@@ -142,8 +147,10 @@ Plan::Plan(Tree tree, const std::vector<int8_t>& signs, std::vector<int32_t> lab
     wide_.nodes.resize(piece.first_slot + piece.ports);
     for (int32_t node : members) {
       const double leaf_theta = std::sqrt(tree.leaf_weight[node]);
-      wide_.nodes.push_back({parent_slot[node], tree.begin[node] - piece.begin, tree.end[node] - tree.begin[node], tree.leaves[node],
-                             tree.rho[node], tree.theta[node], tree.level[node], tree.weight[node], 1 / leaf_theta, leaf_theta});
+      wide_.nodes.push_back({parent_slot[node], tree.begin[node] - piece.begin,
+                             tree.end[node] - tree.begin[node], tree.leaves[node], tree.rho[node],
+                             tree.theta[node], tree.level[node], tree.weight[node], 1 / leaf_theta,
+                             leaf_theta});
       std::fill_n(leaf_slots.begin() + tree.begin[node], tree.leaves[node], piece.slots);
       for (int32_t child : children[node]) parent_slot[child] = piece.slots;
       ++piece.slots;
@@ -158,8 +165,10 @@ Plan::Plan(Tree tree, const std::vector<int8_t>& signs, std::vector<int32_t> lab
   if (in_top(0)) {
     above = descendants({0}, children, in_top);
     subtrees.clear();
-    for (int32_t node : above) std::remove_copy_if(children[node].begin(), children[node].end(), std::back_inserter(subtrees), in_top);
-    std::sort(subtrees.begin(), subtrees.end(), [&](int32_t a, int32_t b) { return tree.begin[a] < tree.begin[b]; });
+    for (int32_t node : above)
+      std::remove_copy_if(children[node].begin(), children[node].end(), std::back_inserter(subtrees), in_top);
+    std::sort(subtrees.begin(), subtrees.end(),
+              [&](int32_t a, int32_t b) { return tree.begin[a] < tree.begin[b]; });
   }
   top.ports = 1;
   fill(top, above);

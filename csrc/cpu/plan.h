@@ -60,8 +60,12 @@ class Plan {
 };
 
 template <>
-inline const Coefficients<double>& Plan::coefficients<double>() const { return wide_; }
+inline const Coefficients<double>& Plan::coefficients<double>() const {
+  return wide_;
+}
 template <>
-inline const Coefficients<float>& Plan::coefficients<float>() const { return narrow_; }
+inline const Coefficients<float>& Plan::coefficients<float>() const {
+  return narrow_;
+}
 
 }  // namespace haframe

@@ -20,7 +20,8 @@ struct RowSoftmax {
 
   HAFRAME_INLINE explicit RowSoftmax(const RowSums<V>& sums) {
     const V mass = sums.other_mass + sums.pivot_mass, pivot_exp = exp_negative<Real, L>(-sums.pivot_gap);
-    cross_entropy = sums.shortfall + sums.pivot_mass * sums.pivot_gap + mass * log_one_plus<Real, L>((pivot_exp - 1) + sums.others);
+    cross_entropy = sums.shortfall + sums.pivot_mass * sums.pivot_gap +
+                    mass * log_one_plus<Real, L>((pivot_exp - 1) + sums.others);
     per_exp = mass / (pivot_exp + sums.others);
     pivot_grad = sums.other_mass - per_exp * sums.others;
     grad_bound = 2 * (sums.other_mass + per_exp * sums.others);
@@ -42,6 +43,6 @@ HAFRAME_INLINE Vec<Real, L> inverse_norm(Vec<Real, L> squares) {
 template <int L>
 HAFRAME_INLINE Vec<float, L> float16_scale(Vec<float, L> bound) {
   using V = Vec<float, L>;
-  const V safe = (bound > 0x1p-80f) & (bound < 0x1p100f) ? bound : splat<V>(1.0f);
+  const V safe = ((bound > 0x1p-80f) & (bound < 0x1p100f)) ? bound : splat<V>(1.0f);
   return bits<V>(bits<Vec<int32_t, L>>(safe) & 0x7f800000) * 0x1p-14f;
 }

@@ -8,7 +8,8 @@ void scale_range(const ScaleCall& call, int64_t begin, int64_t end) {
   for (int64_t row = call.per_row ? begin / call.dim : 0; begin < end; ++row) {
     const Real factor = static_cast<const Real*>(call.factors)[row];
     const int64_t stop = call.per_row ? std::min(end, (row + 1) * call.dim) : end;
-    for (; begin + L <= stop; begin += L) store<Real, L>(output + begin, load<Real, L>(input + begin) * factor);
+    for (; begin + L <= stop; begin += L)
+      store<Real, L>(output + begin, load<Real, L>(input + begin) * factor);
     for (; begin < stop; ++begin) store<Real, 1>(output + begin, load<Real, 1>(input + begin) * factor);
   }
 }
@@ -19,9 +20,10 @@ void scale_rows_as(const ScaleCall& call) {
   const int64_t elements = call.rows * call.dim;
   with_stored_type<Real>(call.dtype, [&](auto* type) {
     using Stored = std::remove_pointer_t<decltype(type)>;
-    parallel_for((elements + step - 1) / step, useful_threads(call.threads, elements / 4), [&](int64_t task, int) {
-      scale_range<Real, Stored>(call, task * step, std::min(elements, (task + 1) * step));
-    });
+    parallel_for((elements + step - 1) / step, useful_threads(call.threads, elements / 4),
+                 [&](int64_t task, int) {
+                   scale_range<Real, Stored>(call, task * step, std::min(elements, (task + 1) * step));
+                 });
   });
 }
 

@@ -20,7 +20,8 @@ HAFRAME_INLINE Vec<uint16_t, L> pack_halves(Vec<uint32_t, L> words) {
 #ifdef HAFRAME_AVX2
   if constexpr (L == 8) {
     const auto both = bits<__m256i>(words);
-    return bits<Vec<uint16_t, L>>(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+    return bits<Vec<uint16_t, L>>(
+        _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
   }
 #endif
   return convert<Vec<uint16_t, L>>(words);
@@ -49,11 +50,13 @@ HAFRAME_INLINE Vec<uint16_t, L> to_float16(Vec<float, L> value) {
   using Words = Vec<uint32_t, L>;
 #if defined(HAFRAME_AVX2) || defined(HAFRAME_AVX512)
   if constexpr (L == 1) return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
-  if constexpr (L == 8) return bits<Vec<uint16_t, L>>(_mm256_cvtps_ph(bits<__m256>(value), _MM_FROUND_TO_NEAREST_INT));
+  if constexpr (L == 8)
+    return bits<Vec<uint16_t, L>>(_mm256_cvtps_ph(bits<__m256>(value), _MM_FROUND_TO_NEAREST_INT));
 #endif
 #ifdef HAFRAME_AVX512
   if constexpr (L == 16) {
-    return bits<Vec<uint16_t, L>>(_mm512_maskz_cvtps_ph(0xffff, bits<__m512>(value), _MM_FROUND_TO_NEAREST_INT));
+    return bits<Vec<uint16_t, L>>(
+        _mm512_maskz_cvtps_ph(0xffff, bits<__m512>(value), _MM_FROUND_TO_NEAREST_INT));
   }
 #endif
   const Words word = bits<Words>(value), size = word & 0x7fffffff;
@@ -94,13 +97,16 @@ HAFRAME_INLINE void store(Stored* target, Vec<Real, L> value) {
   }
 }
 
-constexpr size_t size_of(DType dtype) { return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2; }
+constexpr size_t size_of(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
 
 // The type of the "real" tensors that go beside features of `dtype`.
 constexpr DType real_type(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 HAFRAME_INLINE double get_real(DType dtype, const void* reals, int64_t at) {
-  return dtype == DType::kFloat64 ? static_cast<const double*>(reals)[at] : static_cast<const float*>(reals)[at];
+  return dtype == DType::kFloat64 ? static_cast<const double*>(reals)[at]
+                                  : static_cast<const float*>(reals)[at];
 }
 
 HAFRAME_INLINE void set_real(DType dtype, void* reals, int64_t at, double value) {

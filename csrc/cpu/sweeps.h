@@ -42,22 +42,32 @@ struct Walker {
   HAFRAME_INLINE void down(const Piece& piece, const Visit& visit) const {
     const Node<Real>* nodes = coefficients.nodes.data() + piece.first_slot;
     int64_t slot = piece.ports;
-    for (const int64_t end = piece.uppers; slot < end; ++slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
-    for (const int64_t end = piece.wide; slot < end; ++slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
-    for (const int64_t end = piece.fours; slot < end; ++slot) visit(slot, nodes[slot], Exactly<4>(), std::false_type());
-    for (const int64_t end = piece.threes; slot < end; ++slot) visit(slot, nodes[slot], Exactly<3>(), std::false_type());
-    for (const int64_t end = piece.slots; slot < end; ++slot) visit(slot, nodes[slot], Exactly<2>(), std::false_type());
+    for (const int64_t end = piece.uppers; slot < end; ++slot)
+      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
+    for (const int64_t end = piece.wide; slot < end; ++slot)
+      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
+    for (const int64_t end = piece.fours; slot < end; ++slot)
+      visit(slot, nodes[slot], Exactly<4>(), std::false_type());
+    for (const int64_t end = piece.threes; slot < end; ++slot)
+      visit(slot, nodes[slot], Exactly<3>(), std::false_type());
+    for (const int64_t end = piece.slots; slot < end; ++slot)
+      visit(slot, nodes[slot], Exactly<2>(), std::false_type());
   }
 
   template <class Visit>
   HAFRAME_INLINE void up(const Piece& piece, const Visit& visit) const {
     const Node<Real>* nodes = coefficients.nodes.data() + piece.first_slot;
     int64_t slot = piece.slots - 1;
-    for (const int64_t end = piece.threes; slot >= end; --slot) visit(slot, nodes[slot], Exactly<2>(), std::false_type());
-    for (const int64_t end = piece.fours; slot >= end; --slot) visit(slot, nodes[slot], Exactly<3>(), std::false_type());
-    for (const int64_t end = piece.wide; slot >= end; --slot) visit(slot, nodes[slot], Exactly<4>(), std::false_type());
-    for (const int64_t end = piece.uppers; slot >= end; --slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
-    for (const int64_t end = piece.ports; slot >= end; --slot) visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
+    for (const int64_t end = piece.threes; slot >= end; --slot)
+      visit(slot, nodes[slot], Exactly<2>(), std::false_type());
+    for (const int64_t end = piece.fours; slot >= end; --slot)
+      visit(slot, nodes[slot], Exactly<3>(), std::false_type());
+    for (const int64_t end = piece.wide; slot >= end; --slot)
+      visit(slot, nodes[slot], Exactly<4>(), std::false_type());
+    for (const int64_t end = piece.uppers; slot >= end; --slot)
+      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
+    for (const int64_t end = piece.ports; slot >= end; --slot)
+      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
   }
 
   // visit(port within the piece, port among all, slot in the top)
@@ -74,7 +84,8 @@ struct Walker {
     if (threads == 1) {
       for (size_t index = 0; index < plan.pieces.size(); ++index) visit(plan.pieces[index], index, 0);
     } else {
-      parallel_for(plan.pieces.size(), threads, [&](int64_t index, int thread) { visit(plan.pieces[index], index, thread); });
+      parallel_for(plan.pieces.size(), threads,
+                   [&](int64_t index, int thread) { visit(plan.pieces[index], index, thread); });
     }
   }
 

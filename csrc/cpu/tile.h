@@ -14,21 +14,29 @@ class Tile {
   int64_t row(int l) const { return rows_[l]; }
 
   // out[j] = signs[begin + j] * column (begin + j)
-  void load_signed(DType dtype, const void* matrix, int32_t begin, int32_t end, const Real* signs, V* out) const {
-    load_columns(dtype, matrix, begin, end, signs, [=](int32_t column) HAFRAME_LAMBDA { return out + (column - begin); });
+  void load_signed(DType dtype, const void* matrix, int32_t begin, int32_t end, const Real* signs,
+                   V* out) const {
+    load_columns(dtype, matrix, begin, end, signs,
+                 [=](int32_t column) HAFRAME_LAMBDA { return out + (column - begin); });
   }
 
-  void store_signed(DType dtype, void* matrix, int32_t begin, int32_t end, const Real* signs, const V* in) const {
-    store_columns(dtype, matrix, begin, end, signs, [=](int32_t column) HAFRAME_LAMBDA { return in + (column - begin); });
+  void store_signed(DType dtype, void* matrix, int32_t begin, int32_t end, const Real* signs,
+                    const V* in) const {
+    store_columns(dtype, matrix, begin, end, signs,
+                  [=](int32_t column) HAFRAME_LAMBDA { return in + (column - begin); });
   }
 
   // out[positions[k]] = column k, for a matrix in class order.
-  void load_classes(DType dtype, const void* matrix, int32_t begin, int32_t end, const int32_t* positions, V* out) const {
-    load_columns(dtype, matrix, begin, end, nullptr, [=](int32_t label) HAFRAME_LAMBDA { return out + positions[label]; });
+  void load_classes(DType dtype, const void* matrix, int32_t begin, int32_t end, const int32_t* positions,
+                    V* out) const {
+    load_columns(dtype, matrix, begin, end, nullptr,
+                 [=](int32_t label) HAFRAME_LAMBDA { return out + positions[label]; });
   }
 
-  void store_classes(DType dtype, void* matrix, int32_t begin, int32_t end, const int32_t* positions, const V* in) const {
-    store_columns(dtype, matrix, begin, end, nullptr, [=](int32_t label) HAFRAME_LAMBDA { return in + positions[label]; });
+  void store_classes(DType dtype, void* matrix, int32_t begin, int32_t end, const int32_t* positions,
+                     const V* in) const {
+    store_columns(dtype, matrix, begin, end, nullptr,
+                  [=](int32_t label) HAFRAME_LAMBDA { return in + positions[label]; });
   }
 
  private:
@@ -37,7 +45,8 @@ class Tile {
   static constexpr bool kSigned = !std::is_same_v<Signs, std::nullptr_t>;
 
   template <class Signs, class Place>
-  void load_columns(DType dtype, const void* matrix, int32_t begin, int32_t end, Signs signs, Place place) const {
+  void load_columns(DType dtype, const void* matrix, int32_t begin, int32_t end, Signs signs,
+                    Place place) const {
     with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
       using Stored = std::remove_pointer_t<decltype(type)>;
       const Stored* row[L];
@@ -79,7 +88,8 @@ class Tile {
       for (int l = 0; l < L; ++l) row[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_;
       if constexpr (L == 1 && kSigned<Signs>) {
         for (; begin + kAlong <= end; begin += kAlong) {
-          store<Real, kAlong>(row[0] + begin, load<Real, kAlong>(place(begin)) * load<Real, kAlong>(signs + begin));
+          store<Real, kAlong>(row[0] + begin,
+                              load<Real, kAlong>(place(begin)) * load<Real, kAlong>(signs + begin));
         }
       }
       if (L == 1 || end - begin < L) {

@@ -26,13 +26,18 @@ class TreeLoss {
   static constexpr bool kSoft = Step::kSoft;
 
   TreeLoss(const TreeLossJob<Real>& job, Arena& arena, int helpers)
-      : job_(job), call_(job.call), plan_(*job.call.plan), walk_(plan_), helpers_(helpers),
+      : job_(job),
+        call_(job.call),
+        plan_(*job.call.plan),
+        walk_(plan_),
+        helpers_(helpers),
         keeps_(L == 1 || plan_.classes * sizeof(V) <= kKeptTileBytes * helpers) {
     const size_t leaves = keeps_ ? plan_.classes : size_t(plan_.most_leaves) * helpers;
     features_ = take<V>(arena, leaves);
     values_ = take<V>(arena, leaves);
     grads_ = take<V>(arena, size_t(plan_.most_leaves) * helpers);
-    slots_ = Slots<V>::from(arena, keeps_ ? plan_.total_slots : plan_.top.slots + size_t(plan_.most_slots) * helpers);
+    slots_ = Slots<V>::from(
+        arena, keeps_ ? plan_.total_slots : plan_.top.slots + size_t(plan_.most_slots) * helpers);
     ports_ = Slots<V>::from(arena, plan_.port_targets.size());
     sums_ = take<Sums>(arena, plan_.pieces.size());
     masses_ = take<V>(arena, kSoft ? plan_.classes : 0);
@@ -43,13 +48,15 @@ class TreeLoss {
     const Tile<Real, L> tile(index * L, call_.rows, plan_.classes);
     if constexpr (kSoft) {
       walk_.pieces(helpers_, [&](const Piece& span, size_t, int) {
-        tile.load_classes(real_type(call_.dtype), call_.objective.probabilities, span.begin, span.end, plan_.positions.data(), masses_);
+        tile.load_classes(real_type(call_.dtype), call_.objective.probabilities, span.begin, span.end,
+                          plan_.positions.data(), masses_);
       });
     }
 
     walk_.pieces(helpers_, [&](const Piece& piece, size_t at, int thread) {
       if (kSoft && call_.objective.weight) {
-        for (int32_t position = piece.begin; position < piece.end; ++position) masses_[position] *= job_.weights[position];
+        for (int32_t position = piece.begin; position < piece.end; ++position)
+          masses_[position] *= job_.weights[position];
       }
       const Step step = step_of(piece, thread);
       pass_features(tile, step, sums_[at]);
@@ -67,7 +74,8 @@ class TreeLoss {
         pivot_logit_[l] = lane(step.values[leaf], l);
         if constexpr (kSoft) {
           const Real theta = step.node_at(slot).leaf_theta;
-          pivot_similar_[l] = lane(step.at.similar[slot], l) + lane(step.masses[leaf], l) * lane(rows_.inv_mass, l) * theta * theta;
+          pivot_similar_[l] = lane(step.at.similar[slot], l) +
+                              lane(step.masses[leaf], l) * lane(rows_.inv_mass, l) * theta * theta;
         }
       });
       if (call_.logits) std::copy_n(step.values, piece.end - piece.begin, logits_ + piece.begin);
@@ -90,10 +98,12 @@ class TreeLoss {
     walk_.pieces(helpers_, [&](const Piece& piece, size_t at, int thread) {
       const Step step = step_of(piece, thread);
       if (!keeps_) pass_logits(tile, step, sums_[at]), pass_exps(step, sums_[at]);
-      walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) { step.at.rest[port] = slots_.rest[target]; });
+      walk_.ports(piece,
+                  [&](int32_t port, int32_t, int32_t target) { step.at.rest[port] = slots_.rest[target]; });
       V* grad = grads_ + size_t(plan_.most_leaves) * thread;
       step.gradient_down(rows_, sums_[at].rescale, grad);
-      tile.store_signed(call_.dtype, call_.grad, piece.begin, piece.end, walk_.coefficients.signs.data(), grad);
+      tile.store_signed(call_.dtype, call_.grad, piece.begin, piece.end, walk_.coefficients.signs.data(),
+                        grad);
     });
     const size_t row_bytes = plan_.classes * size_of(call_.dtype);
     for (int l = 0; l < L; ++l) {  // 0 times a NaN feature would not be 0
@@ -105,13 +115,20 @@ class TreeLoss {
   HAFRAME_INLINE Step step_of(const Piece& piece, int thread) const {
     const size_t leaf = keeps_ ? piece.begin : size_t(plan_.most_leaves) * thread;
     const size_t slot = keeps_ ? piece.first_slot : plan_.top.slots + size_t(plan_.most_slots) * thread;
-    return {walk_, piece, slots_ + slot, features_ + leaf, values_ + leaf,
-            kSoft ? masses_ + piece.begin : nullptr, Step::kSpread ? job_.smoothed.data() + piece.begin : nullptr,
-            Real(1 - call_.objective.smoothing), Real(call_.objective.beta)};
+    return {walk_,
+            piece,
+            slots_ + slot,
+            features_ + leaf,
+            values_ + leaf,
+            kSoft ? masses_ + piece.begin : nullptr,
+            Step::kSpread ? job_.smoothed.data() + piece.begin : nullptr,
+            Real(1 - call_.objective.smoothing),
+            Real(call_.objective.beta)};
   }
 
   void pass_features(const Tile<Real, L>& tile, const Step& step, Sums& sums) const {
-    tile.load_signed(call_.dtype, call_.features, step.piece.begin, step.piece.end, walk_.coefficients.signs.data(), step.features);
+    tile.load_signed(call_.dtype, call_.features, step.piece.begin, step.piece.end,
+                     walk_.coefficients.signs.data(), step.features);
     std::fill_n(step.at.logit, step.piece.uppers, V{});
     if constexpr (kSoft) std::fill_n(step.at.similar, step.piece.uppers, V{});
     step.features_up(sums);
@@ -172,7 +189,10 @@ class TreeLoss {
         const int64_t label = objective.labels[tile.row(l)];
         ignored_[l] = label == objective.ignore_index;
         set_lane(rows_.pivot, l, ignored_[l] ? 0 : plan_.positions[label]);
-        set_lane(mass_, l, ignored_[l] ? 0 : objective.weight ? Real(get_real(call_.dtype, objective.weight, label)) : 1);
+        set_lane(mass_, l,
+                 ignored_[l]        ? 0
+                 : objective.weight ? Real(get_real(call_.dtype, objective.weight, label))
+                                    : 1);
       }
       pivot_mass_ = mass_;
     }
@@ -196,9 +216,14 @@ class TreeLoss {
     const V pivot_logit = read<V>(pivot_logit_);
     V top = pivot_logit;
     for (size_t at = 0; at < plan_.pieces.size(); ++at) top = larger(top, sums_[at].top);
-    for (size_t at = 0; at < plan_.pieces.size(); ++at) sums_[at].rescale = exp_negative<Real, L>(sums_[at].top - top);
+    for (size_t at = 0; at < plan_.pieces.size(); ++at)
+      sums_[at].rescale = exp_negative<Real, L>(sums_[at].top - top);
 
-    RowSums<V> row_sums{total([](const Sums& sums) { return sums.exps * sums.rescale; }), {}, {}, pivot_mass_, top - pivot_logit};
+    RowSums<V> row_sums{total([](const Sums& sums) { return sums.exps * sums.rescale; }),
+                        {},
+                        {},
+                        pivot_mass_,
+                        top - pivot_logit};
     if constexpr (Step::kSpread) {
       V smoothed;
       for (int l = 0; l < L; ++l) set_lane(smoothed, l, job_.smoothed[lane(rows_.pivot, l)]);
@@ -209,7 +234,8 @@ class TreeLoss {
     const RowSoftmax<Real, L> softmax(row_sums);
     const V pivot_r = pivot_logit * rows_.inv_norm - (kSoft ? read<V>(pivot_similar_) : splat<V>(Real(1)));
     const V residuals = total(&Sums::residuals) + pivot_r * pivot_r;
-    write_terms(tile, index, softmax.cross_entropy, mass_ * (kSoft ? residuals + total(&Sums::spread) + top_sums_.spread : residuals));
+    write_terms(tile, index, softmax.cross_entropy,
+                mass_ * (kSoft ? residuals + total(&Sums::spread) + top_sums_.spread : residuals));
 
     // The length of the gradient's term along x.
     const V radial = rows_.pull * rows_.inv_norm * (total(&Sums::alignment) + pivot_r * pivot_logit);
@@ -217,7 +243,8 @@ class TreeLoss {
     if (call_.grad_scale) {
       // No entry of W exceeds 1, so no entry of W' g exceeds the sum of |g|.
       const V of_cosine = rows_.pull * square_root<Real, L>(Real(plan_.classes) * residuals);
-      const V bound = magnitude(gain) * (magnitude(beta * softmax.grad_bound) + magnitude(of_cosine) + magnitude(radial));
+      const V bound =
+          magnitude(gain) * (magnitude(beta * softmax.grad_bound) + magnitude(of_cosine) + magnitude(radial));
       const auto scale = float16_scale<L>(convert<Vec<float, L>>(bound));
       for (int l = 0; l < L; ++l) call_.grad_scale[tile.row(l)] = lane(scale, l);
       gain /= convert<V>(scale);
@@ -228,14 +255,17 @@ class TreeLoss {
     rows_.shrink = gain * radial * rows_.inv_norm;
   }
 
-  HAFRAME_INLINE void write_terms(const Tile<Real, L>& tile, int64_t index, V cross_entropies, V cosines) const {
+  HAFRAME_INLINE void write_terms(const Tile<Real, L>& tile, int64_t index, V cross_entropies,
+                                  V cosines) const {
     double tile_terms[2] = {};
     for (int l = 0; l < L && tile.row(l) == index * L + l; ++l) {
-      const Real cross_entropy = ignored_[l] ? 0 : lane(cross_entropies, l), cosine = ignored_[l] ? 0 : lane(cosines, l);
+      const Real cross_entropy = ignored_[l] ? 0 : lane(cross_entropies, l),
+                 cosine = ignored_[l] ? 0 : lane(cosines, l);
       tile_terms[0] += cross_entropy;
       tile_terms[1] += cosine;
       if (job_.tile_terms) continue;
-      set_real(call_.dtype, call_.loss, tile.row(l), call_.objective.beta * cross_entropy + call_.objective.alpha * cosine);
+      set_real(call_.dtype, call_.loss, tile.row(l),
+               call_.objective.beta * cross_entropy + call_.objective.alpha * cosine);
       set_real(call_.dtype, call_.terms, tile.row(l), cross_entropy);
       set_real(call_.dtype, call_.terms, call_.rows + tile.row(l), cosine);
     }
@@ -279,10 +309,13 @@ class TreeLoss {
 double mean_divisor(const TreeLossCall& call) {
   const Objective& objective = call.objective;
   if (!objective.labels) return double(call.rows);
-  if (!objective.weight) return double(call.rows - std::count(objective.labels, objective.labels + call.rows, objective.ignore_index));
+  if (!objective.weight)
+    return double(call.rows -
+                  std::count(objective.labels, objective.labels + call.rows, objective.ignore_index));
   double divisor = 0;
   for (int64_t row = 0; row < call.rows; ++row) {
-    if (objective.labels[row] != objective.ignore_index) divisor += get_real(call.dtype, objective.weight, objective.labels[row]);
+    if (objective.labels[row] != objective.ignore_index)
+      divisor += get_real(call.dtype, objective.weight, objective.labels[row]);
   }
   return divisor;
 }
@@ -293,8 +326,8 @@ void tree_loss_as(const TreeLossCall& call) {
   const Plan& plan = *call.plan;
   const double divisor = call.reduction == Reduction::kMean ? mean_divisor(call) : 1;
   std::vector<double> tile_terms(call.reduction == Reduction::kNone ? 0 : (call.rows + L - 1) / L * 2);
-  TreeLossJob<Real> job{call, {}, {}, divisor == 0 ? 0 : 1 / divisor,
-                        tile_terms.empty() ? nullptr : tile_terms.data()};
+  TreeLossJob<Real> job{
+      call, {}, {}, divisor == 0 ? 0 : 1 / divisor, tile_terms.empty() ? nullptr : tile_terms.data()};
 
   if (objective.labels && objective.smoothing == 0) {
     for_each_tile<TreeLoss<Real, L, Target::kLabel>, L>(job, call.rows, plan.classes, call.threads);
@@ -303,8 +336,10 @@ void tree_loss_as(const TreeLossCall& call) {
     job.smoothed.assign(plan.classes, share);
     if (objective.weight) {
       job.weights.resize(plan.classes);
-      for (int32_t label = 0; label < plan.classes; ++label) job.weights[plan.positions[label]] = Real(get_real(call.dtype, objective.weight, label));
-      for (int32_t position = 0; position < plan.classes; ++position) job.smoothed[position] *= job.weights[position];
+      for (int32_t label = 0; label < plan.classes; ++label)
+        job.weights[plan.positions[label]] = Real(get_real(call.dtype, objective.weight, label));
+      for (int32_t position = 0; position < plan.classes; ++position)
+        job.smoothed[position] *= job.weights[position];
     }
     if (objective.labels) {
       for_each_tile<TreeLoss<Real, L, Target::kSmoothed>, L>(job, call.rows, plan.classes, call.threads);
@@ -324,5 +359,6 @@ void tree_loss(const TreeLossCall& call) {
   const size_t bytes = call.rows * call.plan->classes * size_of(call.dtype);
   expect_writes(call.grad, bytes);
   expect_writes(call.logits, bytes);
-  with_tile_shape(*call.plan, call.dtype, call.rows, [&](auto real, auto lanes) { tree_loss_as<decltype(real), lanes>(call); });
+  with_tile_shape(*call.plan, call.dtype, call.rows,
+                  [&](auto real, auto lanes) { tree_loss_as<decltype(real), lanes>(call); });
 }

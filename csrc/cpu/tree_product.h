@@ -23,23 +23,29 @@ class TreeProduct {
       });
     }
     walk_.pieces(helpers_, [&](const Piece& piece, size_t, int) {
-      if constexpr (!kTranspose) tile.load_signed(call_.dtype, call_.input, piece.begin, piece.end, signs, leaves_ + piece.begin);
+      if constexpr (!kTranspose)
+        tile.load_signed(call_.dtype, call_.input, piece.begin, piece.end, signs, leaves_ + piece.begin);
       std::fill_n(sums_ + piece.first_slot, piece.uppers, V{});
       sweep_up(piece);
     });
 
     std::fill_n(sums_, plan.top.slots, V{});
     for (const Piece& piece : plan.pieces) {
-      walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) { sums_[target] += sums_[piece.first_slot + port]; });
+      walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) {
+        sums_[target] += sums_[piece.first_slot + port];
+      });
     }
     sweep_up(plan.top);
     sums_[0] = V{};
     sweep_down(plan.top);
 
     walk_.pieces(helpers_, [&](const Piece& piece, size_t, int) {
-      walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) { sums_[piece.first_slot + port] = sums_[target]; });
+      walk_.ports(piece, [&](int32_t port, int32_t, int32_t target) {
+        sums_[piece.first_slot + port] = sums_[target];
+      });
       sweep_down(piece);
-      if constexpr (kTranspose) tile.store_signed(call_.dtype, call_.output, piece.begin, piece.end, signs, leaves_ + piece.begin);
+      if constexpr (kTranspose)
+        tile.store_signed(call_.dtype, call_.output, piece.begin, piece.end, signs, leaves_ + piece.begin);
     });
     if constexpr (!kTranspose) {
       walk_.pieces(helpers_, [&](const Piece& span, size_t, int) {

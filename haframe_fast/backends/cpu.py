@@ -94,7 +94,8 @@ def tree_loss(
 ) -> LossResult:
     rows, dtype = features.shape[0], features.dtype
     shape, real = (rows,) if options.reduction == "none" else (), sum_type(dtype)
-    loss, terms = features.new_empty(shape, dtype=real), features.new_empty((2, *shape), dtype=real)
+    loss = features.new_empty(shape) if real is dtype else features.new_empty(shape, dtype=real)
+    terms = loss.new_empty((2, *shape))
     grad, grad_scale = common.empty_grad(features, options)
     logits = torch.empty_like(features) if options.need_logits else None
     _kernels().tree_loss(

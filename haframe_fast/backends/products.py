@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._tensors import packed
 from . import choose, load, reference
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def _run(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor
         return rows.new_empty(rows.shape)
     backend = load(name)
     layout = tables.layout(backend.prepare_tree, rows.device)
-    return backend.tree_product(layout, rows.resolve_neg().contiguous(), transpose)
+    return backend.tree_product(layout, packed(rows), transpose)
 
 
 class _TreeProduct(torch.autograd.Function):

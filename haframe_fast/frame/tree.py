@@ -38,9 +38,10 @@ class TreeFrame(Frame):
         super()._restore(replace(record, s_min=self.tables.s_min))
 
     def device_for(self, rows: Any) -> torch.device:
-        """Where `rows` must be. Any device of the frame's type will do, as `nn.DataParallel` needs."""
-        device = getattr(rows, "device", None)
-        return device if isinstance(device, torch.device) and device.type == self.device.type else self.device
+        """Where `rows` must be. For a frame on a GPU any GPU will do, as `nn.DataParallel` needs."""
+        if isinstance(rows, Tensor) and rows.is_cuda and self.device.type == "cuda":
+            return rows.device
+        return self.device
 
     def forward(self, features: Tensor, *, backend: str = "auto") -> Tensor:
         check_rows("features", features, self.dim, self.device_for(features))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import sum_type
+from .._tensors import packed, sum_type
 from ..backends import load
 from ..backends.interface import DenseTables, LossOptions, LossResult
 from ..frame.tables import TreeTables
@@ -32,13 +32,13 @@ def run(features: Tensor, call: Call) -> LossResult:
     if not features.shape[0]:
         return _empty_batch(features, call)
     backend = load(name)
-    features, target = features.resolve_neg().contiguous(), target.contiguous()
-    weight = None if weight is None else weight.contiguous()
+    features, target = packed(features), packed(target)
+    weight = None if weight is None else packed(weight)
     if isinstance(tables, TreeTables):
         layout = tables.layout(backend.prepare_tree, features.device)
         return backend.tree_loss(layout, features, target, weight, mix, options)
     real = sum_type(features.dtype)
-    tables = DenseTables(*(None if part is None else part.to(real).contiguous() for part in tables))  # type: ignore[arg-type]
+    tables = DenseTables(*(None if part is None else packed(part.to(real)) for part in tables))  # type: ignore[arg-type]
     return backend.dense_loss(tables, features, target, weight, mix, options)
 
 
@@ -85,6 +85,11 @@ class FusedLoss(torch.autograd.Function):
         refuse_second_derivative()
         grad, grad_scale = ctx.saved_tensors
         if grad.shape[0]:
-            upstream = upstream.resolve_neg().contiguous()
-            grad = load(ctx.backend).scale_grad(grad.contiguous(), grad_scale, upstream, not _graph_is_kept())
+            grad = load(ctx.backend).scale_grad(
+                packed(grad), grad_scale, packed(upstream), not _graph_is_kept()
+            )
         return grad, None, None
+
+
+# `Function.apply` without its Python wrapper, which only serves `torch.func`.
+apply_fused_loss = super(torch.autograd.Function, FusedLoss).apply  # type: ignore[attr-defined]

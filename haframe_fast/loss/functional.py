@@ -16,7 +16,7 @@ from ..frame.base import check_rows
 from ..frame.dense import check_vectors
 from ..frame.tables import TreeTables
 from . import checks
-from .function import Call, FusedLoss, num_classes, run
+from .function import Call, apply_fused_loss, num_classes, run
 from .operator import run_operator
 
 
@@ -139,7 +139,7 @@ def evaluate(
         )
         if need_grad:
             results: list[LossResult] = []
-            loss, result = FusedLoss.apply(rows, call, results), results.pop()
+            loss, result = apply_fused_loss(rows, call, results), results.pop()
         else:
             result = run(_without_tangent(rows), call)
             loss = result.loss

@@ -120,13 +120,15 @@ class FixedFrameLoss(nn.Module):
         if eager and self._source is not None and self._source[0]._version != self._source[1]:
             self.frame = DenseFrame.from_vectors(self._source[0]).to(self.frame.device, self.frame.dtype)
             self._follow(self._source[0])
-        (tables, device), mix = tables_of(self.frame, features), self._mix
+        # `self.frame` and `self.weight` would each be a failed look-up first, which shows at small K.
+        frame: Any = self._modules["frame"]
+        (tables, device), mix = tables_of(frame, features), self._mix
         if mix.device != device:  # the frame is shared, and was moved with a model
             if eager:
                 self._place_mix()
             mix = self._mix.to(device)
         settings = Settings(
-            self.weight, self.ignore_index, self.reduction, self.label_smoothing, self.backend
+            self._buffers["weight"], self.ignore_index, self.reduction, self.label_smoothing, self.backend
         )
         return evaluate(features, target, tables, device, mix, settings, details)
 

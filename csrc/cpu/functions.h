@@ -1,0 +1,88 @@
+// exp, log and sqrt on vectors.
+
+// exp(x) for x <= 0, in place: exactly 1 at 0, and exactly 0 below the normal range. The steps of
+// the N vectors are interleaved, since one alone is a chain too long for the processor to overlap.
+template <class Real, int L, int N>
+HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
+  using V = Vec<Real, L>;
+  using Bits = Vec<std::make_unsigned_t<IntLike<Real>>, L>;
+  constexpr bool single = sizeof(Real) == 4;
+  // Adding `round` leaves the nearest integer, plus the exponent's bias, in the low bits.
+  constexpr Real log2e = 1.4426950408889634, round = single ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
+  V power[N], p[N];
+  const auto each = [](auto step) HAFRAME_LAMBDA {
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) step(i);
+  };
+  const auto horner = [&](Real coefficient) HAFRAME_LAMBDA {
+    each([&](int i) HAFRAME_LAMBDA { p[i] = p[i] * x[i] + coefficient; });
+  };
+
+  each([&](int i) HAFRAME_LAMBDA { x[i] = larger(splat<V>(Real(single ? -88 : -709)), x[i]); });
+  each([&](int i) HAFRAME_LAMBDA { power[i] = x[i] * log2e + round; });
+  if constexpr (single) {
+    // 2^x on [-1/2, 1/2], to a relative error of 1e-7.
+    each([&](int i) HAFRAME_LAMBDA { x[i] = x[i] * log2e - (power[i] - round); });
+    each([&](int i) HAFRAME_LAMBDA { p[i] = x[i] * 1.3264727e-3f + 9.6715130e-3f; });
+    horner(5.5507336e-2f), horner(0.24022242f), horner(0.69314698f), horner(1);
+  } else {
+    // ln 2 in two parts, then the Taylor series.
+    each([&](int i) HAFRAME_LAMBDA {
+      x[i] = x[i] - (power[i] - round) * 6.93147180369123816490e-01 -
+             (power[i] - round) * 1.90821492927058770002e-10;
+      p[i] = x[i] * (1 / 479001600.0) + 1 / 39916800.0;
+    });
+#pragma GCC unroll 11
+    for (double factorial : {3628800, 362880, 40320, 5040, 720, 120, 24, 6, 2, 1, 1}) horner(1 / factorial);
+  }
+  each([&](int i) HAFRAME_LAMBDA { x[i] = p[i] * bits<V>(bits<Bits>(power[i]) << (single ? 23 : 52)); });
+}
+
+template <class Real, int L>
+HAFRAME_INLINE Vec<Real, L> exp_negative(Vec<Real, L> x) {
+  Vec<Real, L> one[] = {x};
+  exp_negative<Real, L, 1>(one);
+  return one[0];
+}
+
+// values = exp(values - top) over an array, with `top` repeating along it.
+template <class Real>
+__attribute__((noinline)) void exp_below(Real* values, int64_t count, const Vec<Real, kLanes<Real>>& shift) {
+  constexpr int L = kLanes<Real>, N = 4;
+  using V = Vec<Real, L>;
+  const V top = shift;
+  int64_t at = 0;
+  for (; at + N * L <= count; at += N * L) {
+    V x[N];
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) x[i] = read<V>(values + at + i * L) - top;
+    exp_negative<Real, L, N>(x);
+#pragma GCC unroll 8
+    for (int i = 0; i < N; ++i) write(values + at + i * L, x[i]);
+  }
+  for (; at + L <= count; at += L) write(values + at, exp_negative<Real, L>(read<V>(values + at) - top));
+  for (; at < count; ++at) values[at] = exp_negative<Real, 1>(values[at] - top[at % L]);
+}
+
+// log(1 + x) for x > -1/4, with every digit also where x is tiny.
+template <class Real, int L>
+HAFRAME_INLINE Vec<Real, L> log_one_plus(Vec<Real, L> x) {
+  using V = Vec<Real, L>;
+  using Ints = Vec<IntLike<Real>, L>;
+  constexpr int fraction_bits = std::numeric_limits<Real>::digits - 1, terms = sizeof(Real) == 4 ? 5 : 11;
+  // 1 + x = 2^n * m with m within a factor sqrt(2) of 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
+  const Ints whole = bits<Ints>(1 + x),
+             n = (whole - bits<IntLike<Real>>(Real(0.7071067811865476))) >> fraction_bits;
+  const V excess = n == 0 ? x : bits<V>(whole - (n << fraction_bits)) - 1, ratio = excess / (2 + excess);
+  V series{};
+  for (int term = terms - 1; term >= 0; --term) series = series * (ratio * ratio) + Real(2) / (2 * term + 1);
+  return ratio * series + convert<V>(n) * Real(0.6931471805599453) + (x - x);  // the last keeps a NaN
+}
+
+template <class Real, int L>
+HAFRAME_INLINE Vec<Real, L> square_root(Vec<Real, L> x) {
+  Real lanes[L];
+  write(lanes, x);
+  for (Real& value : lanes) value = std::sqrt(value);
+  return read<Vec<Real, L>>(lanes);
+}

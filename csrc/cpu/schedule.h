@@ -1,0 +1,54 @@
+// Sharing a batch among threads.
+
+template <class Work>
+void parallel_for(int64_t tasks, int threads, const Work& work) {
+  struct Call {
+    static void run(const void* context, int64_t task, int thread) {
+      (*static_cast<const Work*>(context))(task, thread);
+    }
+  };
+  run_tasks(tasks, threads, Call::run, &work);
+}
+
+// Each thread takes whole tiles, or, where tiles are few and long, every tile's
+// pieces. `Worker` sums in one order either way, so the result does not depend on the threads.
+//
+// A Worker is made as Worker(job, arena, helpers), and `run(tile)` may use that many threads.
+template <class Worker, int L, class Job>
+void for_each_tile(const Job& job, int64_t rows, int64_t columns, int threads) {
+  const int64_t tiles = (rows + L - 1) / L;
+  threads = useful_threads(threads, tiles * kLanes<float> * columns);
+  const bool split_tiles =
+      tiles < 4 * int64_t{threads} && tiles % threads != 0 && columns >= 4096 * int64_t{threads};
+  const int helpers = split_tiles ? threads : 1;
+  const int workers = split_tiles ? 1 : static_cast<int>(std::min<int64_t>(threads, tiles));
+
+  Arena measure;
+  Worker(job, measure, helpers);
+  const size_t bytes = measure.used();
+  const Scratch scratch(bytes * workers, threads);
+  const auto run = [&](int64_t first, int64_t last, int thread) {
+    Arena arena(scratch.data() + bytes * thread);
+    Worker worker(job, arena, helpers);
+    for (int64_t tile = first; tile < last; ++tile) worker.run(tile);
+  };
+  const int64_t step =
+      split_tiles ? tiles : std::clamp<int64_t>(tiles / (4 * threads), 1, 1 + 1024 / columns);
+  parallel_for((tiles + step - 1) / step, split_tiles ? 1 : threads, [&](int64_t task, int thread) {
+    run(task * step, std::min(tiles, (task + 1) * step), thread);
+  });
+}
+
+// Calls work(Real{}, lanes). A row or two would leave a vector nearly empty, so they go one by one.
+template <class Work>
+void with_tile_shape(const Plan& plan, DType dtype, int64_t rows, const Work& work) {
+  const auto with_real = [&](auto real) {
+    if (rows <= 2) {
+      work(real, std::integral_constant<int, 1>());
+    } else {
+      work(real, std::integral_constant<int, kLanes<decltype(real)>>());
+    }
+  };
+  // Rounding errors add up along a path: at 5,000 levels, float32 was 2e-5 off in the gradient.
+  dtype == DType::kFloat64 || plan.depth > 64 ? with_real(double{}) : with_real(float{});
+}

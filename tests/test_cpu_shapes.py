@@ -1,0 +1,69 @@
+"""The kernels at AVX-512's vector width, built for any processor and with bounds and overflow checks."""
+
+import importlib.util
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+import torch
+
+import haframe_fast as hf
+from haframe_fast import synthetic
+from haframe_fast.backends import cpu
+from tests.support import ROOT, assert_within_contract
+
+OTHER_SETS = """#include "calls.h"
+#ifdef HAFRAME_X86
+const haframe::Kernels haframe::avx2::kKernels{}, haframe::avx512::kKernels{};
+#endif
+"""
+
+
+def build_wide(folder):
+    pybind11 = pytest.importorskip("pybind11")
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    source = ROOT / "csrc" / "cpu"
+    (folder / "others.cpp").write_text(OTHER_SETS)
+    files = [
+        folder / "others.cpp",
+        *(source / f"{name}.cpp" for name in ("isa_portable", "plan", "runtime", "bindings")),
+    ]
+    flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wno-psabi"]
+    checks = ["-D_GLIBCXX_ASSERTIONS", "-ftrapv", "-DHAFRAME_VECTOR_BYTES=64"]
+    includes = [f"-I{path}" for path in (source, pybind11.get_include(), sysconfig.get_paths()["include"])]
+    subprocess.run(["g++", *flags, *checks, *includes, *files, "-o", folder / "_cpu.so"], check=True)
+    spec = importlib.util.spec_from_file_location("wide._cpu", folder / "_cpu.so")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def outcome(frame, features, target, backend):
+    x = features.detach().requires_grad_()
+    details = hf.fixed_frame_loss(
+        x, target, frame, label_smoothing=0.1 * (len(x) > 16), backend=backend, details=True
+    )
+    (2 * details.loss).backward()
+    named = {"backend": backend} if frame.method == "tree" else {}
+    return details.loss, x.grad, details.logits, frame(features, **named), frame.transpose(features, **named)
+
+
+@pytest.mark.slow
+def test_sixteen_lanes(tmp_path, monkeypatch):
+    wide = build_wide(tmp_path)
+    monkeypatch.setattr(cpu, "extension", lambda: wide)
+    monkeypatch.setattr(cpu, "_kernels", lambda: wide.INSTRUCTION_SETS["portable"])
+    monkeypatch.setattr(cpu, "PIECE_SIZE", 50)
+    for classes, method in [(11, "tree"), (203, "tree"), (43, "eigen")]:
+        frame = hf.build_frame(
+            synthetic.ragged_taxonomy(classes), gamma=2.0, method=method, seed=16, dtype=torch.float64
+        )
+        for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            for rows in (2, 5, 37):
+                features = torch.randn(rows, classes).to(dtype)
+                for target in (torch.randint(classes, (rows,)), torch.randn(rows, classes).softmax(1)):
+                    exact = outcome(frame, features.double(), target, "reference")
+                    for actual, expected in zip(outcome(frame, features, target, "cpu"), exact):
+                        assert_within_contract(actual, expected, dtype)
