@@ -83,7 +83,7 @@ cpu = Pybind11Extension(
     files("csrc/cpu", "*.cpp"),
     depends=files("csrc/cpu", "*.h"),
     cxx_std=17,
-    extra_compile_args=["-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-pthread"],
+    extra_compile_args=["-O2", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-pthread"],
     optional=True,
 )
 

@@ -21,10 +21,11 @@ struct alignas(16) Group {
 
 constexpr int kMostQuads = 4;  // of a node; a wider one gets helper nodes below it
 
-struct alignas(16) Node {
+template <class Real>
+struct alignas(sizeof(Real) == 4 ? 16 : 8) Node {
   uint32_t quads;  // its first Quad times 8, plus their number
   int32_t parent;
-  float theta, rho;
+  Real theta, rho;
 };
 
 // The slots of four children, padded with slot 0.
@@ -34,7 +35,8 @@ struct alignas(4 * sizeof(Index)) Quad {
   HF_DEVICE uint32_t slot(int i) const { return sizeof(Index) == 4 ? word[i] : word[i / 2] >> i % 2 * 16 & 0xffff; }
 };
 
-// A node that stands, within one tile, for an ancestor that spans several: a node of the top tree.
+// A node that stands, within one tile, for an ancestor in the top tree: one that spans several
+// tiles, or is so high that float32 sums would drift on the way.
 // It is its own parent with theta = 0 and rho = 1, so a downward sweep keeps what was put there.
 struct Port {
   int32_t node, top_node, tile;
@@ -57,7 +59,8 @@ struct Place {
 struct Tables {
   const Tile* tiles;  // [tile_count + 1]; the last describes the top tree, whose leaves are the ports
   const Group* groups;
-  const Node* nodes;
+  const Node<float>* nodes;
+  const Node<double>* top_tree;
   const int32_t* levels;  // each level's first node, lowest level first, and the end of the last
   const Quad<uint16_t>* quads;
   const Quad<int32_t>* top_quads;
@@ -111,10 +114,11 @@ struct alignas(16) Sums {
   float shift;
 };
 
-template <int R>
-struct alignas(R == 1 ? 8 : 16) Slot {
-  float first[R], second[R];
+template <int R, class Real = float>
+struct alignas(R * sizeof(Real) == 4 ? 8 : 16) Slot {
+  Real first[R], second[R];
 };
+using TopSlot = Slot<1, double>;
 
 static_assert(sizeof(Row) == 80 && sizeof(Sums) == 32, "Python allocates them");
 
@@ -137,8 +141,8 @@ struct Arguments {
   // Scratch memory for the rows of this launch.
   Row* row_states;     // [rows]
   Sums* tile_sums;     // [rows, tile_count]
-  Slot<1>* top_slots;  // [rows, top_slots]
-  Slot<1>* top_above;  // [rows, top_nodes]
+  TopSlot* top_slots;  // [rows, top_slots]
+  TopSlot* top_above;  // [rows, top_nodes]
 
   int64_t ignore_index;
   float smoothing, floor;  // floor is smoothing / classes

@@ -65,8 +65,8 @@ __global__ void __launch_bounds__(256) summary_kernel(const __grid_constant__ Ar
 
 // output = input * grad_scale * upstream, by rows. In place, a factor of 1 moves no memory.
 template <class T>
-__global__ void __launch_bounds__(256, 6) scale_kernel(const __grid_constant__ ScaleArguments args) {
-  constexpr int V = kPerVector<T>;
+__global__ void __launch_bounds__(256, 4) scale_kernel(const __grid_constant__ ScaleArguments args) {
+  constexpr int V = kPerVector<T>, kAhead = 3;  // vectors in flight
   const bool in_place = args.input == args.output, by_rows = args.grad_scale || args.upstream_stride;
   const auto factor_of = [&](int64_t row) {
     return __ldg(args.upstream + row * args.upstream_stride) * (args.grad_scale ? __ldg(args.grad_scale + row) : 1.0f);
@@ -81,15 +81,24 @@ __global__ void __launch_bounds__(256, 6) scale_kernel(const __grid_constant__ S
   int64_t row = start * V / args.columns, column = start * V % args.columns;
   const int64_t row_step = stride * V / args.columns, column_step = stride * V % args.columns;
 #pragma unroll 1
-  for (int64_t i = start; i < vectors; i += stride) {
-    Floats<V> values = static_cast<const Packed<T, V>*>(args.input)[i].get();
-    const int in_row = args.columns - column < V ? static_cast<int>(args.columns - column) : V;
-    const float factor = factor_of(row), next_factor = in_row < V ? factor_of(row + 1) : factor;
+  for (int64_t first = start; first < vectors; first += kAhead * stride) {
+    Packed<T, V> loaded[kAhead] = {};
 #pragma unroll
-    for (int e = 0; e < V; ++e) values[e] *= e < in_row ? factor : next_factor;
-    static_cast<Packed<T, V>*>(args.output)[i].set(values);
-    row += row_step, column += column_step;
-    if (column >= args.columns) ++row, column -= args.columns;
+    for (int k = 0; k < kAhead; ++k) {
+      if (first + k * stride < vectors) loaded[k] = static_cast<const Packed<T, V>*>(args.input)[first + k * stride];
+    }
+#pragma unroll
+    for (int k = 0; k < kAhead; ++k) {
+      if (first + k * stride >= vectors) continue;
+      Floats<V> values = loaded[k].get();
+      const int in_row = args.columns - column < V ? static_cast<int>(args.columns - column) : V;
+      const float factor = factor_of(row), next_factor = in_row < V ? factor_of(row + 1) : factor;
+#pragma unroll
+      for (int e = 0; e < V; ++e) values[e] *= e < in_row ? factor : next_factor;
+      static_cast<Packed<T, V>*>(args.output)[first + k * stride].set(values);
+      row += row_step, column += column_step;
+      if (column >= args.columns) ++row, column -= args.columns;
+    }
   }
 #pragma unroll 1
   for (int64_t i = vectors * V + start; i < count; i += stride) {

@@ -50,7 +50,7 @@ HF_DEVICE Vector load_evict_first(const Vector* from) {
 
 // A whole warp calls this, with the same arguments.
 HF_DEVICE void prefetch_to_l2(const Vector* from, int count) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 12
   constexpr int kStep = 256;
   if (threadIdx.x % kWarp) return;
 #pragma unroll 1

@@ -5,14 +5,6 @@
 
 namespace haframe {
 
-// The weights of a backward sweep whose slots hold u in their first half.
-template <int R>
-HF_DEVICE Slot<R> first_half_only() {
-  Slot<R> weights{};
-  HF_EACH_ROW(r) weights.first[r] = 1.0f;
-  return weights;
-}
-
 template <class T, int R, bool Streamed>
 HF_DEVICE void write_transposed(const TileView<T, R, Streamed>& view) {
   view.each_group([&](const Leaves& group, const Slot<R>& slot) {
@@ -63,7 +55,9 @@ __global__ void __launch_bounds__(1024, 1) product_kernel(const __grid_constant_
       __syncthreads();  // threads go from groups to columns
       view.transfers().store_classes(args.output);
     } else {
-      view.forest().down_backward(first_half_only<R>());
+      Slot<R> weights{};
+      HF_EACH_ROW(r) weights.first[r] = 1.0f;
+      view.forest().down_backward(weights);
       write_transposed(view);
       __syncthreads();
       view.transfers().store_features(args.output, ~0u);

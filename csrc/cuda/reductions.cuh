@@ -54,7 +54,7 @@ HF_DEVICE V block_reduce(V value, Op op) {
   if (lane() == 0) of_warp[warp()] = value;
   __syncthreads();
   value = of_warp[0];
-#pragma unroll 1
+#pragma unroll 4
   for (int w = 1; w < warps(); ++w) value = op(value, of_warp[w]);
   __syncthreads();  // the next call writes the same words
   return value;

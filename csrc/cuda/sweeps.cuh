@@ -10,18 +10,21 @@
 
 namespace haframe {
 
-template <int R, class Index>
+template <int R, class Index, class Real>
 struct Forest {
-  const Node* nodes;
+  using Sum = Slot<R, Real>;
+
+  const Node<Real>* nodes;
   const int32_t* bounds;  // of the levels
   int levels, wide_levels;
   const Quad<Index>* quads;
-  Slot<R>* slots;
-  Slot<R>* above;
+  Sum* slots;
+  Sum* above;
 
-  HF_DEVICE Forest(const Tables& tables, const Tile& tile, const Quad<Index>* quads, Slot<R>* slots, Slot<R>* above)
-      : nodes(tables.nodes + tile.first_node),
-        bounds(tables.levels + tile.first_level),
+  HF_DEVICE Forest(const Tile& tile, const Node<Real>* nodes, const int32_t* bounds, const Quad<Index>* quads,
+                   Sum* slots, Sum* above)
+      : nodes(nodes + tile.first_node),
+        bounds(bounds + tile.first_level),
         levels(tile.levels),
         wide_levels(tile.wide_levels),
         quads(quads),
@@ -51,10 +54,10 @@ struct Forest {
   }
 
   HF_DEVICE void down_forward() const {
-    down([&](const Node node, unsigned v) {
-      const Slot<R> own = slots[v];
-      Slot<R> sum = above[node.parent];
-      const float theta_over_rho = node.theta * fast_reciprocal(node.rho);
+    down([&](const Node<Real> node, unsigned v) {
+      const Sum own = slots[v];
+      Sum sum = above[node.parent];
+      const Real theta_over_rho = node.theta * reciprocal(node.rho);
       HF_EACH_ROW(r) {
         sum.first[r] += theta_over_rho * own.first[r];
         sum.second[r] += (node.theta + theta_over_rho) * own.second[r];  // that is c
@@ -64,12 +67,12 @@ struct Forest {
   }
 
   // u = weights.first * slot.first + weights.second * slot.second
-  HF_DEVICE void down_backward(const Slot<R>& weights) const {
-    down([&](const Node node, unsigned v) {
-      Slot<R> own = slots[v];
-      const Slot<R> parent = slots[node.parent];
+  HF_DEVICE void down_backward(const Sum& weights) const {
+    down([&](const Node<Real> node, unsigned v) {
+      Sum own = slots[v];
+      const Sum parent = slots[node.parent];
       HF_EACH_ROW(r) {
-        const float u = weights.first[r] * own.first[r] + weights.second[r] * own.second[r];
+        const Real u = weights.first[r] * own.first[r] + weights.second[r] * own.second[r];
         own.first[r] = node.theta * u + node.rho * parent.first[r];
       }
       slots[v] = own;
@@ -77,11 +80,21 @@ struct Forest {
   }
 
  private:
+  static HF_DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
+  static HF_DEVICE double reciprocal(double x) { return 1 / x; }
+
+  HF_DEVICE Node<Real> load_node(unsigned v) const {
+    if constexpr (sizeof(Real) == 4) {
+      return load_table(nodes + v);
+    } else {
+      return nodes[v];
+    }
+  }
   HF_DEVICE unsigned bound(unsigned level) const { return __ldg(bounds + level); }
 
   HF_DEVICE void add_children(unsigned v, bool forward) const {
-    const Node node = load_table(nodes + v);
-    Slot<R> sum;
+    const Node<Real> node = load_node(v);
+    Sum sum;
     // The whole block may be waiting for this node, so all its table reads start at once.
     const Quad<Index>* const list = quads + node.quads / 8;
     const int count = node.quads % 8;
@@ -93,16 +106,16 @@ struct Forest {
 #pragma unroll
     for (int q = 0; q < kMostQuads; ++q) {
       if (q > 0 && q >= count) continue;
-      const Slot<R> a = slots[children[q].slot(0)], b = slots[children[q].slot(1)];
-      const Slot<R> c = slots[children[q].slot(2)], d = slots[children[q].slot(3)];
+      const Sum a = slots[children[q].slot(0)], b = slots[children[q].slot(1)];
+      const Sum c = slots[children[q].slot(2)], d = slots[children[q].slot(3)];
       HF_EACH_ROW(r) {
-        const float first = (a.first[r] + b.first[r]) + (c.first[r] + d.first[r]);
-        const float second = (a.second[r] + b.second[r]) + (c.second[r] + d.second[r]);
+        const Real first = (a.first[r] + b.first[r]) + (c.first[r] + d.first[r]);
+        const Real second = (a.second[r] + b.second[r]) + (c.second[r] + d.second[r]);
         sum.first[r] = q == 0 ? first : sum.first[r] + first;
         sum.second[r] = q == 0 ? second : sum.second[r] + second;
       }
     }
-    HF_EACH_ROW(r) sum.first[r] *= forward ? node.rho : 1.0f;
+    HF_EACH_ROW(r) sum.first[r] *= forward ? node.rho : Real(1);
     slots[v] = sum;
   }
 
@@ -113,7 +126,7 @@ struct Forest {
 #pragma unroll 1
       for (unsigned level = levels; level > static_cast<unsigned>(wide_levels); --level) {
         const unsigned v = bound(level - 1) + thread();
-        if (v < bound(level)) visit(load_table(nodes + v), v);
+        if (v < bound(level)) visit(load_node(v), v);
         __syncwarp();
       }
     }
@@ -123,7 +136,7 @@ struct Forest {
     for (unsigned level = wide_levels; level > 0;) {
       const unsigned begin = bound(--level);
 #pragma unroll 1
-      for (unsigned v = begin + thread(); v < end; v += threads()) visit(load_table(nodes + v), v);
+      for (unsigned v = begin + thread(); v < end; v += threads()) visit(load_node(v), v);
       end = begin;
       __syncthreads();  // a level reads the ones above it
     }

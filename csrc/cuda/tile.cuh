@@ -74,7 +74,9 @@ struct TileView {
   HF_DEVICE Transfers<T, R, Streamed> transfers() const {
     return {args.tables, tile(), pack, reinterpret_cast<Vector*>(shared_memory() + args.columns_offset), skew};
   }
-  HF_DEVICE Forest<R, uint16_t> forest() const { return {args.tables, tile(), args.tables.quads, slots(), above()}; }
+  HF_DEVICE Forest<R, uint16_t, float> forest() const {
+    return {tile(), args.tables.nodes, args.tables.levels, args.tables.quads, slots(), above()};
+  }
   HF_DEVICE Slot<R>* slots() const { return shared_slots(args.slots_offset); }
   HF_DEVICE Slot<R>* above() const { return shared_slots(kHeaderBytes); }
 
@@ -147,10 +149,10 @@ struct TileView {
     each_port([&](const Port& port, int) {
       Slot<R> start;
       HF_EACH_ROW(r) {
-        const Slot<1>* top = forward ? args.top_above + int64_t{pack.row(r)} * args.tables.top_nodes : top_slots(r);
-        const Slot<1> value = top[port.top_node];
-        start.first[r] = value.first[0];
-        start.second[r] = value.second[0];
+        const TopSlot* top = forward ? args.top_above + int64_t{pack.row(r)} * args.tables.top_nodes : top_slots(r);
+        const TopSlot value = top[port.top_node];
+        start.first[r] = static_cast<float>(value.first[0]);
+        start.second[r] = static_cast<float>(value.second[0]);
       }
       if (forward) {
         above()[port.node] = start;
@@ -163,7 +165,7 @@ struct TileView {
  private:
   static HF_DEVICE Slot<R>* shared_slots(int offset) { return reinterpret_cast<Slot<R>*>(shared_memory() + offset); }
 
-  HF_DEVICE Slot<1>* top_slots(int r) const { return args.top_slots + int64_t{pack.row(r)} * args.tables.top_slots; }
+  HF_DEVICE TopSlot* top_slots(int r) const { return args.top_slots + int64_t{pack.row(r)} * args.tables.top_slots; }
 
   template <class Visit>
   HF_DEVICE void each_port(Visit visit) const {

@@ -1,8 +1,8 @@
-// Joins the tiles of a streamed row, by sweeping the nodes that span several in device memory.
+// Joins the tiles of a streamed row, by sweeping the top tree in device memory, in float64.
 #pragma once
 
-#include "product_kernel.cuh"
 #include "row.cuh"
+#include "sweeps.cuh"
 
 namespace haframe {
 
@@ -23,7 +23,7 @@ HF_DEVICE void start_streamed_row(const Arguments& args, bool summarised) {
 }
 
 // Also turns each port's two sums into u.
-HF_DEVICE void finish_streamed_row(const Arguments& args, Slot<1>* ports) {
+HF_DEVICE void finish_streamed_row(const Arguments& args, TopSlot* ports) {
   const auto total = [&](auto value) { return over_tiles(args, 0.0f, value, Add()); };
   Row state = args.row_states[blockIdx.x];
   Sums sums{};
@@ -43,23 +43,23 @@ HF_DEVICE void finish_streamed_row(const Arguments& args, Slot<1>* ports) {
 #pragma unroll 1
   for (int p = thread(); p < args.tables.top_slots - args.tables.top_nodes; p += threads()) {
     const float softmax_grad = state.softmax_grad * exp2f(tiles[args.tables.ports[p].tile].shift - sums.shift);
-    const float linear = ports[p].first[0] + (p == state.place.port ? state.label_grad : 0.0f);
+    const double linear = ports[p].first[0] + (p == state.place.port ? state.label_grad : 0.0f);
     ports[p] = {{state.scale * linear + softmax_grad * ports[p].second[0]}, {0.0f}};
   }
 }
 
 // Grid: rows. `step` names the launch before this one.
-__global__ void __launch_bounds__(256, 4) top_kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(256, 2) top_kernel(const __grid_constant__ Arguments args) {
   const Tables& tables = args.tables;
   const Tile top = tables.tiles[tables.tile_count];
-  const Forest<1, int32_t> forest{tables, top, tables.top_quads,
-                                  args.top_slots + int64_t{blockIdx.x} * tables.top_slots,
-                                  args.top_above + int64_t{blockIdx.x} * tables.top_nodes};
+  const Forest<1, int32_t, double> forest{top, tables.top_tree, tables.levels, tables.top_quads,
+                                          args.top_slots + int64_t{blockIdx.x} * tables.top_slots,
+                                          args.top_above + int64_t{blockIdx.x} * tables.top_nodes};
   if (args.step == kScore) {
     finish_streamed_row(args, forest.slots + tables.top_nodes);
     if (!args.output) return;
   } else {
-    if (thread() == 0) forest.slots[0] = forest.above[0] = Slot<1>{};
+    if (thread() == 0) forest.slots[0] = forest.above[0] = TopSlot{};
     if (args.mix) start_streamed_row(args, args.shares_offset != 0);
   }
   __syncthreads();
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(256, 4) top_kernel(const __grid_constant__ Arg
   if (forward) {
     forest.down_forward();
   } else {
-    forest.down_backward(first_half_only<1>());
+    forest.down_backward({{1}, {0}});
   }
 }
 

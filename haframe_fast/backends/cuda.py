@@ -85,10 +85,10 @@ class _Launcher:
             for step in streaming_steps if tiles > 1 else (abi.RESIDENT,):
                 arguments = self._pack(batch, settings, scratch, first, count, step)
                 if self.soft and step <= abi.GATHER:
-                    gpu.launch("summary", (count, 1), cuda_plan.TOP_THREADS, REDUCTION_BYTES, arguments)
+                    gpu.launch("summary", (count, 1), cuda_plan.HELPER_THREADS, REDUCTION_BYTES, arguments)
                 gpu.launch(self.kernel, grid, plan.threads, plan.shared.total, arguments)
                 if step in (abi.GATHER, abi.SCORE):
-                    gpu.launch("top", (count, 1), cuda_plan.TOP_THREADS, REDUCTION_BYTES, arguments)
+                    gpu.launch("top", (count, 1), cuda_plan.HELPER_THREADS, REDUCTION_BYTES, arguments)
 
     def once(self, kernel: str, batch: abi.Batch, settings: abi.Settings) -> None:
         """Launch a single block that loops over all rows."""
@@ -104,7 +104,7 @@ class _Launcher:
             return
         sizes = [abi.ROW_BYTES]
         if shape.tiles > 1:
-            slot = cuda_plan.SLOT_BYTES
+            slot = abi.TOP_SLOT_BYTES
             sizes += [abi.SUMS_BYTES * shape.tiles, slot * shape.top_slots, slot * shape.top_nodes]
         count = min(total, max(1, cuda_plan.SCRATCH_BYTES // sum(sizes)))
         scratch = [self.rows.new_empty(count * size, dtype=torch.uint8) for size in sizes]
@@ -176,7 +176,10 @@ def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse:
     grad_scale = None if grad_scale is None else grad_scale.contiguous()
     pointers = map(abi.address, (grad, scaled, grad_scale, upstream))
     arguments = abi.SCALE_ARGUMENTS.pack(*pointers, rows, columns, upstream.dim())
-    threads, vectors = 256, rows * columns * grad.element_size() // cuda_plan.VECTOR_BYTES
-    blocks = min(vectors // threads + 1, gpu.limits.multiprocessors * (gpu.limits.threads // threads))
+    threads, vectors = (
+        cuda_plan.HELPER_THREADS,
+        rows * columns * grad.element_size() // cuda_plan.VECTOR_BYTES,
+    )
+    blocks = min(vectors // threads + 1, gpu.limits.multiprocessors * 4)  # all resident at once
     gpu.launch(f"scale_{TYPE_NAMES[grad.dtype]}", (blocks, 1), threads, 0, arguments)
     return scaled

@@ -16,6 +16,7 @@ ONE, ROWS, COUNTED, STORED = range(4)
 
 ROW_BYTES = 80
 SUMS_BYTES = 32
+TOP_SLOT_BYTES = 16
 MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room for a step past the last
 
 TABLES = struct.Struct(f"={len(Arrays._fields)}Q8i")

@@ -46,12 +46,8 @@ class Gpu:
 
 
 @functools.cache
-def _gpu(index: int) -> Gpu:
-    return Gpu(index)
-
-
 def open_gpu(device: torch.device) -> Gpu:
-    """Raises BackendError where the kernels cannot run on `device`."""
+    """For a tensor's device. Raises BackendError where the kernels cannot run on it."""
     if device.type != "cuda":
         raise BackendError(f"it needs tensors on a CUDA device, got {device}")
     if torch.version.hip:
@@ -59,4 +55,4 @@ def open_gpu(device: torch.device) -> Gpu:
     load_extension("_cuda", INTERFACE_VERSION)
     if not torch.cuda.is_available():
         raise BackendError("PyTorch finds no CUDA device")
-    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+    return Gpu(torch.cuda.current_device() if device.index is None else device.index)

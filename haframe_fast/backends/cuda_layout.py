@@ -9,12 +9,13 @@ import numpy as np
 
 from ..taxonomy.tree import Floats, Ints, path_sums
 from . import cuda_banks
-from .cuda_sweeps import Schedule
+from .cuda_sweeps import NODE, Schedule
 
 if TYPE_CHECKING:
     from ..frame.tables import TreeTables
 
 GROUP_LEAVES = 16  # the most that one thread loops over
+FLOAT_LEVELS = 64  # float32 sums drift over more, so higher nodes belong to the top tree
 MAX_COLUMNS = 2**16 - 1  # columns and slots of a tile are 16-bit numbers
 
 GROUP = np.dtype([("begin", "u2"), ("parent", "u2"), ("count", "u4"), ("theta", "f4"), ("kappa", "f4")])
@@ -40,6 +41,7 @@ class Arrays(NamedTuple):
     tiles: np.ndarray
     groups: np.ndarray
     nodes: np.ndarray
+    top_tree: np.ndarray
     levels: np.ndarray
     quads: np.ndarray
     top_quads: np.ndarray
@@ -69,6 +71,16 @@ def _is_small(tables: TreeTables) -> np.ndarray:
     """The nodes that one group can stand for. The root's weight may be negative, so it never is."""
     nodes = tables.nodes
     return (nodes.leaves == nodes.end - nodes.begin) & (nodes.leaves <= GROUP_LEAVES) & (nodes.parent >= 0)
+
+
+def is_high(tables: TreeTables) -> np.ndarray:
+    """The nodes with more than FLOAT_LEVELS levels below them."""
+    parent = tables.nodes.parent
+    high = np.arange(1, len(parent))
+    for _ in range(FLOAT_LEVELS - 1):
+        high = np.unique(parent[high])
+        high = high[high > 0]
+    return np.isin(np.arange(len(parent)), parent[high])
 
 
 def count_slots(tables: TreeTables) -> tuple[Floats, Floats]:
@@ -104,6 +116,7 @@ class _Builder:
         nodes = tables.nodes
         self.tables, self.threads, self.resident = tables, threads, len(cuts) == 2
         self.is_top = nodes.end > cuts[np.searchsorted(cuts, nodes.begin, side="right")]
+        self.is_top |= is_high(tables)
         is_group = _is_small(tables) & ~self.is_top
         self.inner = np.flatnonzero(~self.is_top & ~is_group)
         self.inner_begin = nodes.begin[self.inner]
@@ -160,6 +173,7 @@ class _Builder:
         above = self.number[ports[:, 1]]
         schedule = Schedule(self.number[self.tables.nodes.parent[top]], above)
         ports[:, 1] = schedule.slots[above]
+        self.node_count = 0  # its nodes have a table of their own
         return self._add(schedule, top, np.arange(len(ports)), 0, (0, 0, 0, 0), 0), ports
 
     def _add(
@@ -200,7 +214,8 @@ def arrange(tables: TreeTables, cuts: Ints, threads: int) -> tuple[Arrays, Shape
     arrays = Arrays(
         tiles=np.array(built.tiles, dtype=np.int32),
         groups=built.groups,
-        nodes=np.concatenate(built.nodes),
+        nodes=np.concatenate(built.nodes[:-1]).astype(NODE),
+        top_tree=built.nodes[-1],
         levels=np.array(built.levels, dtype=np.int32),
         quads=np.concatenate(built.quads).astype(np.uint16),
         top_quads=top_quads.astype(np.int32),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from .cuda_banks import WARP
-from .cuda_layout import MAX_COLUMNS, Arrays, Shape, arrange, count_slots
+from .cuda_layout import MAX_COLUMNS, Arrays, Shape, arrange, count_slots, is_high
 
 if TYPE_CHECKING:
     from ..frame.tables import TreeTables
@@ -21,7 +21,7 @@ REGISTERS = 2**16  # of a multiprocessor, on every supported device
 TILE_BLOCKS = 3  # blocks that share a multiprocessor when rows are streamed, at least
 TILE_THREADS = 256
 USUAL_THREADS = 512  # of a block that holds long rows
-TOP_THREADS = 256
+HELPER_THREADS = 256  # of the top, summary and scale kernels
 SCRATCH_BYTES = 2**26  # a batch that would need more is taken in parts
 MAX_GRID_Y = 2**16 - 1
 
@@ -98,7 +98,7 @@ def arrangements(tables: TreeTables, limits: Limits) -> list[tuple[Arrays, Shape
     classes, (groups, nodes) = tables.num_classes, count_slots(tables)
     found = []
     least = HEADER_BYTES + 2 * classes + SLOT_BYTES * (groups.sum() + 2 * nodes.sum())
-    if classes <= MAX_COLUMNS and least <= limits.block_shared:
+    if classes <= MAX_COLUMNS and least <= limits.block_shared and not is_high(tables).any():
         found.append(arrange(tables, np.array([0, classes]), USUAL_THREADS))
         if _largest_need(found[0][1]) <= limits.block_shared:
             return found
@@ -109,7 +109,7 @@ def arrangements(tables: TreeTables, limits: Limits) -> list[tuple[Arrays, Shape
     count = max(2, math.ceil(1.3 * costs[-1] / (room - HEADER_BYTES)))
     while True:
         cuts = np.searchsorted(costs, costs[-1] * np.arange(1, count) / count)
-        arrays, shape = arrange(tables, np.union1d(cuts, [0, classes]), TILE_THREADS)
+        arrays, shape = arrange(tables, np.union1d(cuts.clip(1, classes - 1), [0, classes]), TILE_THREADS)
         need = shared_memory(shape, "labels", 4, 2).total
         if need <= room or count >= classes:
             break

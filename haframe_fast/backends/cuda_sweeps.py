@@ -13,6 +13,7 @@ from .cuda_banks import WARP, spread_children
 QUAD = 4
 FAN_IN = 4 * QUAD  # kMostQuads of them; a wider node gets helper nodes below it
 NODE = np.dtype([("quads", "u4"), ("parent", "i4"), ("theta", "f4"), ("rho", "f4")])
+TOP_NODE = np.dtype([("quads", "u4"), ("parent", "i4"), ("theta", "f8"), ("rho", "f8")])
 
 
 class Schedule:
@@ -36,7 +37,7 @@ class Schedule:
     def records(
         self, theta: Floats, rho: Floats, item_places: Ints, first_quad: int, *, ports: int, spread: bool
     ) -> tuple[np.ndarray, Ints]:
-        """The `Node` and `Quad` records. The first nodes are ports; `theta` and `rho` are for the others."""
+        """`Node<double>` and `Quad` records. `theta` and `rho` are for the nodes after the ports."""
         slot_of = [*self.slots.tolist(), *(self.nodes + item_places[::-1]).tolist()]  # item i is at ~i
         lists = [[slot_of[child] for child in self.children[node]] for node in self.order.tolist()]
         for slots in lists:
@@ -45,7 +46,7 @@ class Schedule:
             for begin, end in itertools.pairwise(self.bounds):
                 spread_children(lists[begin - 1 : end - 1])
 
-        nodes = np.zeros(self.nodes, dtype=NODE)
+        nodes = np.zeros(self.nodes, dtype=TOP_NODE)
         counts = np.array([len(slots) // QUAD for slots in lists], dtype=np.int64)
         nodes["quads"][1:] = (first_quad + np.cumsum(counts) - counts) * 8 + counts
         # Nothing takes a value from a helper on the way down, so it needs no parent.

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import functools
 import os
 import shutil
 import struct
@@ -63,7 +64,7 @@ def toolkit_includes():
 def build(folder, sanitizer=None):
     """A library for ctypes, or with a sanitizer the replay program."""
     compiler = shutil.which("g++") or pytest.skip("needs g++")
-    common = [compiler, "-std=c++17", "-O1", "-fno-strict-aliasing", "-fPIC"]
+    common = [compiler, "-std=c++17", "-O0" if sanitizer else "-O1", "-fno-strict-aliasing", "-fPIC"]
     kernels = [EMULATOR / "kernels.cpp", f"-I{KERNELS}", *toolkit_includes()]
 
     def make(path):
@@ -76,7 +77,7 @@ def build(folder, sanitizer=None):
             "-o",
             scheduler,
         )
-        checks = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-g1", EMULATOR / "replay.cpp"]
+        checks = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", EMULATOR / "replay.cpp"]
         run(*common, *kernels, *(checks if sanitizer else ["-shared"]), scheduler, "-o", path)
 
     return once(folder / (f"replay-{sanitizer.split(',')[0]}" if sanitizer else "emulator.so"), make)
@@ -103,6 +104,8 @@ class EmulatedGpu:
 
         monkeypatch.setattr(cuda_arguments, "address", remember)
         monkeypatch.setattr(cuda, "open_gpu", lambda device: self)
+        # Equal frames share their layouts, which are filed under this function.
+        monkeypatch.setattr(cuda, "prepare_tree", functools.partial(cuda.prepare_tree))
         backends.choose.cache_clear()
 
     def launch(self, kernel, grid, threads, shared, arguments):

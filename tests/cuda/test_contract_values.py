@@ -11,3 +11,14 @@ from tests.cuda.variants import VARIANTS, use_variant
 def case(request, emulator, poisoned_memory, monkeypatch):
     use_variant(request.param, emulator, monkeypatch)
     return Case("cuda", "tree")
+
+
+def test_each_case_runs_its_own_kernel(case, emulator, request):
+    case.criterion()(*case.batch())
+    rows = {
+        "one_row": "labels1",
+        "two_rows": "labels2",
+        "four_rows": "labels4",
+        "streamed": "streamed_labels2",
+    }
+    assert emulator.launched[0] == f"{rows[request.node.callspec.params['case']]}_float32"

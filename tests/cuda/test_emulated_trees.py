@@ -1,4 +1,4 @@
-"""The kernels on the emulator against the reference: real and extreme trees, and the launcher's rarer paths."""
+"""The kernels on the emulator against the reference: real and extreme trees, and the rarer paths."""
 
 import functools
 
@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import cuda, cuda_plan
-from tests.cuda.host import DEVICES, SMALL_H100
+from haframe_fast.backends.cuda_layout import FLOAT_LEVELS
+from tests.cuda.host import DEVICES
 from tests.cuda.variants import VARIANTS, use_variant
 from tests.support import assert_within_contract, loss_and_grad, relative_error, shared_file
 
@@ -19,7 +20,8 @@ TREES = {
     "ranked": lambda: synthetic.ranked_taxonomy(10_000),
     "ragged": lambda: synthetic.ragged_taxonomy(3001),
     "deep": lambda: synthetic.ragged_taxonomy(2002, depth_bias=0.99),
-    "chain": lambda: synthetic.chain_taxonomy(1500),
+    "chain": lambda: synthetic.chain_taxonomy(5000),
+    "longest resident chain": lambda: synthetic.chain_taxonomy(FLOAT_LEVELS),
     "flat": lambda: synthetic.flat_taxonomy(5003),
     "small": lambda: synthetic.ranked_taxonomy(203),
     "million": lambda: synthetic.ranked_taxonomy(1_000_003),
@@ -32,7 +34,6 @@ def taxonomy(name):
 
 
 def frame_of(name):
-    """A new frame each time, since a frame keeps the layout of the first device that it meets."""
     return hf.build_frame(taxonomy(name), gamma=3.0)
 
 
@@ -87,7 +88,7 @@ def test_unbalanced_trees(emulator, monkeypatch, name, variant):
     hold_loss(frame, features, labels, weight=torch.rand(frame.num_classes))
     hold_loss(frame, *batch(frame, 2, soft=True), label_smoothing=0.1)
     hold_products(frame, features)
-    assert ("top" in emulator.launched) == (variant == "streamed")
+    assert ("top" in emulator.launched) == (variant == "streamed" or name in ("deep", "chain"))
 
 
 @pytest.mark.slow
@@ -147,12 +148,14 @@ def test_logits_beyond_the_range_of_exp(emulator, monkeypatch, variant, soft):
     assert max(map(relative_error, *results)) < 1e-5
 
 
-@pytest.mark.parametrize("variant", ["two_rows", "streamed"])
-def test_rows_at_their_class_vector(emulator, monkeypatch, variant):
-    use_variant(variant, emulator, monkeypatch, tile_bytes=40_000)
-    frame = frame_of("ranked")
+@pytest.mark.parametrize("spread", [4, 1])
+@pytest.mark.parametrize("name", ["ranked", "deep", "chain", "longest resident chain"])
+def test_trained_looking_features(emulator, name, spread):
+    """Near a class's vector the residual is small, and rounding along a path of the tree shows."""
+    frame = frame_of(name)
     noise, labels = batch(frame, 4)
-    hold_loss(frame, 12 * frame.vectors(labels) + 0.01 * noise, labels)
+    hold_loss(frame, 12 * frame.vectors(labels) + spread * noise / frame.dim**0.5, labels)
+    assert ("top" in emulator.launched) == (name in ("deep", "chain"))
 
 
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
@@ -187,7 +190,6 @@ def test_without_a_gradient(emulator, monkeypatch, variant):
 @pytest.mark.parametrize("columns", [2, 7, 8, 13, 1001])
 @pytest.mark.parametrize("offset", [0, 1])
 def test_scale_grad(emulator, dtype, columns, offset):
-    emulator.limits = SMALL_H100._replace(threads=256)
     grad = torch.randn(21 * columns + offset).to(dtype)[offset:].view(21, columns)
     for grad_scale in (None, torch.rand(21)):
         for upstream in (torch.tensor(0.3), torch.rand(21)):

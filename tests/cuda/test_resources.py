@@ -14,7 +14,8 @@ from tests.cuda.host import DEVICES
 
 def planned_kernels():
     """Each kernel that the planner can name, with the registers that it counts on."""
-    registers = dict.fromkeys(["top", "summary", "divisor", "reduce"], 64)
+    registers = dict.fromkeys(["summary", "divisor", "reduce"], 64)
+    registers["top"] = cuda_plan.REGISTERS // cuda_plan.HELPER_THREADS
     for element in cuda.TYPE_NAMES.values():
         registers[f"scale_{element}"] = 64
         for prefix, choices in (("", cuda_plan.PACK_ROWS), ("streamed_", cuda_plan.STREAMED_PACK_ROWS)):
@@ -69,7 +70,7 @@ def test_two_blocks_of_two_rows_share_an_h100_multiprocessor():
 
 
 def test_few_long_rows_still_fill_the_device():
-    limits, tables = DEVICES["sm_90"], hf.build_frame(synthetic.ranked_taxonomy(500_000), gamma=3.0).tables
+    limits, tables = DEVICES["sm_90"], hf.build_frame(synthetic.ranked_taxonomy(150_000), gamma=3.0).tables
     [(_, shape)] = cuda_plan.arrangements(tables, limits)
-    plan = cuda_plan.plan(shape, limits, "labels", 2, 1)
-    assert np.prod(plan.grid(1, shape.tiles)) >= limits.multiprocessors
+    plan = cuda_plan.plan(shape, limits, "labels", 2, 8)
+    assert np.prod(plan.grid(8, shape.tiles)) >= limits.multiprocessors

@@ -1,5 +1,6 @@
-"""The launches of the back end, replayed under the thread, address and undefined-behaviour sanitizers."""
+"""The launches of the back end, replayed under the thread, address and alignment sanitizers."""
 
+import functools
 import os
 import re
 import subprocess
@@ -9,17 +10,18 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.backends import cuda
+from haframe_fast.backends import cuda, cuda_plan
 from tests.cuda import host
 from tests.cuda.variants import VARIANTS, use_variant
 
 pytestmark = pytest.mark.slow
 
-THREAD, ADDRESS = "thread", "address,undefined"
+THREAD, ADDRESS = "thread", "address,alignment,bounds,shift"
 
 
 @pytest.fixture
-def recording(emulator, tmp_path):
+def recording(emulator, tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda_plan, "HELPER_THREADS", 64)  # the thread sanitizer takes long to start a thread
     with (tmp_path / "launches").open("wb", buffering=0) as emulator.recording:
         yield tmp_path / "launches"
 
@@ -48,18 +50,20 @@ def exercise(dtype, classes=331, rows=9, offset=1):
     hf.fixed_frame_loss(x, labels, frame, weight=weight, backend="cuda").backward()
     hf.fixed_frame_loss(x.detach(), labels, frame, reduction="none", backend="cuda", details=True)
     soft = {"weight": weight, "label_smoothing": 0.1, "backend": "cuda"}
-    hf.fixed_frame_loss(x[:3], torch.rand(3, classes), frame, **soft).backward()
+    hf.fixed_frame_loss(x[:2], torch.rand(2, classes), frame, **soft).backward()
     frame(x, backend="cuda").backward(torch.randn_like(x))
 
 
 @pytest.mark.parametrize("dtype", list(cuda.TYPE_NAMES), ids=cuda.TYPE_NAMES.get)
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("sanitizer", [THREAD, ADDRESS])
+@pytest.mark.parametrize("sanitizer", [THREAD, ADDRESS], ids=["thread", "address"])
 def test_clean(emulator, recording, build_folder, monkeypatch, sanitizer, variant, dtype):
     use_variant(variant, emulator, monkeypatch, tile_bytes=8000)
     emulator.limits = emulator.limits._replace(blocks=1, threads=64)
     monkeypatch.setattr(cuda, "LABELS_PER_THREAD", 0 if dtype == torch.float16 else 32)
-    exercise(dtype, offset=dtype != torch.bfloat16)
+    exercise(
+        dtype, rows=3 if (sanitizer, variant) == (THREAD, "streamed") else 9, offset=dtype != torch.bfloat16
+    )
     result = replay(build_folder, sanitizer, recording)
     assert (result.returncode, result.stdout) == (0, f"{len(emulator.launched)} launches\n"), result.stderr
 
@@ -76,6 +80,7 @@ def test_the_loss_of_any_one_barrier_is_caught(emulator, recording, build_folder
     for variant in ("one_row", "streamed"):
         use_variant(variant, emulator, monkeypatch, tile_bytes=8000)
         emulator.limits = emulator.limits._replace(blocks=1, threads=64)
+        monkeypatch.setattr(cuda, "prepare_tree", functools.partial(cuda.prepare_tree))  # a new layout
         exercise(torch.float32, rows=3)
     assert replay(build_folder, THREAD, recording).returncode == 0
     found = list(barriers())

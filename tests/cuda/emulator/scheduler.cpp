@@ -25,7 +25,7 @@ char* shared;
 namespace {
 
 constexpr unsigned kWarp = 32, kMostThreads = 1024;
-constexpr size_t kStackBytes = 1 << 15;
+constexpr size_t kStackBytes = 1 << 16;
 
 // Consecutive meetings use different halves, since a fast thread reaches the next one early.
 struct Meeting {
@@ -89,9 +89,9 @@ void barrier(Meeting& meeting, unsigned count, Site site) {
 
 char* stacks;
 
-void map_stacks() {
+void map_stacks(unsigned count) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (stacks ? MAP_FIXED : 0);
-  stacks = static_cast<char*>(mmap(stacks, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE, flags, -1, 0));
+  stacks = static_cast<char*>(mmap(stacks, count * kStackBytes, PROT_READ | PROT_WRITE, flags, -1, 0));
   if (stacks == MAP_FAILED) abort();
 }
 
@@ -141,7 +141,7 @@ uint64_t exchange(uint64_t value, int lane_mask, Site site) {
 const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool backwards, void (*body)(const void*),
                      const void* argument) {
   grid_size = grid, block_size = {threads, 1}, kernel = body, kernel_argument = argument, failure = nullptr;
-  if (!stacks) map_stacks();
+  if (!stacks) map_stacks(kMostThreads);
   TSAN(host.sanitizer = __tsan_get_current_fiber());
   // Nothing orders two blocks, so each gets memory of its own that lasts until the launch ends.
   std::vector<void*> memories;
@@ -151,7 +151,7 @@ const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool bac
       if (posix_memalign(&memory, 16, shared_bytes)) abort();
       memories.push_back(memory);
       shared = static_cast<char*>(memset(memory, 0xff, shared_bytes));  // NaN in every float type
-      TSAN(map_stacks());  // which makes the sanitizer forget their last users
+      TSAN(map_stacks(threads));  // which makes the sanitizer forget their last users
       run_block(backwards);
     }
   }
