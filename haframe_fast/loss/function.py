@@ -92,4 +92,4 @@ class FusedLoss(torch.autograd.Function):
 
 
 # `Function.apply` without its Python wrapper, which only serves `torch.func`.
-apply_fused_loss = super(torch.autograd.Function, FusedLoss).apply  # type: ignore[attr-defined]
+apply_fused_loss = super(torch.autograd.Function, FusedLoss).apply
