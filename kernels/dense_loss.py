@@ -41,7 +41,7 @@ from .rows import (
 )
 from .tree_layout import LONG_ROWS, LONGEST_SHORT_ROW, SHORT_ROWS
 
-SMALL_BLOCK = Block(rows=16, columns=32, warps=4, registers=255)
+SMALL_BLOCK = Block(rows=16, columns=32, warps=8, registers=255)
 SMALL_DIM = tl.constexpr(128)
 MOST_SMALL_CLASSES = 1024  # a program takes all classes in turn, so beyond this the library's products win
 DEPTH = tl.constexpr(16)  # features in one `tl.dot`: without tensor cores, a deeper one spills
