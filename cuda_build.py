@@ -66,15 +66,16 @@ def gencode_flags(supported: Sequence[str], requested: str | None) -> list[str]:
     """The targets of TORCH_CUDA_ARCH_LIST, or by default sm_80 and newer, with PTX for later GPUs."""
     if requested and requested.strip():
         machine, ptx = _parse_list(requested, supported)
+        pairs = [(name, f"sm_{name}") for name in machine] + [(name, f"compute_{name}") for name in ptx]
     else:
         newer = [name for name in supported if int(name) >= FIRST_OF_UNKNOWN and int(name) % 10 == 0]
         machine = [name for name in (*DEFAULT_ARCHITECTURES, *newer) if name in supported]
-        if not machine:
-            raise CudaBuildError("this nvcc cannot compile for sm_80: install CUDA 12 or newer")
-        # Older PTX also serves the families in between, such as sm_110.
-        ptx = ["90" if "90" in machine else machine[-1]]
-    flags = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in machine]
-    return flags + [f"-gencode=arch=compute_{name},code=compute_{name}" for name in ptx]
+        if "90" not in machine:
+            raise CudaBuildError("this nvcc cannot compile for sm_90: install CUDA 12 or newer")
+        # The kernels use nothing newer than these two, and making PTX is most of the build's time.
+        pairs = [("80" if int(name) < 90 else "90", f"sm_{name}") for name in machine]
+        pairs.append(("90", "compute_90"))
+    return [f"-gencode=arch=compute_{source},code={target}" for source, target in pairs]
 
 
 def _parse_list(requested: str, supported: Sequence[str]) -> tuple[list[str], list[str]]:

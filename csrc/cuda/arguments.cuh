@@ -32,7 +32,9 @@ struct alignas(sizeof(Real) == 4 ? 16 : 8) Node {
 template <class Index>
 struct alignas(4 * sizeof(Index)) Quad {
   uint32_t word[sizeof(Index)];
-  HF_DEVICE uint32_t slot(int i) const { return sizeof(Index) == 4 ? word[i] : word[i / 2] >> i % 2 * 16 & 0xffff; }
+  HF_DEVICE uint32_t slot(int i) const {
+    return sizeof(Index) == 4 ? word[i] : word[i / 2] >> i % 2 * 16 & 0xffff;
+  }
 };
 
 // A node that stands, within one tile, for an ancestor in the top tree: one that spans several
@@ -84,16 +86,16 @@ enum Divisor : int32_t { kOne, kRows, kCounted, kStored };
 
 // The scalars of one row's loss. y is the label, or the class with the largest target.
 struct alignas(16) Row {
-  Place place;         // of y
-  int32_t counted;     // 0 for an ignored row
-  float mass;          // sum(w q)
-  float tau_total;     // sum(tau)
-  float tau_rest;      // the same without y
-  float mean_energy;   // sum(w q energy) / mass
-  float inv_norm;      // 1 / |x|, or 0 for a tiny row
-  float pull;          // 2 alpha mass / |x|
-  float label_logit;   // z[y]
-  float label_grad;    // beta (tau_total softmax[y] - tau[y])
+  Place place;        // of y
+  int32_t counted;    // 0 for an ignored row
+  float mass;         // sum(w q)
+  float tau_total;    // sum(tau)
+  float tau_rest;     // the same without y
+  float mean_energy;  // sum(w q energy) / mass
+  float inv_norm;     // 1 / |x|, or 0 for a tiny row
+  float pull;         // 2 alpha mass / |x|
+  float label_logit;  // z[y]
+  float label_grad;   // beta (tau_total softmax[y] - tau[y])
 
   // What the last pass needs, in two vectors. `scale` is that of the stored gradient.
   alignas(16) float shift;  // terms of the softmax are exp2(z log2(e) - shift)
@@ -105,10 +107,10 @@ struct alignas(16) Row {
 
 // Sums over the classes of a tile. r = cos - s, where s = S[y] or its mean over the target.
 struct alignas(16) Sums {
-  float rest;       // terms of the softmax, without y
-  float r_r, r_s;   // r . r and r . s
-  float tau_z;      // tau . z, without y
-  float s_s;        // s . s
+  float rest;      // terms of the softmax, without y
+  float r_r, r_s;  // r . r and r . s
+  float tau_z;     // tau . z, without y
+  float s_s;       // s . s
   float label_logit;
   float x_x;
   float shift;
@@ -150,14 +152,14 @@ struct Arguments {
   int32_t transpose;
 
   int32_t total_rows, first_row, rows;  // only offsets of elements need 64 bits
-  int32_t period;  // rows this far apart are aligned alike; a power of two
+  int32_t period;                       // rows this far apart are aligned alike; a power of two
   int32_t slots_offset, columns_offset, shares_offset;  // in shared memory; no shares where that is 0
   Step step;
 };
 
 struct ScaleArguments {
   const void* input;
-  void* output;  // may be the input
+  void* output;             // may be the input
   const float* grad_scale;  // [rows] or null
   const float* upstream;
   int64_t rows, columns, upstream_stride;

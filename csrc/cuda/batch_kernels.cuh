@@ -69,13 +69,15 @@ __global__ void __launch_bounds__(256, 4) scale_kernel(const __grid_constant__ S
   constexpr int V = kPerVector<T>, kAhead = 3;  // vectors in flight
   const bool in_place = args.input == args.output, by_rows = args.grad_scale || args.upstream_stride;
   const auto factor_of = [&](int64_t row) {
-    return __ldg(args.upstream + row * args.upstream_stride) * (args.grad_scale ? __ldg(args.grad_scale + row) : 1.0f);
+    return __ldg(args.upstream + row * args.upstream_stride) *
+           (args.grad_scale ? __ldg(args.grad_scale + row) : 1.0f);
   };
   if (in_place && !by_rows && factor_of(0) == 1.0f) return;
 
   const int64_t count = args.rows * args.columns;
   const int64_t start = int64_t{blockIdx.x} * threads() + thread(), stride = int64_t{gridDim.x} * threads();
-  const bool aligned = (reinterpret_cast<uintptr_t>(args.input) | reinterpret_cast<uintptr_t>(args.output)) % 16 == 0;
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(args.input) | reinterpret_cast<uintptr_t>(args.output)) % 16 == 0;
   const int64_t vectors = aligned && args.columns >= V ? count / V : 0;
   // The row and column move on with the vector, which spares a 64-bit division for each.
   int64_t row = start * V / args.columns, column = start * V % args.columns;
@@ -85,7 +87,8 @@ __global__ void __launch_bounds__(256, 4) scale_kernel(const __grid_constant__ S
     Packed<T, V> loaded[kAhead] = {};
 #pragma unroll
     for (int k = 0; k < kAhead; ++k) {
-      if (first + k * stride < vectors) loaded[k] = static_cast<const Packed<T, V>*>(args.input)[first + k * stride];
+      if (first + k * stride < vectors)
+        loaded[k] = static_cast<const Packed<T, V>*>(args.input)[first + k * stride];
     }
 #pragma unroll
     for (int k = 0; k < kAhead; ++k) {

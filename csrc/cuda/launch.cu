@@ -31,7 +31,8 @@ const std::vector<Kernel>& kernels() {
 void check(cudaError_t status, const char* action, const std::string& object = "") {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that it is not reported again by a later call
-  throw std::runtime_error(std::string("CUDA could not ") + action + object + ": " + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("CUDA could not ") + action + object + ": " +
+                           cudaGetErrorString(status));
 }
 
 // The caller has made `device` PyTorch's current one, and restores the previous one. PyTorch may
@@ -76,7 +77,8 @@ void launch(int device, uintptr_t stream, size_t index, unsigned grid_x, unsigne
             size_t shared_bytes, std::string_view arguments) {
   const Kernel& kernel = kernels().at(index);
   if (arguments.size() != kernel.argument_bytes) {
-    throw std::runtime_error("the arguments do not fit the kernel " + kernel.name + ": install the package again");
+    throw std::runtime_error("the arguments do not fit the kernel " + kernel.name +
+                             ": install the package again");
   }
   use_device(device);
   void* pointer = const_cast<char*>(arguments.data());  // the runtime copies from it before it returns

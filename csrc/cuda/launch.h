@@ -22,7 +22,7 @@ std::tuple<int, int, int, int, int, int> prepare_device(int device);
 void launch(int device, uintptr_t stream, size_t kernel, unsigned grid_x, unsigned grid_y, unsigned threads,
             size_t shared_bytes, std::string_view arguments);
 
-// The toolkit's version, and the architectures that were compiled, such as 900.
+// The toolkit's version, and the virtual architectures that were compiled, such as 900.
 std::tuple<int, std::vector<int>> build_info();
 
 }  // namespace haframe

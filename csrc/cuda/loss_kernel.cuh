@@ -21,7 +21,8 @@ struct LossBlock {
   HF_DEVICE void load() const {
     if (leads()) {
       const int row = view.pack.row(led_row());
-      led_state() = Soft || (Streamed && args.step != kGather) ? args.row_states[row] : labelled_row(args, row);
+      led_state() =
+          Soft || (Streamed && args.step != kGather) ? args.row_states[row] : labelled_row(args, row);
       if (Streamed && args.step == kWrite) {  // the tile keeps the shift with which it was scored
         const float shift = tile_sums().shift;
         led_state().softmax_grad *= exp2f(shift - led_state().shift);
@@ -67,7 +68,8 @@ struct LossBlock {
     __syncthreads();  // the leaders read every warp's sums
     if (leads()) {
       const Sums sums = Passes::collect_scores(led_row());
-      header().shift_is_safe[led_row()] = second_try || (Streamed && args.step == kWrite) || !led_state().counted ||
+      header().shift_is_safe[led_row()] = second_try || (Streamed && args.step == kWrite) ||
+                                          !led_state().counted ||
                                           (sums.rest > 0x1p-24f && sums.rest < 0x1p40f);
       conclude(sums);
     }

@@ -86,7 +86,8 @@ struct LossPasses {
       HF_EACH_ROW(r) {
         a[r] = group.offset(above.first[r], own.first[r]);
         exponent[r] = fmaf(a[r], kLog2E, -shift[r]);
-        similarity[r] = targeted ? fmaf(group.node_weight(), own.second[r], above.second[r]) : above.second[r];
+        similarity[r] =
+            targeted ? fmaf(group.node_weight(), own.second[r], above.second[r]) : above.second[r];
         residual[r] = fmaf(a[r], inv_norm[r], -similarity[r]);
         slope[r] = group.theta * inv_norm[r];
       }
@@ -163,7 +164,9 @@ struct LossPasses {
       const Slot<R> parent = view.slots()[group.parent];
       Floats<R> shares_below{};
       if (targeted) {
-        view.each_leaf(group, [&](int j, const Column&) { HF_EACH_ROW(r) shares_below[r] += share(j, r); });
+        view.each_leaf(group, [&](int j, const Column&) {
+          HF_EACH_ROW(r) shares_below[r] += share(j, r);
+        });
       }
       const float theta_log2e = group.theta * kLog2E;
       Floats<R> exponent, of_term, of_s, constant;
@@ -172,7 +175,8 @@ struct LossPasses {
         const float similarity =
             targeted ? fmaf(group.node_weight(), shares_below[r], above.second[r]) : above.second[r];
         const float u = scale[r] * own.first[r] + softmax_grad[r] * own.second[r];
-        const float g = fmaf(pull_over_norm[r], a, fmaf(-pull[r], similarity, targeted ? 0.0f : -floor_grad[r]));
+        const float g =
+            fmaf(pull_over_norm[r], a, fmaf(-pull[r], similarity, targeted ? 0.0f : -floor_grad[r]));
         exponent[r] = fmaf(a, kLog2E, -shift[r]);
         of_term[r] = group.theta * softmax_grad[r];
         of_s[r] = fmaf(group.theta * group.theta, pull_over_norm[r], -radial_grad[r]);
@@ -185,7 +189,8 @@ struct LossPasses {
           float linear = fmaf(of_s[r], s, constant[r]);
           if (targeted) {
             const float target_grad = is_label(j, r) ? row(r).label_grad : -header().beta * tau(j, r);
-            linear += group.theta * (scale[r] * target_grad - pull[r] * group.theta * group.theta * share(j, r));
+            linear +=
+                group.theta * (scale[r] * target_grad - pull[r] * group.theta * group.theta * share(j, r));
           }
           values[r] = targeted && is_label(j, r) ? linear : fmaf(of_term[r], term, linear);
         }

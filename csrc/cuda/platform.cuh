@@ -27,7 +27,9 @@ HF_DEVICE char* shared_memory() {
 }
 
 // 32-bit addresses, which a loop can step through with no further arithmetic.
-HF_DEVICE unsigned shared_address(unsigned offset) { return __cvta_generic_to_shared(shared_memory()) + offset; }
+HF_DEVICE unsigned shared_address(unsigned offset) {
+  return __cvta_generic_to_shared(shared_memory()) + offset;
+}
 HF_DEVICE void* shared_pointer(unsigned address) { return __cvta_shared_to_generic(address); }
 
 // Rows are read once. They stay out of L1, which is left to the tables.

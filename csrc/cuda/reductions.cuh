@@ -13,12 +13,16 @@ HF_DEVICE int warps() { return blockDim.x / kWarp; }
 
 struct Add {
   template <class V>
-  HF_DEVICE V operator()(V a, V b) const { return a + b; }
+  HF_DEVICE V operator()(V a, V b) const {
+    return a + b;
+  }
 };
 
 struct Larger {
   template <class V>
-  HF_DEVICE V operator()(V a, V b) const { return a < b ? b : a; }
+  HF_DEVICE V operator()(V a, V b) const {
+    return a < b ? b : a;
+  }
 };
 
 // Reduces N values over the warp into out[0..N). Each exchange halves what a lane still carries,

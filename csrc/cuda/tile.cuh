@@ -72,7 +72,8 @@ struct TileView {
     return {0, all.classes, 0, all.group_count, 0, all.node_count, 0, all.level_count, all.wide_levels, 0, 0};
   }
   HF_DEVICE Transfers<T, R, Streamed> transfers() const {
-    return {args.tables, tile(), pack, reinterpret_cast<Vector*>(shared_memory() + args.columns_offset), skew};
+    return {args.tables, tile(), pack, reinterpret_cast<Vector*>(shared_memory() + args.columns_offset),
+            skew};
   }
   HF_DEVICE Forest<R, uint16_t, float> forest() const {
     return {tile(), args.tables.nodes, args.tables.levels, args.tables.quads, slots(), above()};
@@ -103,7 +104,8 @@ struct TileView {
   template <class Visit>
   HF_DEVICE void each_leaf(const Leaves& group, Visit visit) const {
     constexpr unsigned kBytes = sizeof(Column);
-    const unsigned origin = shared_address(args.columns_offset + skew * kBytes), end = origin + group.end * kBytes;
+    const unsigned origin = shared_address(args.columns_offset + skew * kBytes),
+                   end = origin + group.end * kBytes;
     unsigned at = origin + group.begin * kBytes;
 #pragma unroll 1
     do {
@@ -149,7 +151,8 @@ struct TileView {
     each_port([&](const Port& port, int) {
       Slot<R> start;
       HF_EACH_ROW(r) {
-        const TopSlot* top = forward ? args.top_above + int64_t{pack.row(r)} * args.tables.top_nodes : top_slots(r);
+        const TopSlot* top =
+            forward ? args.top_above + int64_t{pack.row(r)} * args.tables.top_nodes : top_slots(r);
         const TopSlot value = top[port.top_node];
         start.first[r] = static_cast<float>(value.first[0]);
         start.second[r] = static_cast<float>(value.second[0]);
@@ -163,9 +166,13 @@ struct TileView {
   }
 
  private:
-  static HF_DEVICE Slot<R>* shared_slots(int offset) { return reinterpret_cast<Slot<R>*>(shared_memory() + offset); }
+  static HF_DEVICE Slot<R>* shared_slots(int offset) {
+    return reinterpret_cast<Slot<R>*>(shared_memory() + offset);
+  }
 
-  HF_DEVICE TopSlot* top_slots(int r) const { return args.top_slots + int64_t{pack.row(r)} * args.tables.top_slots; }
+  HF_DEVICE TopSlot* top_slots(int r) const {
+    return args.top_slots + int64_t{pack.row(r)} * args.tables.top_slots;
+  }
 
   template <class Visit>
   HF_DEVICE void each_port(Visit visit) const {

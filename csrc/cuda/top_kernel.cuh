@@ -42,7 +42,8 @@ HF_DEVICE void finish_streamed_row(const Arguments& args, TopSlot* ports) {
   const Sums* tiles = args.tile_sums + int64_t{blockIdx.x} * args.tables.tile_count;
 #pragma unroll 1
   for (int p = thread(); p < args.tables.top_slots - args.tables.top_nodes; p += threads()) {
-    const float softmax_grad = state.softmax_grad * exp2f(tiles[args.tables.ports[p].tile].shift - sums.shift);
+    const float softmax_grad =
+        state.softmax_grad * exp2f(tiles[args.tables.ports[p].tile].shift - sums.shift);
     const double linear = ports[p].first[0] + (p == state.place.port ? state.label_grad : 0.0f);
     ports[p] = {{state.scale * linear + softmax_grad * ports[p].second[0]}, {0.0f}};
   }
@@ -52,7 +53,10 @@ HF_DEVICE void finish_streamed_row(const Arguments& args, TopSlot* ports) {
 __global__ void __launch_bounds__(256, 2) top_kernel(const __grid_constant__ Arguments args) {
   const Tables& tables = args.tables;
   const Tile top = tables.tiles[tables.tile_count];
-  const Forest<1, int32_t, double> forest{top, tables.top_tree, tables.levels, tables.top_quads,
+  const Forest<1, int32_t, double> forest{top,
+                                          tables.top_tree,
+                                          tables.levels,
+                                          tables.top_quads,
                                           args.top_slots + int64_t{blockIdx.x} * tables.top_slots,
                                           args.top_above + int64_t{blockIdx.x} * tables.top_nodes};
   if (args.step == kScore) {

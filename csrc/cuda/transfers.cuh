@@ -67,7 +67,9 @@ struct Transfers {
         HF_EACH_ROW(r) buffer[vector * R + r] = rearrange<true>(loaded[i], r);
       }
     }
-    each_loose_column(true, [&](int j, Bits sign) { HF_EACH_ROW(r) element(j, r) = from[r][j] ^ sign; });
+    each_loose_column(true, [&](int j, Bits sign) {
+      HF_EACH_ROW(r) element(j, r) = from[r][j] ^ sign;
+    });
   }
 
   // Rows whose bit in `kept` is clear get zeros.
@@ -161,14 +163,16 @@ struct Transfers {
   // Bit i is set where column j + i has a minus, for i < 8. The load is apart so that it can go early.
   HF_DEVICE uint32_t signs_from(int j) const { return signs_in(sign_word(j), j); }
   HF_DEVICE uint32_t sign_word(unsigned j) const { return __ldg(tables.signs + (tile.begin + j) / 8); }
-  HF_DEVICE uint32_t signs_in(uint32_t word, unsigned j) const { return word >> (tile.begin + j) % 8 & 0xffu; }
+  HF_DEVICE uint32_t signs_in(uint32_t word, unsigned j) const {
+    return word >> (tile.begin + j) % 8 & 0xffu;
+  }
 
   static HF_DEVICE void flip(Vector (&rows)[R], uint32_t minus) {
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
       // The product holds a second copy of the bits, 15 places up, for the word's upper element.
-      const uint32_t mask = kPerWord<T> == 1 ? minus << (31 - w) & 0x80000000u
-                                             : minus * 0x8001u << (15 - 2 * w) & 0x80008000u;
+      const uint32_t mask =
+          kPerWord<T> == 1 ? minus << (31 - w) & 0x80000000u : minus * 0x8001u << (15 - 2 * w) & 0x80008000u;
       HF_EACH_ROW(r) rows[r].word[w] ^= mask;
     }
   }
@@ -186,7 +190,8 @@ struct Transfers {
         to.word[w] = word(low);
       } else {
         const int high = source(part * V + 2 * w + 1);
-        to.word[w] = __byte_perm(word(low), word(high), (low % 2 ? 0x32 : 0x10) | (high % 2 ? 0x7600 : 0x5400));
+        to.word[w] =
+            __byte_perm(word(low), word(high), (low % 2 ? 0x32 : 0x10) | (high % 2 ? 0x7600 : 0x5400));
       }
     }
     return to;

@@ -28,7 +28,7 @@ class Gpu:
                 self.limits = Limits(*self.extension.prepare_device(index))
         except RuntimeError as error:
             version, architectures = self.extension.build_info()
-            targets = ", ".join(f"sm_{number // 10}" for number in architectures)
+            targets = ", ".join(f"compute_{number // 10}" for number in architectures)
             raise BackendError(
                 f"{error}. The extension was built with CUDA {version // 1000}.{version % 1000 // 10} for "
                 f"{targets}; reinstall haframe_fast with an nvcc that this driver supports, and with this "
@@ -51,7 +51,7 @@ def open_gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
         raise BackendError(f"it needs tensors on a CUDA device, got {device}")
     if torch.version.hip:
-        raise BackendError("it needs an NVIDIA GPU; use backend='triton'")
+        raise BackendError("it needs an NVIDIA GPU; use backend='reference'")
     load_extension("_cuda", INTERFACE_VERSION)
     if not torch.cuda.is_available():
         raise BackendError("PyTorch finds no CUDA device")

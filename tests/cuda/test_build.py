@@ -119,7 +119,7 @@ def test_the_extension_refuses_arguments_of_another_size(extension):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_without_a_driver_the_error_names_the_build(extension, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
-    with pytest.raises(BackendError, match=r"CUDA could not start: .* built with CUDA \d+\.\d for sm_"):
+    with pytest.raises(BackendError, match=r"CUDA could not start: .* built with CUDA \d+\.\d for compute_"):
         cuda_device.Gpu(0)
 
 

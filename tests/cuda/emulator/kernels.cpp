@@ -31,7 +31,8 @@ extern "C" const char* emulate(const char* name, unsigned grid_x, unsigned grid_
                                unsigned shared_bytes, int backwards, const char* arguments, unsigned size) {
   const char* failure = "there is no such kernel";
   haframe::each_kernel([&](const std::string& candidate, auto kernel) {
-    if (candidate == name) failure = run(kernel, {grid_x, grid_y}, threads, shared_bytes, backwards, arguments, size);
+    if (candidate == name)
+      failure = run(kernel, {grid_x, grid_y}, threads, shared_bytes, backwards, arguments, size);
   });
   return failure;
 }

@@ -12,14 +12,16 @@
 
 #include "scheduler.h"
 
-extern "C" const char* emulate(const char*, unsigned, unsigned, unsigned, unsigned, int, const char*, unsigned);
+extern "C" const char* emulate(const char*, unsigned, unsigned, unsigned, unsigned, int, const char*,
+                               unsigned);
 
 int main(int count, char** words) {
   if (count == 4) emulator::drop_barrier(words[2], atoi(words[3]));
   std::ifstream recording(words[1], std::ios::binary);
   std::string name;
   int launches = 0;
-  for (unsigned x, y, threads, shared, size, tensors; recording >> name >> x >> y >> threads >> shared >> size >> tensors;) {
+  for (unsigned x, y, threads, shared, size, tensors;
+       recording >> name >> x >> y >> threads >> shared >> size >> tensors;) {
     std::vector<char> arguments(size);
     recording.ignore().read(arguments.data(), size);
     std::vector<void*> memories(tensors);
@@ -31,7 +33,8 @@ int main(int count, char** words) {
       while (uses-- && recording >> offset) memcpy(&arguments[offset], &data, sizeof data);
       recording.ignore().read(data, bytes);
     }
-    if (const char* failure = emulate(name.c_str(), x, y, threads, shared, ++launches % 2, arguments.data(), size)) {
+    if (const char* failure =
+            emulate(name.c_str(), x, y, threads, shared, ++launches % 2, arguments.data(), size)) {
       std::cerr << name << ": " << failure << "\n";
       return 1;
     }

@@ -138,8 +138,8 @@ uint64_t exchange(uint64_t value, int lane_mask, Site site) {
   return values[lane ^ lane_mask];
 }
 
-const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool backwards, void (*body)(const void*),
-                     const void* argument) {
+const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool backwards,
+                     void (*body)(const void*), const void* argument) {
   grid_size = grid, block_size = {threads, 1}, kernel = body, kernel_argument = argument, failure = nullptr;
   if (!stacks) map_stacks(kMostThreads);
   TSAN(host.sanitizer = __tsan_get_current_fiber());

@@ -25,7 +25,7 @@ uint64_t exchange(uint64_t value, int lane_mask, Site site);
 void drop_barrier(const char* file, int line);
 
 // Returns null, or what went wrong. `backwards` runs the threads in descending order.
-const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool backwards, void (*body)(const void*),
-                     const void* argument);
+const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool backwards,
+                     void (*body)(const void*), const void* argument);
 
 }  // namespace emulator
