@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, float16
 
 from haframe_fast.backends.interface import LossOptions, LossResult
 
@@ -333,6 +333,8 @@ def tree_loss(
 ) -> LossResult:
     batch = Batch(features, target, weight, mix, layout.classes, options)
     block = layout.block.for_batch(len(features))
+    if batch.soft and features.dtype == float16:  # in 128 registers, Triton 3.6 spills it on sm_80
+        block = block._replace(registers=168)
     width = SHARED_VALUES.value * layout.parts + 2 * layout.pieces + (1 + batch.soft) * layout.slots
     scratch, launches = plan_launches(layout, block, features, 6 if options.need_grad else 4, width)
     arguments = *batch.arguments, scratch, width, layout.tables, *layout.sizes
