@@ -38,9 +38,11 @@ def replay(build_folder, sanitizer, recording, *barrier):
     return result
 
 
-def exercise(dtype, classes=331, rows=9, offset=1):
-    """Every path of the kernels, on a tree with wide and narrow levels and rows that are not aligned."""
-    frame = hf.build_frame(synthetic.ragged_taxonomy(classes), gamma=2.0)
+def exercise(variant, dtype, rows, offset=1):
+    """Every path of the kernels, with wide and narrow levels and rows that are not aligned."""
+    # The deeper tree gives a tile more ports than a warp has lanes.
+    classes, depth_bias = 501, 0.95 if variant == "streamed" else 0.5
+    frame = hf.build_frame(synthetic.ragged_taxonomy(classes, depth_bias=depth_bias), gamma=2.0)
     features = torch.randn(rows * classes + offset).to(dtype)[offset:].view(rows, classes)
     features[0] *= 60  # takes the second try
     labels, weight = torch.randint(classes, (rows,)), torch.rand(classes)
@@ -58,12 +60,11 @@ def exercise(dtype, classes=331, rows=9, offset=1):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("sanitizer", [THREAD, ADDRESS], ids=["thread", "address"])
 def test_clean(emulator, recording, build_folder, monkeypatch, sanitizer, variant, dtype):
-    use_variant(variant, emulator, monkeypatch, tile_bytes=8000)
+    use_variant(variant, emulator, monkeypatch, tile_bytes=20_000)
     emulator.limits = emulator.limits._replace(blocks=1, threads=64)
     monkeypatch.setattr(cuda, "LABELS_PER_THREAD", 0 if dtype == torch.float16 else 32)
-    exercise(
-        dtype, rows=3 if (sanitizer, variant) == (THREAD, "streamed") else 9, offset=dtype != torch.bfloat16
-    )
+    rows = 3 if (sanitizer, variant) == (THREAD, "streamed") else 9
+    exercise(variant, dtype, rows, offset=dtype != torch.bfloat16)
     result = replay(build_folder, sanitizer, recording)
     assert (result.returncode, result.stdout) == (0, f"{len(emulator.launched)} launches\n"), result.stderr
 
@@ -76,12 +77,12 @@ def barriers():
 
 
 def test_the_loss_of_any_one_barrier_is_caught(emulator, recording, build_folder, monkeypatch):
-    """So the harness sees races, and no barrier is there for nothing."""
+    """So the harness sees races, and the recorded launches reach every barrier."""
     for variant in ("one_row", "streamed"):
-        use_variant(variant, emulator, monkeypatch, tile_bytes=8000)
+        use_variant(variant, emulator, monkeypatch, tile_bytes=20_000)
         emulator.limits = emulator.limits._replace(blocks=1, threads=64)
         monkeypatch.setattr(cuda, "prepare_tree", functools.partial(cuda.prepare_tree))  # a new layout
-        exercise(torch.float32, rows=3)
+        exercise(variant, torch.float32, rows=3)
     assert replay(build_folder, THREAD, recording).returncode == 0
     found = list(barriers())
     assert len(found) > 20
