@@ -7,6 +7,7 @@ from ..errors import TaxonomyError
 MAX_BYTES = 2**30  # unpacked
 MAX_NODES = 20_000_000  # also the most lines
 MAX_NESTING = 100_000
+MAX_COLUMNS = 1_000  # of a table whose ranks are not given
 
 
 def check_size(size: int) -> None:

@@ -34,6 +34,13 @@ def test_one_very_wide_row_is_not_padded_into_a_table(read):
         read("r,a\n" * 5000 + "r," * 5000)
 
 
+def test_columns(read):
+    text = "".join(",".join([*map("r{}".format, range(2000)), leaf]) + "\n" for leaf in "xy")
+    with pytest.raises(TaxonomyError, match="limit of 1,000"):
+        read(text)
+    assert read(text, format="paths").classes == ["x", "y"]
+
+
 def test_the_manual_states_them():
     manual = (ROOT / "docs" / "taxonomies.md").read_text(encoding="utf-8")
     for figure in (f"{limits.MAX_BYTES // 2**30} GiB", f"{limits.MAX_NODES:,}", f"{limits.MAX_NESTING:,}"):

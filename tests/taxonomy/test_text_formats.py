@@ -77,7 +77,10 @@ READINGS = [
     ("Feature ID\tTaxon\tConfidence\nab\tk__A; s__x\t0.9\ncd\tk__A; s__y\t0.8\n", "s__x s__y"),
     ("#OTU ID\ttaxonomy\nab\tk__A; s__x\ncd\tk__A; s__y\n", "s__x s__y"),
     ("ab\tk__A; s__x\ncd\tk__A; s__y\n", "s__x s__y"),
+    ("AB1.1 r;a;x\nAB2.1 r;a;y\nAB3.1 r;b;z\n", TWO_GROUPS),
+    ("/a/y 1\n/b/z 2\n/a/x 0\n", TWO_GROUPS),
     # Rank tables
+    ("F,737,x\nF,737,y\nF,747,w\nG,320,z\n", "F/747/w F/737/x F/737/y G/320/z"),
     ("species,genus\nx,a\ny,a\nz,b\n", TWO_GROUPS),
     ("fine_label,coarse_label\nx,a\ny,a\nz,b\n", TWO_GROUPS),
     ("class,superclass\nx,a\ny,a\nz,b\n", TWO_GROUPS),
@@ -89,6 +92,8 @@ READINGS = [
     ("order,genus,species\n3,a,x\n1,a,y\n2,b,z\n", TWO_GROUPS),
     ("coarse,fine\n1,0\n0,2\n1,1\n", "1/0 1/1 0/2"),
     ("variant,id,maker,line\nx,7,a,p\ny,8,a,p\nw,9,a,q\nz,6,b,s\n", "a/q/w a/p/x a/p/y b/s/z"),
+    ("group_b,item_z\ngroup_a,item_x\ngroup_a,item_y\n", "group_a/item_x group_a/item_y group_b/item_z"),
+    ("domain_r,group_a,item_x\ndomain_r,group_a,item_y\ndomain_r,z\n", "group_a/item_x group_a/item_y z"),
     ("7,r,a,x\n8,r,a,y\n9,r,b,z\n", TWO_GROUPS),
     ("r,a,x\nr,a,y\nr,z\n", "a/x a/y z"),
     ("level1,level2\nm,s\nw,s\nw,h\n", ["w/h", "m/m > s", "w/w > s"]),
@@ -107,6 +112,10 @@ READINGS = [
     ("parent_id,parent_name,child_id,child_name\n9,r,1,g\n1,g,2,x\n1,g,3,y\n9,r,4,z\n", XYZ),
     ("id,name,parent_id,parent_name\n1,x,1,a\n2,y,1,a\n3,z,2,b\n", TWO_GROUPS),
     ("id,parent_id,name\n1,,g\n2,1,x\n3,1,x\n", ["x (2)", "x (3)"]),
+    (
+        "taxonID,parentNameUsageID,scientificName,taxonRank,genus\n1,,g,genus,g\n2,1,x,species,g\n3,1,y,species,g\n",
+        "x y",
+    ),
     ("id,parent_id\n007,\n7,007\n07,007\n", "07 7"),
 ]
 
@@ -132,6 +141,14 @@ def test_readings(read, text, expected):
         ),
         ("a1,x1\na2,x2\n", "which column", {"format": "child-parent"}, "x1/a1 x2/a2"),
         ("misc\na > x\na > y\n", "line 1.*title or a class", {"format": "paths"}, "misc a/x a/y"),
+        (BODY.replace(",", " -> "), "edges or paths", {"format": "edges"}, XYZ),
+        ("a,x\na,y\nz\n", "line 3 has 'z' alone", {"format": "paths"}, "a/x a/y z"),
+        (
+            "level1,level2,item\nF,a,x\nF,a,o\nF,b,o\n",
+            "'item' could be a rank",
+            {"ranks": "level1,level2"},
+            "a b",
+        ),
         ("x\ny\nz\n", "one column", {"format": "paths"}, "x y z"),
         ("category,subcategory\n" + BODY, "many names stand in both", {"format": "edges"}, XYZ),
         (
@@ -181,6 +198,7 @@ def test_an_ambiguous_file_is_refused_and_an_option_settles_it(read, text, messa
         ("1,,g\n2,1,x\n3,1,y\n4,,z\n", "id and parent_id"),
         ("id,parent_id,name\n1,,g\n2,1,x\n2,1,y\n", "line 4 names the id '2'"),
         ("1 - a > x\n2 - a > y\n3 - a > w\nb > z\n", "start with an id.*'b > z'"),
+        ('parent,children\nr,"a, b"\n', "list of children"),
         ("animal:\n  - cat\n  - dog\n", "YAML"),
         ("animal\n  cat\n  dog\nplant\n  oak\n", "indent"),
         ("animal\n\tcat\n\tdog\nplant\n\toak\n", "indent|merged"),
@@ -201,6 +219,8 @@ def test_refusals_name_the_cause(read, text, message):
     [
         ("Oberbegriff,Begriff\n" + BODY, "line 1.*for a header", XYZ),
         ("Reich,Gattung,Art\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", "for a header", "F/b/w F/a/x F/a/y G/c/z"),
+        ("kind,fish\na,x\na,y\nb,z\n", "line 1.*for a header", TWO_GROUPS),
+        ("Reich,Stamm\ntype,name\na,x\na,y\nb,z\n", "line 2.*for the header", TWO_GROUPS),
         ("My tree\n\na > x\na > y\nb > z\n", "for a title", TWO_GROUPS),
         (BODY + "#g,w\n", "line 5 for a comment", XYZ),
         (BODY + "G,w\n", "'G' and 'g'", "G/w r/g/x r/g/y r/z"),

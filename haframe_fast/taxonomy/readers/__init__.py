@@ -13,7 +13,7 @@ from ..forest import Forest, Matrix
 from ..names import clean, show
 from . import delimited, json_shapes, json_text, matrix, ncbi, newick, paths, pickles, source
 from .header import make_table
-from .reading import FORMATS, Reading
+from .reading import EDGE_FORMATS, FORMATS, Reading
 from .tabular import read_table
 
 __all__ = ["FORMATS", "Reading", "read_file", "start_reading"]
@@ -81,7 +81,8 @@ def _read(path: str | os.PathLike[str], reading: Reading) -> Forest | Matrix:
             )
     if asked == "ncbi" or (asked is None and ncbi.is_ncbi(sample)):
         return ncbi.read_ncbi(text, reading)
-    if asked in (None, "paths") and not reading.ranks and paths.are_path_lines(sample):
+    has_arrows = asked in EDGE_FORMATS and paths.strong_separator(sample) is not None
+    if (asked in (None, "paths") or has_arrows) and not reading.ranks and paths.are_path_lines(sample):
         return paths.read_path_lines(text, reading)
 
     delimiter = delimited.choose_delimiter(sample)

@@ -15,7 +15,7 @@ from ..names import show
 from . import words
 
 DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
-COMMENTS = ("#", "// ")
+COMMENTS = ("#", "// ", "% ")
 RULE = re.compile(r"[-=:+]{3,}")  # under the header of a Markdown or printed table
 HINT = re.compile(r'"?sep=([\t,;|])"?\s*')  # a first line that tells Excel the delimiter
 Row = tuple[str, ...]
@@ -103,7 +103,9 @@ def split_rows(text: str, delimiter: str) -> Rows:
     lines, number = _lines(text), 0
     for line in lines:
         number += 1
-        if number > 100 and '"' not in line and "#" not in line and "// " not in line:  # the usual row
+        if (
+            number > 100 and '"' not in line and "#" not in line and line.lstrip()[:1] not in "/%"
+        ):  # the usual row
             row = tuple([share(cell, cell) for cell in map(str.strip, line.split(separator))])
             if row and row[-1]:
                 rows.cells.append(row)

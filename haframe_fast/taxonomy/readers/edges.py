@@ -56,7 +56,7 @@ class Pairs:
         if (stray := np.flatnonzero((above >= 0) & ~is_joined[above])).size:
             raise TaxonomyError(
                 f"{self.table.where(stray[0])} has {show(self.names[above[stray[0]]])} alone, where an edge "
-                "needs two names"
+                'needs two names; format="paths" reads rows of any length'
             )
         is_parent = self._mask(above[below >= 0])
         orphans = np.flatnonzero((above < 0) & (below >= 0) & ~is_parent[below])

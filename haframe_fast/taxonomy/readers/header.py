@@ -71,7 +71,7 @@ def _restore_names(rows: Rows) -> None:
 def _commented_header(rows: Rows, start: int, reading: Reading) -> Row | None:
     for line in sorted((line for line in rows.comments if line < rows.lines[start]), reverse=True)[:HEAD]:
         first, *others = rows.comments[line]
-        first = first.lstrip("#/ ")
+        first = first.lstrip("#/% ")
         header = (first, *others) if first or rows.delimiter != " " else tuple(others)
         if len(header) == max(map(len, rows.cells[start : start + 1000])) and (
             words.known_cells(header) > 1 or _has_ranks(header, reading)
@@ -98,9 +98,15 @@ class _Head:
     def find(self) -> tuple[Row | None, int]:
         """The header, if any, and the first row of data."""
         if (known := self._known_header()) is not None:
-            return self.head[known], known + 1
-        if header := _commented_header(self.rows, 0, self.reading):
-            return header, 0
+            header, above = self.head[known], self.head[known - 1]
+            if known and len(above) == len(header) and all(above) and not _names_keys(header):
+                line = self.rows.lines[known]
+                self.reading.doubts.append(
+                    f"took line {line}, {show(header)}, for the header, and skipped all above it"
+                )
+            return header, known + 1
+        if commented := _commented_header(self.rows, 0, self.reading):
+            return commented, 0
         start = self._count_titles()
         if self._is_header(start):
             return self.head[start], start + 1
@@ -111,22 +117,31 @@ class _Head:
 
     def _is_alone(self, row: Row) -> bool:
         own = Counter(cell for cell in row if cell and not NUMBER.fullmatch(cell))
-        return bool(own) and all(self.counts[cell] == count * self.copies[row] for cell, count in own.items())
+        copies = self.copies[row]
+        return bool(own) and all(self.counts[cell] == count * copies for cell, count in own.items())
 
     def _known_header(self) -> int | None:
         best, best_score = None, 1
         for index, row in enumerate(self.head):
             if _has_ranks(row, self.reading):
                 return index
-            is_alone = self._is_alone(row)
             is_plain = all(words.joined(cell) in words.VOCABULARY for cell in row if cell)
-            is_sure = is_plain and (any(map(words.is_parent, row)) or len(row) > 2)
-            score = words.known_cells(row) if is_alone or is_sure else 0
-            if score > best_score and (best is None or is_plain):
+            score = words.known_cells(row)
+            if score > best_score and (best is None or is_plain) and self._reads_as_header(index, is_plain):
                 best, best_score = index, score
-            if not is_alone and sum(map(bool, row)) > 1:
+            if not self._is_alone(row) and sum(map(bool, row)) > 1:
                 break
         return best
+
+    def _reads_as_header(self, index: int, is_plain: bool) -> bool:
+        """For a row with words that columns are named by. Names of nodes can hold those too."""
+        row, below = self.head[index], self.rows.cells[index + 1 : index + 1000]
+        if any(words.is_parent(cell) and (is_plain or words.is_id(cell)) for cell in row):
+            return True
+        if not is_plain and _are_wordy(below, words.known_cells(row)):
+            return False
+        is_repeated = any(a and a == b for other in below if other != row for a, b in zip(row, other))
+        return self._is_alone(row) or (words.known_cells(row) > max(2, len(row) / 2) and not is_repeated)
 
     def _count_titles(self) -> int:
         """Leading rows that are alone, and have another shape than the table or stand apart from it."""
@@ -163,37 +178,44 @@ class _Head:
         columns = [[other[i] for other in below if i < len(other) and other[i]] for i in range(len(row))]
         if any(_looks_like(cell, column) for cell, column in zip(row, columns)):
             return False
-        if words.known_cells(row) or any(column and all(map(_has_digit, column)) for column in columns):
-            is_sure = len(row) > 2 or not words.known_cells(row) or any(map(words.is_parent, row))
-            if is_sure or any(words.joined(cell) in words.VOCABULARY for cell in row):
-                return True
-        if probe:
+        if words.known_cells(row) and _are_wordy(below, words.known_cells(row)):
+            return False
+        is_coded = any(column and all(map(_has_digit, column)) for column in columns)
+        if probe or is_coded or _names_keys(row):
             return True
         if self.reading.format in (*EDGE_FORMATS[1:], "paths"):
             return False
-        return self._weigh(index)
-
-    def _weigh(self, index: int) -> bool:
-        """Nothing but its being alone speaks for a header. That is enough only if few other rows are."""
-        row, line, data = self.head[index], self.rows.lines[index], self.rows.cells[index + 1 :]
+        line = self.rows.lines[index]
         if len(row) == 2:
-            first, second = {cells[0] for cells in data}, {cells[-1] for cells in data}
-            is_unusual = min(ends := (len(first - second), len(second - first))) == 1 < max(ends)
-            advice = (
-                'rename the header to parent,child, or pass format="parent-child" or format="child-parent"'
+            if_header, if_data = (
+                "rename it to parent,child",
+                'pass format="parent-child" or format="child-parent"',
             )
         else:
-            counts = Counter(chain.from_iterable(data))
-            is_unusual = (
-                sum(all(counts[cell] == 1 for cell in cells if cell) for cells in data) <= len(data) / 4
-            )
-            advice = "pass ranks= with the column names, or with the column numbers"
-        if not is_unusual:
-            raise TaxonomyError(
-                f"line {line}, {show(row)}, could be a header or data: {advice} if it is data"
-            )
-        self.reading.doubts.append(f"took line {line}, {show(row)}, for a header; {advice} if it is data")
+            if_header, if_data = "pass ranks= with its names", "pass ranks= with column numbers"
+        advice = f"if it is a header, {if_header}; if it is data, {if_data}"
+        if not (words.known_cells(row) or self._is_unusual(index)):
+            raise TaxonomyError(f"line {line}, {show(row)}, could be a header or data: {advice}")
+        self.reading.doubts.append(f"took line {line}, {show(row)}, for a header; {advice}")
         return True
+
+    def _is_unusual(self, index: int) -> bool:
+        """Being alone speaks for a header only if the other rows hang together."""
+        data = self.rows.cells[index + 1 :]
+        if len(self.head[index]) == 2:
+            first, second = {cells[0] for cells in data}, {cells[-1] for cells in data}
+            return min(ends := (len(first - second), len(second - first))) == 1 < max(ends)
+        counts = Counter(chain.from_iterable(data))
+        return sum(all(counts[cell] == 1 for cell in cells if cell) for cells in data) <= len(data) / 4
+
+
+def _names_keys(row: Row) -> bool:
+    return any(words.is_parent(cell) or words.joined(cell) == "id" for cell in row)
+
+
+def _are_wordy(rows: list[Row], known: int) -> bool:
+    """Whether the next rows read as much like a header, as "group A,item X" does."""
+    return len(rows) > 1 and all(words.known_cells(row) >= known for row in rows[:3])
 
 
 def _has_digit(cell: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import islice
 from typing import Any
 
 from ...errors import TaxonomyError
@@ -49,6 +50,8 @@ def _read_list(items: list[Any], reading: Reading) -> Forest | Matrix:
         return read_table(make_table(rows, reading), reading)
     if _is_flat(items):
         return read_table(Table([""], [[as_text(item) for item in items]], has_header=False), reading)
+    if records := _records_with_child_ids(items):
+        return read_table(Table.from_records(records), reading)
     if all(map(_is_record, items)) or _name_parents(items):
         return read_table(Table.from_records(items), reading)
     return read_nested(items, reading)
@@ -136,6 +139,30 @@ def _parent_records(data: Any) -> list[dict[str, Any]]:
     # Nodes in a nested tree may name their parents only at the last level.
     keys = {value for record in records for key, value in record.items() if _is_own(key, value)}
     return records if any(v in keys for r in records for k, v in r.items() if _is_link(k, v)) else []
+
+
+def _records_with_child_ids(items: list[Any]) -> list[dict[str, Any]]:
+    """Records that list other records as their children, rewritten to name their parents."""
+    if not all(isinstance(item, dict) for item in items) or _name_parents(items):
+        return []
+    fields = dict.fromkeys(
+        field for item in items for field, value in item.items() if isinstance(value, list)
+    )
+    field = next((f for f in fields if words.is_child(f) or words.joined(f) in CHILD_KEYS), None)
+    key = next((key for key in ("id", "name") if all(key in item for item in items)), None)
+    lists = [item.get(field) or [] for item in items]
+    if key is None or not all(isinstance(children, list) and _is_flat(children) for children in lists):
+        return []
+    parents: dict[str, list[str]] = {as_text(item[key]): [] for item in items}
+    known = len(parents)
+    for item, children in zip(items, lists):
+        for child in map(as_text, children):
+            if child != as_text(item[key]):
+                parents.setdefault(child, []).append(as_text(item[key]))
+    if not any(islice(parents.values(), known)):
+        return []
+    records = [{**item, field: None, "parent": parents[as_text(item[key])]} for item in items]
+    return records + [{key: child, "parent": above} for child, above in islice(parents.items(), known, None)]
 
 
 def _name_parents(items: list[Any]) -> bool:

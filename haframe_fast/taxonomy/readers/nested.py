@@ -96,8 +96,8 @@ class _Walk:
         for item in content if isinstance(content, list) else [content]:
             if is_node(item) or (isinstance(item, dict) and _is_unnamed_node(item)):
                 yield self._described(item)
-            elif isinstance(item, dict):
-                for key, value in item.items():
+            elif isinstance(item, (dict, tuple)):
+                for key, value in item.items() if isinstance(item, dict) else [item]:
                     yield self._keyed(as_text(key), value)
             elif isinstance(item, list) or not as_text(item) or isinstance(item, bool):
                 raise TaxonomyError(f"expected a name or an object among the children, got {show(item)}")
@@ -120,6 +120,8 @@ class _Walk:
         return name or key, key, str(label) if type(label) is int else "", node[keys[0]] if keys else None
 
     def _keyed(self, name: str, value: Any) -> tuple[str, str, str, Any]:
+        if isinstance(value, dict) and len(value) > 1 and all(type(item) is int for item in value.values()):
+            return name, "", "", list(value.items())  # in {"key": 0, "lock": 1}, "key" is a name like "lock"
         if isinstance(value, dict) and (is_node(value) or _is_unnamed_node(value)):
             _, key, label, content = self._described(value)
             return name, key, label, content
@@ -169,7 +171,7 @@ def _forest(rows: list[tuple[int, str, str, str]], reading: Reading) -> Forest:
     if "" in leaves:
         raise TaxonomyError("a leaf of the nested JSON has no name")
     labels = [label for *_, label in rows]
-    if len(set(leaves)) * 2 <= len(leaves) and all(
+    if 0 < len(set(leaves)) * 2 <= len(leaves) and all(
         labels[row] for row, node in enumerate(nodes) if names[node] == leaves[0]
     ):
         raise TaxonomyError(

@@ -22,7 +22,7 @@ START = re.compile(r"^[ \t]*(?:\[[^\]\n]*\][ \t]*)*\(", re.MULTILINE)
 
 
 def is_newick(text: str) -> bool:
-    start = START.search(text, 0, 10_000)
+    start = START.search(text, 0, 1_000_000)
     if not start:
         return False
     before = [line for line in text[: start.start()].split("\n") if line.strip()]

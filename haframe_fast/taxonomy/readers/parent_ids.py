@@ -29,6 +29,12 @@ def read_parent_table(table: Table, reading: Reading) -> Forest:
     key, parent = _choose_columns(table)
     key, parent = _if_ids_are_not_shared(table, key, parent) or (key, parent)
     keys = table.names(key)
+    if words.joined(table.header[key]) == "children" and (
+        lists := [k for k in keys if re.search("[,;|]", k)]
+    ):
+        raise TaxonomyError(
+            f"{show(lists[0])} could be a list of children: write one a row, and name the column 'child'"
+        )
     above = _as_keys(table.names(parent), set(keys))
     has_ids = words.is_id(table.header[key]) and not words.is_child(table.header[key])
     if has_ids and reading.format != "edges":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from ...errors import TaxonomyError
 from .. import limits
@@ -12,17 +13,20 @@ from ..forest import Forest
 from ..names import fold, show
 from . import words
 from .delimited import content_lines, split_sample
+from .edges import Pairs, read_edges
 from .ids import add_id_columns, take_labels
-from .reading import Reading
+from .reading import EDGE_FORMATS, Reading
 from .table import Table
 
-RANKED = re.compile(r"\w__[^;|]*([;|])\s*\w{0,4}__")
+RANKED = re.compile(r"\w__[^;|]{0,200}([;|])\s*\w{0,4}__")
 BLANK_RANK = re.compile(r"(?:[A-Za-z]{1,2}|D_\d+)?__")
 ARROWS = (" >> ", " -> ", " > ", " \u203a ", " \u2192 ", " \u00bb ")
 WEAK = (">", "::", "/", "\\", "|", ";")  # also found inside names, or between fields
 LEADING_ID = re.compile(
-    r"([^\s,;>/]*\d[^\s,;>/]*?|\S+(?=\t| +[-:] ))(?: +[-\u2013:] +|\s*[\t,;:]\s*|\.? +)(.+)"
+    r"((?=[^\s,;>/]{0,80}\d)[^\s,;>/]{1,80}?|\S{1,200}(?=\t| +[-:] ))"
+    r"(?: +[-\u2013:] +|\s*[\t,;:]\s*|\.? +)(\S.*)"
 )
+TRAILING_ID = re.compile(r"(.*\S) (\d{1,9})")
 
 
 def strong_separator(values: Sequence[str]) -> str | None:
@@ -66,7 +70,8 @@ def are_path_lines(sample: Sequence[str]) -> bool:
     strong = strong_separator(lines)
     separator = strong or max(WEAK[:4], key=lambda mark: sum(mark in line for line in lines))
     if not strong and sum(separator in line for line in lines) * 2 < len(lines):
-        return False
+        ids = {found[1] for line in lines if (found := re.match(r"([^\s;]{1,80}\d) [^;]+;[^;]+;", line))}
+        return len(ids) == len(lines) > 1  # as in "AB1.1 Bacteria;Firmicutes;Bacilli"
     body = sample[next((i for i, line in enumerate(lines[:10]) if separator in line), 0) :]
     for delimiter in "\t,;|".replace(separator, ""):
         rows = split_sample([line.rstrip() for line in sample], delimiter)
@@ -101,7 +106,21 @@ def read_path_lines(text: str, reading: Reading) -> Forest:
     start, ids, paths = _leading_ids(lines, separator)
     if ids is None:
         start = _count_titles(numbered, separator, reading)
-        paths = lines[start:]
+        ids, paths = _trailing_ids(lines[start:])
+    if reading.format != "paths" and ids is None and all(path.count(separator) == 1 for path in paths):
+        table = Table(["", ""], list(zip(*(path.split(separator) for path in paths))), has_header=False)
+        table.columns = [[name.strip() for name in column] for column in table.columns]
+        if reading.format in EDGE_FORMATS:
+            return read_edges(table, (0, 1), reading)
+        if len(table.columns) == 2 and Pairs(table, *table.columns).chaining() >= 0.5:
+            raise TaxonomyError(
+                f"lines such as {show(paths[0])} could be edges or paths, as many names stand on both sides: "
+                'pass format="edges" or format="paths"'
+            )
+    if reading.format in EDGE_FORMATS:
+        raise TaxonomyError(
+            f"expected two names on each line, but the lines are paths, such as {show(paths[-1])}"
+        )
     if start:
         reading.notes.append(f"skipped the title {show(lines[0])}")
     forest, ends = _forest(paths, separator, reading)
@@ -198,6 +217,15 @@ def _leading_ids(lines: list[str], separator: str) -> tuple[int, list[str] | Non
         )
         raise TaxonomyError(f"most lines start with an id, but the line {show(odd)} does not")
     return start, ids, [_unquote(match[2]) for match in found]
+
+
+def _trailing_ids(lines: list[str]) -> tuple[list[str] | None, list[str]]:
+    """Numbers after the paths are labels if they count from 0, as in "/a/abbey 0"."""
+    found = list(takewhile(bool, map(TRAILING_ID.fullmatch, lines)))
+    ids = [match[2] for match in found if match]
+    if sorted(map(int, ids)) != list(range(len(lines))):
+        return None, lines
+    return ids, [match[1] for match in found if match]
 
 
 def _count_titles(numbered: list[tuple[int, str]], separator: str, reading: Reading) -> int:

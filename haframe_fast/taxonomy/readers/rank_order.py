@@ -69,7 +69,7 @@ class RankOrder:
         if len(others) > MOST_COLUMNS:
             self._ask("there are too many columns to compare")
         if not named:
-            return self._by_data(columns)
+            return self._with_numbered_ranks(self._by_data(columns))
         for upper, lower in pairwise(named):
             if self._is_upside_down(upper, lower):
                 self.reading.doubts.append(
@@ -78,6 +78,17 @@ class RankOrder:
                 )
                 return self._by_data(sorted({*columns, *named}))
         return self._around(named, others)
+
+    def _with_numbered_ranks(self, ranks: list[int]) -> list[int]:
+        """Numbers beside names are mostly ids or measurements, but a rank such as 737 lies between two."""
+        for column in range(ranks[0], min(ranks[-1], MOST_COLUMNS)):
+            place = sum(rank < column for rank in ranks)
+            name = self.table.header[column]
+            if column in ranks or ranks != sorted(ranks) or words.is_id(name) or words.is_remark(name):
+                continue
+            if self._is_inside(ranks[place], column) and self._is_inside(column, ranks[place - 1]):
+                ranks.insert(place, column)
+        return ranks
 
     def _around(self, named: list[int], others: list[int]) -> list[int]:
         """Add to the named ranks the columns that lie between or below them."""
@@ -90,7 +101,7 @@ class RankOrder:
         is_complete = last is not None and last >= words.BIOLOGICAL.index("species")
         needs_name = last is not None and last > words.BIOLOGICAL.index("infraclass")
 
-        ranks, below = list(named), []
+        ranks, below, splitting = list(named), [], []
         for column in others:
             if words.is_id(header[column]) or self.table.is_numeric(column):
                 continue
@@ -109,6 +120,10 @@ class RankOrder:
                         )
                     ranks.insert(place, column)
                     break
+            if up < 1 and not is_complete:
+                splitting.append(column)
+        if splitting and not below:
+            self._ask(f"{self._name(splitting[0])} could be a rank below {self._name(named[-1])}, or not one")
         below = self._by_data(below) if below else []
         for column in below:
             if column < named[-1] and words.name_preference(header[column]) is None:
@@ -160,7 +175,8 @@ class RankOrder:
     def _is_leading_id(self, column: int) -> bool:
         values = self.table.columns[column]
         has_digits = all(any(map(str.isdigit, value)) for value in self.table.sample(column))
-        return column == 0 and has_digits and len(set(values)) == len(values)
+        is_word = not any(" " in value for value in self.table.sample(column))
+        return column == 0 and has_digits and is_word and len(set(values)) == len(values)
 
     def _is_ladder(self, columns: list[int], share: float) -> bool:
         for upper, lower in pairwise(columns):

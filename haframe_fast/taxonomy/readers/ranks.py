@@ -13,12 +13,15 @@ from .table import Table
 
 
 def read_ranks(table: Table, reading: Reading) -> Forest:
-    ranks = (
-        [table.find(name) for name in reading.ranks] if reading.ranks else RankOrder(table, reading).find()
-    )
+    if reading.ranks:
+        ranks = [table.find(name) for name in reading.ranks]
+    elif reading.format == "paths" and not table.has_header:
+        ranks = list(range(len(table.header)))
+    else:
+        ranks = RankOrder(table, reading).find()
     _check_merged_cells(table, ranks, reading)
     forest, ends = Forest.from_paths(zip(*(table.names(column) for column in ranks)))
-    others = [column for column in range(len(table.header)) if column not in ranks]
+    others = sorted(set(range(len(table.header))).difference(ranks))
     reading.found = "ranks"
     reading.notes.append(f"ranks: {show_some([table.header[column] for column in ranks], 40)}")
     if others:

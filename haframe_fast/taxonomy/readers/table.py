@@ -146,7 +146,9 @@ def _values(name: Any, column: Any) -> list[Any]:
 
 
 def _cell(value: Any) -> str:
-    """A list of names is a path."""
+    """A list of names is a path, and an object stands for its id or its name."""
+    if isinstance(value, dict):
+        return as_text(value.get("id", value.get("name")))
     if isinstance(value, (list, tuple)):
         return " > ".join(map(as_text, value))
     return as_text(value)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from ...errors import TaxonomyError
+from .. import limits
 from ..forest import Forest
 from ..names import show
 from . import saved
@@ -28,9 +29,12 @@ def read_table(table: Table, reading: Reading) -> Forest:
         return read_ranks(table, reading)
     if asked == "paths":
         column = path_column(table, reading)
-        if column is None and not table.has_header:
-            reading.ranks = table.header
         return read_ranks(table, reading) if column is None else read_path_column(table, column, reading)
+    if len(table.header) > limits.MAX_COLUMNS:
+        raise TaxonomyError(
+            f"the table has more columns than the limit of {limits.MAX_COLUMNS:,}: "
+            'pass ranks=, or format="paths" if each row is a path'
+        )
     if asked in (None, "parents") and saved.is_saved_table(table):
         return saved.read_saved_table(table, reading)
     if len(table.header) == 1 and (asked or path_column(table, reading) is None):
@@ -59,16 +63,15 @@ def _read_by_content(table: Table, reading: Reading) -> Forest:
             )
         return read_ranks(table, reading)
 
-    is_ragged = not all(table.columns[-1])
     if len(table.header) == 2:
         pairs = _pairs(table, (0, 1))
         if pairs.chaining() > 0:
             return read_edges(table, (0, 1), reading, pairs)
-        if not (table.has_header or is_ragged) and path_column(table, reading) is None:
+        if not table.has_header and path_column(table, reading) is None:
             return read_edges(table, (0, 1), reading, pairs)
     elif links := _linked_columns(table):
         is_alone = links == [tuple(content_columns(table))]
-        if is_alone or (is_ragged and not table.has_header and links[0] == (0, 1)):
+        if is_alone or (not (table.has_header or all(table.columns[-1])) and links[0] == (0, 1)):
             return read_edges(table, links[0], reading)
         first, second = (show(table.header[i]) for i in links[0])
         raise TaxonomyError(

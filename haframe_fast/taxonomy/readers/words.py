@@ -15,7 +15,7 @@ LADDERS = (
     BIOLOGICAL,
     ("supercategory", "category", "subcategory", "subsubcategory"),
     ("supergroup", "group", "subgroup"),
-    ("coarse", "middle", "medium", "fine"),
+    ("coarse", "mid", "middle", "medium", "fine"),
     ("grandparent", "parent", "child", "grandchild"),
 )
 LEVEL_STEMS = {"level", "lvl", "l", "tier", "rank", "depth", "category", "cat", "col", "column", "v"}
@@ -25,7 +25,7 @@ LABELS = ("label", "labelid", "labelindex", "classid", "classindex", "classidx",
 PARENTS = {"parent", "parents", "parentid", "parentname", "pid", "hypernym", "hypernyms", "broader"}
 CHILDREN = {"child", "children", "childid", "childname", "hyponym", "narrower", "node"}
 ENDS = {"source", "target", "from", "to", "src", "dst", "head", "tail"}  # either may be the parent
-IDS = {"id", "ids", "uid", "uuid", "code", "key", "wnid", "taxid", "mid", "index", "idx", "accession", "sku"}
+IDS = {"id", "ids", "uid", "uuid", "code", "key", "wnid", "taxid", "index", "idx", "accession", "sku"}
 PATHS = {"path", "paths", "lineage", "taxon", "taxonomy", "hierarchy", "breadcrumb", "breadcrumbs"}
 REMARKS = {
     *("note", "notes", "comment", "comments", "remark", "remarks", "description", "definition", "gloss"),
@@ -98,7 +98,7 @@ def known_cells(row: Sequence[str]) -> int:
     """How many cells read like column names."""
     levels = [level[0] for cell in row[:100] if (level := numbered(cell)) and LEVEL_STEMS & set(level[0])]
     plain = [
-        cell for cell in row[:100] if len(tokens(cell)) < 4 and not any(map(str.isdecimal, tokens(cell)))
+        cell for cell in row[:100] if len(tokens(cell)) < 5 and not any(map(str.isdecimal, tokens(cell)))
     ]
     words = sum(has(cell, VOCABULARY) or joined(cell) in VOCABULARY for cell in plain)
     return words + (len(levels) if len(set(levels)) < len(levels) else 0)
