@@ -1,4 +1,4 @@
-"""The example, run as a user runs it, on generated images."""
+"""The example, run in its own processes, on generated images."""
 
 import json
 import os
@@ -19,6 +19,13 @@ COLOURS = {
     "cyan": (20, 220, 230),
 }
 EDGES = "parent,child\ncolour,warm\ncolour,cold\nwarm,red\nwarm,orange\ncold,blue\ncold,cyan\ncold,violet\n"
+# The named models are too deep to learn from scratch in seconds, so this gives a shallow one a name.
+LAUNCH = f"""
+import runpy
+from torchvision.models import ShuffleNetV2, _api
+_api.register_model("shallow")(lambda weights: ShuffleNetV2([1, 1, 1], [16, 32, 32, 32, 32]))
+runpy.run_path({str(ROOT / "examples/train_image_folder.py")!r}, run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +47,14 @@ def data(tmp_path_factory):
                 pixels = rng.normal(colour, 15, (20, 20, 3)).clip(0, 255).astype(np.uint8)
                 Image.fromarray(pixels).save(folder / split / name / f"{index}.png")
     (folder / "colours.csv").write_text(EDGES)
+    (folder / "launch.py").write_text(LAUNCH)
     return folder
 
 
 def train(data, output, *options, launcher=()):
-    command = [sys.executable, *launcher, ROOT / "examples/train_image_folder.py", data, data / "colours.csv"]
+    command = [sys.executable, *launcher, data / "launch.py", data, data / "colours.csv"]
     command += ["--output", output, "--image-size", "16", "--workers", "0", "--device", "cpu", *options]
-    command += ["--backbone", "shufflenet_v2_x0_5", "--autocast", "--learning-rate", "0.003"]
+    command += ["--backbone", "shallow", "--autocast", "--learning-rate", "0.01"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
     assert done.returncode == 0, done.stderr
