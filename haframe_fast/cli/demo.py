@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps({**report, "data": "generated", "speed": speed}, indent=2))
         return
-    where = f"CPU threads: {torch.get_num_threads()}" if args.device == "cpu" else args.device
+    threads = torch.get_num_threads()
+    where = f"{threads} CPU thread{'s' * (threads > 1)}" if args.device == "cpu" else args.device
     print(f"\nThe loss on generated trees, forward and backward, {TIMED_ROWS} rows of float32, {where}:")
     print(f"{'classes':>8}{'dense PyTorch':>17}{'haframe_fast':>17}{'speed-up':>11}")
     for row in speed:
