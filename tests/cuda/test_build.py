@@ -59,7 +59,7 @@ def project(tmp_path):
     nvcc = tmp_path / "broken" / "bin" / "nvcc"
     nvcc.parent.mkdir(parents=True)
     nvcc.write_text(
-        '#!/bin/sh\n[ "$1" = --list-gpu-code ] && echo sm_80 && exit\necho it broke >&2\nexit 1\n'
+        '#!/bin/sh\n[ "$1" = --list-gpu-code ] && echo sm_90 && exit\necho it broke >&2\nexit 1\n'
     )
     nvcc.chmod(0o755)
     return tmp_path
