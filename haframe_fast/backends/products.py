@@ -28,13 +28,19 @@ def choose_while_tracing(name: str, device: torch.device, dtype: torch.dtype, ke
     return chosen
 
 
+def _is_exporting() -> bool:
+    # Asked outside the trace: in torch 2.11, Dynamo answers True under `torch.compile` too.
+    return torch.compiler.is_exporting()
+
+
 # All that `torch.compiler.assume_constant_result` does, but for importing Dynamo and with it Triton.
-choose_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (choose_while_tracing, _is_exporting):
+    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:
     rows = values.reshape(-1, tables.num_classes)
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _is_exporting() or torch.jit.is_tracing():
         # An exported program must run without this package, so it gets plain operators.
         result = reference.tree_product(reference.prepare_tree(tables, rows.device), rows, transpose)
     elif torch.compiler.is_compiling():

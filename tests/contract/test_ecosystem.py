@@ -179,9 +179,8 @@ def test_equal_frames_share_a_compiled_graph(case):
 
 
 def test_calls_from_several_threads(case):
-    if (case.backend, case.device) == ("triton", "cpu"):
-        pytest.skip("Triton's interpreter is not thread-safe")
-    criterion, batches = case.criterion(257), [case.batch(200, 257) for _ in range(12)]
+    rows = 4 if (case.backend, case.device) == ("triton", "cpu") else 200  # the interpreter is slow
+    criterion, batches = case.criterion(257), [case.batch(rows, 257) for _ in range(12)]
 
     def run(batch):
         return loss_and_grad(lambda x: criterion(x, batch[1]), batch[0])
