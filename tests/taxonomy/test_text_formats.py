@@ -79,6 +79,8 @@ READINGS = [
     ("ab\tk__A; s__x\ncd\tk__A; s__y\n", "s__x s__y"),
     ("AB1.1 r;a;x\nAB2.1 r;a;y\nAB3.1 r;b;z\n", TWO_GROUPS),
     ("/a/y 1\n/b/z 2\n/a/x 0\n", TWO_GROUPS),
+    ("f > a > room 0\nf > a > room 1\nf > b > hall 2\n", ["b/hall 2", "a/room 0", "a/room 1"]),
+    ("f > a > room 0\nf > b > room 1\ng > c > room 2\n", ["f/a/room 0", "f/b/room 1", "g/c/room 2"]),
     # Rank tables
     ("F,737,x\nF,737,y\nF,747,w\nG,320,z\n", "F/747/w F/737/x F/737/y G/320/z"),
     ("species,genus\nx,a\ny,a\nz,b\n", TWO_GROUPS),

@@ -106,7 +106,7 @@ def read_path_lines(text: str, reading: Reading) -> Forest:
     start, ids, paths = _leading_ids(lines, separator)
     if ids is None:
         start = _count_titles(numbered, separator, reading)
-        ids, paths = _trailing_ids(lines[start:])
+        ids, paths = _trailing_ids(lines[start:], separator)
     if reading.format != "paths" and ids is None and all(path.count(separator) == 1 for path in paths):
         table = Table(["", ""], list(zip(*(path.split(separator) for path in paths))), has_header=False)
         table.columns = [[name.strip() for name in column] for column in table.columns]
@@ -219,13 +219,20 @@ def _leading_ids(lines: list[str], separator: str) -> tuple[int, list[str] | Non
     return start, ids, [_unquote(match[2]) for match in found]
 
 
-def _trailing_ids(lines: list[str]) -> tuple[list[str] | None, list[str]]:
-    """Numbers after the paths are labels if they count from 0, as in "/a/abbey 0"."""
-    found = list(takewhile(bool, map(TRAILING_ID.fullmatch, lines)))
-    ids = [match[2] for match in found if match]
-    if sorted(map(int, ids)) != list(range(len(lines))):
+def _trailing_ids(lines: list[str], separator: str) -> tuple[list[str] | None, list[str]]:
+    """Numbers after the paths are labels if they count from 0, as in "/a/abbey 0".
+
+    Not if the names need them, as "room 0" and "room 1" do.
+    """
+    found = [match for match in takewhile(bool, map(TRAILING_ID.fullmatch, lines)) if match]
+    ids, paths = [match[2] for match in found], [match[1] for match in found]
+    if (
+        sorted(map(int, ids)) != list(range(len(lines)))
+        or len(set(paths)) < len(paths)
+        or len({path.rpartition(separator)[2].strip() for path in paths}) == 1
+    ):
         return None, lines
-    return ids, [match[1] for match in found if match]
+    return ids, paths
 
 
 def _count_titles(numbered: list[tuple[int, str]], separator: str, reading: Reading) -> int:
