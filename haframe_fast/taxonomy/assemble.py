@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from ..errors import TaxonomyError
@@ -13,7 +11,7 @@ from .labels import default_classes
 from .matching import check_unrepeated, match_classes
 from .names import clean, show
 from .parents import choose_parents, refuse_several
-from .tree import Floats, Name, Tree, build_tree
+from .tree import Floats, Name, Tree, build_tree, pick
 
 Readings = list[list[Name]] | None  # the ways to read `classes=`, the likeliest first
 
@@ -35,16 +33,13 @@ def assemble_tree(forest: Forest, readings: Readings, multiple_parents: str = "e
     del nodes
     hosts = leaves[own_leaf]
     leaves[own_leaf] = len(parents) + np.arange(len(hosts))
-    tree = build_tree(
+    return build_tree(
         np.append(parents, hosts),
-        [*forest.names, *(forest.names[host] for host in hosts.tolist())],
+        forest.names + pick(forest.names, hosts),
         leaves,
         None if heights is None else np.append(heights, np.zeros(len(hosts))),
+        classes,
     )
-    names = list(tree.names)
-    for node, name in zip(tree.class_nodes.data, classes):
-        names[node] = name
-    return replace(tree, names=tuple(names))
 
 
 def assemble_matrix(matrix: Matrix, readings: Readings) -> tuple[Tree | Floats, list[Name]]:

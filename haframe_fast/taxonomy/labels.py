@@ -9,7 +9,7 @@ import numpy as np
 
 from .forest import Forest
 from .names import PATH_JOINER
-from .tree import Ints, Name
+from .tree import Ints, Name, pick
 
 MOST_QUALIFIERS = 16
 
@@ -18,10 +18,10 @@ def default_classes(forest: Forest, parents: Ints) -> tuple[list[int], list[Name
     """The labels that the source gives, or else the leaves sorted by name."""
     if forest.class_nodes is not None:
         return forest.class_nodes, distinct_names(forest, parents, forest.class_nodes)
-    leaves = np.flatnonzero(forest.is_leaf()).tolist()
-    names = distinct_names(forest, parents, leaves)
-    order = sorted_order(names)
-    return [leaves[i] for i in order], [names[i] for i in order]
+    leaves = np.flatnonzero(forest.is_leaf())
+    names = distinct_names(forest, parents, leaves.tolist())
+    order = np.array(sorted_order(names), dtype=np.int64)
+    return leaves[order].tolist(), pick(names, order)
 
 
 def sorted_order(names: Sequence[Name]) -> list[int]:
@@ -36,7 +36,7 @@ def distinct_names(forest: Forest, parents: Ints, nodes: Sequence[int]) -> list[
     Where that fails, the id or a running number follows the name: ``Shoes (2)``.
     """
     names = forest.names
-    result = [names[node] for node in nodes]
+    result = pick(names, np.array(nodes, dtype=np.int64))
     if len(set(result)) == len(result):
         return result
     above, counts = parents.tolist(), Counter(result)

@@ -17,7 +17,7 @@ from .assemble import assemble_matrix, assemble_tree
 from .distances import MatrixDistances, TreeDistances
 from .parents import check_rule
 from .readers import Reading
-from .tree import Floats, Name, Tree
+from .tree import Floats, Name, Tree, pick
 
 Classes = Iterable[Name] | str | os.PathLike[str] | None
 
@@ -33,7 +33,7 @@ class Taxonomy:
         """Wrap a canonical tree, or a checked matrix that no tree gives together with its classes."""
         self._source = source
         if isinstance(source, Tree):
-            classes = [source.names[node] for node in source.class_nodes.tolist()]
+            classes = pick(source.names, source.class_nodes)
         self._classes = list(classes)
         self._distances: dict[torch.device, TreeDistances | MatrixDistances] = {}
 

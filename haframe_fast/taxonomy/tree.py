@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..errors import TaxonomyError
 
 Name = str | int
+Item = TypeVar("Item")
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
@@ -87,6 +90,25 @@ def path_sums(parents: Ints, values: NDArray) -> NDArray:
     raise _CycleFound(int(jump[jump >= 0][0]))
 
 
+def subtree_totals(parents: Ints, values: Ints, combine: np.ufunc) -> Ints:
+    """Combine `values` over each node and its descendants, in log(depth) vector steps."""
+    total, jump = values.copy(), parents.copy()
+    while len(climbing := np.flatnonzero(jump >= 0)):
+        above = jump[climbing]
+        combine.at(total, above, total[climbing])
+        jump[climbing] = jump[above]
+    return total
+
+
+def pick(items: Sequence[Item], indices: Ints) -> list[Item]:
+    """``items[i]`` for each index. One C loop overlaps the cache misses that a comprehension waits for."""
+    picked: list[Item] = []
+    for start in range(0, len(indices), 2**14):
+        block = indices[start : start + 2**14].tolist()
+        picked += itemgetter(*block)(items) if len(block) > 1 else [items[block[0]]]
+    return picked
+
+
 class _CycleFound(TaxonomyError):
     def __init__(self, node: int) -> None:
         super().__init__(f"node {node} is its own ancestor")
@@ -94,14 +116,19 @@ class _CycleFound(TaxonomyError):
 
 
 def build_tree(
-    parents: ArrayLike, names: Sequence[Name], class_nodes: ArrayLike, heights: ArrayLike | None = None
+    parents: ArrayLike,
+    names: Sequence[Name],
+    class_nodes: ArrayLike,
+    heights: ArrayLike | None = None,
+    classes: Sequence[Name] | None = None,
 ) -> Tree:
     """Make the canonical tree of a forest whose nodes come in any order.
 
     `parents` has -1 for a root, and `class_nodes` gives the node of each label. Nodes above no
     class are dropped, a class with classes below it becomes a leaf under its own node, several
     roots get one above them, and the lowest node above all classes becomes the root. Heights are
-    taken after that, unless they are given (for one root, with leaves as classes).
+    taken after that, unless they are given (for one root, with leaves as classes). `classes`
+    gives the leaves other names, in label order.
     """
     parent = np.asarray(parents, dtype=np.int64)
     leaves = np.array(class_nodes, dtype=np.int64)
@@ -116,25 +143,28 @@ def build_tree(
 
     count = np.zeros(len(parent), dtype=np.int64)
     count[leaves] = 1
-    count = _subtree_sums(parent, np.argsort(-depth, kind="stable")[:-1], count)
+    count = subtree_totals(parent, count, np.add)
     inner = np.flatnonzero(count[leaves] > 1)
     hosts = leaves[inner]
     leaves[inner] = len(parent) + np.arange(len(inner))
-    names.extend([names[host] for host in hosts.tolist()])
+    names += pick(names, hosts)
     parent, depth = np.append(parent, hosts), np.append(depth, depth[hosts] + 1)
     count = np.append(count, np.ones_like(hosts))
 
     above_all = np.flatnonzero(count == len(leaves))
     root = above_all[np.argmax(depth[above_all])]
     below = np.flatnonzero((count > 0) & (count < len(leaves)))
-    kept = np.append(root, below[np.argsort(depth[below], kind="stable")])  # parents before children
+    kept = np.append(root, below)
     parent, leaves = _renumber(parent, leaves, kept)
 
-    order, height = _canonical_order(parent, leaves, count[kept])
+    order, height = _canonical_order(parent, leaves, count[kept], depth[kept])
     source = kept[order]
     parent, leaves = _renumber(parent, leaves, order)
     height = height[order] if heights is None else np.asarray(heights, dtype=np.float64)[source]
-    return Tree(parent, height, tuple([names[node] for node in source.data]), leaves)
+    if classes is not None:
+        source[leaves] = len(names) + np.arange(len(leaves))
+        names += classes
+    return Tree(parent, height, tuple(pick(names, source)), leaves)
 
 
 def _check_classes(leaves: Ints, names: list[Name]) -> None:
@@ -160,13 +190,6 @@ def depths(parent: Ints, names: list[Name]) -> Ints:
         ) from None
 
 
-def _subtree_sums(parent: Ints, upwards: Ints, values: Ints) -> Ints:
-    total = values.copy().data  # a memoryview is as quick as a list, and holds no Python integers
-    for node, above in zip(np.ascontiguousarray(upwards).data, parent[upwards].data):
-        total[above] += total[node]
-    return np.asarray(total, dtype=np.int64)
-
-
 def _renumber(parent: Ints, leaves: Ints, order: Ints) -> tuple[Ints, Ints]:
     """Keep the nodes in `order`, whose first is the root."""
     index = np.full(len(parent), -1, dtype=np.int64)
@@ -174,24 +197,18 @@ def _renumber(parent: Ints, leaves: Ints, order: Ints) -> tuple[Ints, Ints]:
     return np.append(-1, index[parent[order[1:]]]), index[leaves]
 
 
-def _canonical_order(parent: Ints, leaves: Ints, count: Ints) -> tuple[Ints, Floats]:
-    """The depth-first order and the heights of a tree that lists parents before children."""
+def _canonical_order(parent: Ints, leaves: Ints, count: Ints, depth: Ints) -> tuple[Ints, Floats]:
+    """The depth-first order and the heights of a tree whose root is node 0."""
     nodes = len(parent)
     labels = np.full(nodes, len(leaves))
     labels[leaves] = np.arange(len(leaves))
-    least, size, height, parents = labels.data, [1] * nodes, [0] * nodes, parent.data
-    for node in range(nodes - 1, 0, -1):
-        above = parents[node]
-        size[above] += size[node]
-        if least[node] < least[above]:
-            least[above] = least[node]
-        if height[node] >= height[above]:
-            height[above] = height[node] + 1
+    least = subtree_totals(parent, labels, np.minimum)
+    height = subtree_totals(parent, depth, np.maximum) - depth
 
-    children = np.lexsort((labels, count > 1, parent))[1:]
-    sizes = np.array(size)[children]
+    children = np.argsort((2 * parent + (count > 1)) * len(leaves) + least)[1:]
+    sizes = subtree_totals(parent, np.ones_like(parent), np.add)[children]
     before = np.cumsum(sizes) - sizes
     is_first = np.diff(parent[children], prepend=-1) != 0
     step = np.zeros(nodes, dtype=np.int64)  # from the parent's place to the node's
     step[children] = 1 + before - np.maximum.accumulate(np.where(is_first, before, 0))
-    return np.argsort(path_sums(parent, step)), np.array(height, dtype=np.float64)
+    return np.argsort(path_sums(parent, step)), height.astype(np.float64)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import csv
 import re
 from array import array
-from collections import Counter
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice, repeat
 
 from ...errors import TaxonomyError
 from ..names import show
@@ -18,6 +18,7 @@ DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": 
 COMMENTS = ("#", "// ", "% ")
 RULE = re.compile(r"[-=:+]{3,}")  # under the header of a Markdown or printed table
 HINT = re.compile(r'"?sep=([\t,;|])"?\s*')  # a first line that tells Excel the delimiter
+BLOCK = 2**16  # characters
 Row = tuple[str, ...]
 
 
@@ -100,25 +101,39 @@ def split_rows(text: str, delimiter: str) -> Rows:
     rows = Rows(delimiter=delimiter)
     shared: dict[str, str] = {}  # one string for a name that stands on many rows
     share, separator = shared.setdefault, delimiter.strip(" ") or None
-    lines, number = _lines(text), 0
-    for line in lines:
+    block: deque[str] = deque()
+    blocks, number = _blocks(text), 0
+
+    def pending() -> Iterator[str]:
+        """The lines to come, for a quoted cell that runs over several."""
+        while True:
+            if not block:
+                block.extend(next(blocks, ()))
+            if not block:
+                return
+            yield block.popleft()
+
+    while True:
+        if len(shared) > 50_000:  # repeats are mostly near each other, and a small dict is quicker
+            shared.clear()
+        if not block:
+            if (fresh := next(blocks, None)) is None:
+                break
+            if number > 100 and (even := _even_rows(fresh, delimiter, share)):
+                rows.cells += even
+                rows.lines.extend(range(number + 1, number + len(even) + 1))
+                number += len(even)
+                continue
+            block.extend(fresh)
+        line = block.popleft()
         number += 1
-        if (
-            number > 100 and '"' not in line and "#" not in line and line.lstrip()[:1] not in "/%"
-        ):  # the usual row
-            row = tuple([share(cell, cell) for cell in map(str.strip, line.split(separator))])
-            if row and row[-1]:
-                rows.cells.append(row)
-                rows.lines.append(number)
-            else:
-                rows.add(row, number)
-            if len(shared) > 50_000:  # repeats are mostly near each other, and a small dict is quicker
-                shared.clear()
+        if number > 100 and '"' not in line and "#" not in line and line.lstrip()[:1] not in "/%":
+            rows.add([share(cell, cell) for cell in map(str.strip, line.split(separator))], number)
         elif line.lstrip().startswith(COMMENTS):
             rows.comments[number] = tuple(split_sample([line], delimiter)[0])
         elif number > 1 or not HINT.fullmatch(line):
             try:
-                cells, further = _split(line, lines, delimiter, strict=True)
+                cells, further = _split(line, pending(), delimiter, strict=True)
             except csv.Error as error:
                 raise TaxonomyError(
                     f"line {number} has a quote that is not closed properly ({error})"
@@ -132,13 +147,28 @@ def split_rows(text: str, delimiter: str) -> Rows:
     return rows
 
 
-def _lines(text: str) -> Iterator[str]:
-    """A block at a time: a sample then costs little, and a whole file is not held twice."""
+def _even_rows(lines: list[str], delimiter: str, share: Callable[[str, str], str]) -> list[Row] | None:
+    """The usual block, split at once: equally many cells on each line, no quote, comment or blank end."""
+    joined, widths = "\n".join(lines), set(map(str.count, lines, repeat(delimiter)))
+    if len(widths) > 1 or any(mark in joined for mark in ('"', *COMMENTS)):
+        return None
+    cells, width = list(map(str.strip, joined.replace("\n", delimiter).split(delimiter))), widths.pop() + 1
+    if not all(cells[width - 1 :: width]) or (delimiter == " " and joined.split() != cells):
+        return None
+    return list(zip(*[map(share, cells, cells)] * width))
+
+
+def _blocks(text: str) -> Iterator[list[str]]:
+    """Lines, a block at a time: a sample then costs little, and a whole file is not held twice."""
     start = 0
-    while (end := text.find("\n", start + 2**16)) >= 0:
-        yield from text[start:end].split("\n")
+    while (end := text.find("\n", start + BLOCK)) >= 0:
+        yield text[start:end].split("\n")
         start = end + 1
-    yield from text[start:].split("\n")
+    yield text[start:].split("\n")
+
+
+def _lines(text: str) -> Iterator[str]:
+    return chain.from_iterable(_blocks(text))
 
 
 def _split(line: str, rest: Iterator[str], delimiter: str, strict: bool) -> tuple[list[str], int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from itertools import chain
+from operator import itemgetter
 
 from ...errors import TaxonomyError
 from ..names import fold, is_index, show
@@ -54,7 +55,10 @@ def make_table(rows: Rows, reading: Reading) -> Table:
                 f"took line {line} for a comment; if {show(comment[0])} is a name, quote it"
             )
             break
-    columns = [[row[i] if i < len(row) else "" for row in cells] for i in range(width)]
+    if len(widths) > 1:
+        columns = [[row[i] if i < len(row) else "" for row in cells] for i in range(width)]
+    else:
+        columns = [list(map(itemgetter(i), cells)) for i in range(width)]
     return Table(list(header[:width]) if header else [""] * width, list(columns), bool(header), lines)
 
 
