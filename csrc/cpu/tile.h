@@ -44,6 +44,11 @@ class Tile {
   template <class Signs>
   static constexpr bool kSigned = !std::is_same_v<Signs, std::nullptr_t>;
 
+  // L rows at once are more streams than the hardware keeps ahead of. A prefetch past the end is harmless.
+  static HAFRAME_INLINE void fetch_ahead(const void* address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 256));
+  }
+
   template <class Signs, class Place>
   void load_columns(DType dtype, const void* matrix, int32_t begin, int32_t end, Signs signs,
                     Place place) const {
@@ -71,6 +76,7 @@ class Tile {
 #pragma GCC unroll 16
         for (int l = 0; l < L; ++l) {
           block[l] = load<Real, L>(row[l] + column);
+          fetch_ahead(row[l] + column);
           if constexpr (kSigned<Signs>) block[l] *= load<Real, L>(signs + column);
         }
         transpose<Real, L>(block);
@@ -110,6 +116,7 @@ class Tile {
         if constexpr (kSigned<Signs>) sign = load<Real, L>(signs + column);
 #pragma GCC unroll 16
         for (int l = 0; l < L; ++l) {
+          fetch_ahead(row[l] + column);
           store<Real, L>(row[l] + column, kSigned<Signs> ? block[l] * sign : block[l]);
         }
       }

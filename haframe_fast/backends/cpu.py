@@ -12,7 +12,7 @@ from torch import Tensor
 from .._tensors import sum_type
 from ..errors import BackendError
 from . import common
-from .dense import Chunk, chunked_loss
+from .dense import Chunk, HostReducer, Reducer, chunked_loss
 from .extension import load_extension
 from .interface import DenseTables, LossOptions, LossResult
 
@@ -141,7 +141,8 @@ def dense_loss(
     mix: Tensor,
     options: LossOptions,
 ) -> LossResult:
-    return chunked_loss(_dense_rows, tables, features, target, weight, mix, options)
+    reducer = Reducer if options.reduction == "none" else HostReducer
+    return chunked_loss(_dense_rows, tables, features, target, weight, mix, options, reducer)
 
 
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -36,6 +38,48 @@ class Chunk(NamedTuple):
     grad: Tensor | None  # [rows, D]
 
 
+class Reducer:
+    """What spans the batch: the gradient's `factor` before the chunks, and the loss after them."""
+
+    def __init__(
+        self, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions, real: torch.dtype
+    ) -> None:
+        self.mix, self.options = mix, options
+        mean = options.reduction == "mean"
+        self.divisor = common.mean_divisor(target, weight, options.ignore_index, real) if mean else None
+        self.factor = (
+            mix.new_ones((), dtype=real) if self.divisor is None else common.grad_factor(self.divisor)
+        )
+
+    def reduce(self, row_terms: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and its two terms, from [rows, 2] terms."""
+        return common.reduce_terms(row_terms.T.contiguous(), self.mix, self.divisor, self.options)
+
+
+class HostReducer:
+    """A `Reducer` for "mean" and "sum" on the CPU, in Python floats.
+
+    The matrix products empty the caches, and each small torch operator then costs as much as ten rows.
+    """
+
+    def __init__(
+        self, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions, real: torch.dtype
+    ) -> None:
+        self.mix = mix
+        if options.reduction != "mean":
+            self.divisor = 1.0
+        elif weight is None and not target.is_floating_point():
+            self.divisor = float(len(target) - target.tolist().count(options.ignore_index))
+        else:
+            self.divisor = common.mean_divisor(target, weight, options.ignore_index, real).item()
+        self.factor = mix.new_full((), 1 / self.divisor if self.divisor else 0.0, dtype=real)
+
+    def reduce(self, row_terms: Tensor) -> tuple[Tensor, Tensor]:
+        terms = [total / self.divisor if self.divisor else math.nan for total in row_terms.sum(0).tolist()]
+        alpha, beta = self.mix.tolist()
+        return row_terms.new_tensor(beta * terms[0] + alpha * terms[1]), row_terms.new_tensor(terms)
+
+
 def chunked_loss(
     row_kernel: Callable[[Chunk, LossOptions], None],
     tables: DenseTables,
@@ -44,18 +88,17 @@ def chunked_loss(
     weight: Tensor | None,
     mix: Tensor,
     options: LossOptions,
+    reducer_type: type[Reducer | HostReducer] = Reducer,
 ) -> LossResult:
     vectors, count, soft = tables.vectors, len(features), target.is_floating_point()
     num_classes, real = len(vectors), vectors.dtype
-    mean = options.reduction == "mean"
-    divisor = common.mean_divisor(target, weight, options.ignore_index, real) if mean else None
-    factor = vectors.new_ones(()) if divisor is None else common.grad_factor(divisor)
+    reducer = reducer_type(target, weight, mix, options, real)
     row_terms = vectors.new_empty(count, 2)
     grad, grad_scale = common.empty_grad(features, options)
     logits = features.new_empty(count, num_classes) if options.need_logits else None
 
     step = max(1, CHUNK_ELEMENTS[features.device.type] // max(vectors.shape))
-    with no_autocast(features.device):
+    with no_autocast(features.device) if torch.is_autocast_enabled(features.device.type) else nullcontext():
         energy = _row_energy(tables) if soft else None
         for rows in (slice(start, start + step) for start in range(0, count, step)):
             x, chunk_target, spread = features[rows].to(real), target[rows], None
@@ -82,7 +125,7 @@ def chunked_loss(
                     tables.inv_norms,
                     weight,
                     mix,
-                    factor,
+                    reducer.factor,
                     row_terms[rows],
                     dx,
                 ),
@@ -95,7 +138,7 @@ def chunked_loss(
                 if grad.dtype != real:
                     common.store_grad(dx, grad[rows], None if grad_scale is None else grad_scale[rows])
 
-    loss, terms = common.reduce_terms(row_terms.T.contiguous(), mix, divisor, options)
+    loss, terms = reducer.reduce(row_terms)
     return LossResult(loss, terms, grad, grad_scale, logits)
 
 

@@ -35,7 +35,7 @@ def _is_exporting() -> bool:
 
 # All that `torch.compiler.assume_constant_result` does, but for importing Dynamo and with it Triton.
 for _function in (choose_while_tracing, _is_exporting):
-    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
 
 
 def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:

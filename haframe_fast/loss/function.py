@@ -38,7 +38,8 @@ def run(features: Tensor, call: Call) -> LossResult:
         layout = tables.layout(backend.prepare_tree, features.device)
         return backend.tree_loss(layout, features, target, weight, mix, options)
     real = sum_type(features.dtype)
-    tables = DenseTables(*(None if part is None else packed(part.to(real)) for part in tables))  # type: ignore[arg-type]
+    if any(part is not None and (part.dtype != real or packed(part) is not part) for part in tables):
+        tables = DenseTables(*(None if part is None else packed(part.to(real)) for part in tables))  # type: ignore[arg-type]
     return backend.dense_loss(tables, features, target, weight, mix, options)
 
 
