@@ -117,6 +117,12 @@ def test_extreme_shapes(race: Race, report: Report, rows: int, classes: int) -> 
     report.cost(f"tree {rows:,} x {classes:,}", BARE, seconds[OURS], seconds[BARE])
 
 
+def test_a_deep_tree(race: Race, report: Report) -> None:
+    frame = hf.build_frame(synthetic.chain_taxonomy(5000), gamma=5.0)
+    seconds = race(beside_cross_entropy(frame, *batch(256, frame.num_classes)))
+    report.cost("tree 256 x 5,001, 5,000 levels", BARE, seconds[OURS], seconds[BARE])
+
+
 @pytest.mark.parametrize("variant", ["bfloat16", "float16", "float64", "smoothing", "probabilities"])
 def test_types_and_options(race: Race, report: Report, variant: str) -> None:
     features, target = batch(256, 10_000, getattr(torch, variant, torch.float32))

@@ -1,0 +1,39 @@
+"""The manual's code runs, its links lead somewhere, and it lists every public name."""
+
+import re
+
+import pytest
+
+import haframe_fast as hf
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/loss.md", "docs/frames.md"])
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S), {}
+    for block in blocks:
+        exec(compile(block, page, "exec"), names)
+    assert isinstance(names["frame"], hf.Frame)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for name, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    ):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_every_page_and_public_name_is_listed():
+    readme, reference = PAGES[0].read_text(), (ROOT / "docs" / "api.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [name for name in hf.__all__ if f"`hf.{name}`" not in reference] == []
