@@ -222,7 +222,8 @@ def target_tile(
     if SOFT:
         weight, share = weighted_target(call, rows, labels, valid)
         tau = (1 - call.smoothing) * share + tl.where(valid, spread * weight, 0.0)
-        pivot = (tl.abs(share) > PIVOT_SHARE * totals.size) & (tau != 0)
+        # The tensor comes first: Triton 3.8's interpreter takes a constexpr times a tensor for a constexpr.
+        pivot = (tl.abs(share) > totals.size * PIVOT_SHARE) & (tau != 0)
     else:
         weight = tl.full(labels.shape, 1, tl.float32)
         if has(call.flags, WEIGHTED) & (spread != 0):

@@ -1,5 +1,7 @@
 import io
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.cli import main
+from tests.support import ROOT
 from tests.taxonomy.samples import SAMPLES
 
 
@@ -93,3 +96,11 @@ def test_a_doubt_is_one_line_of_warning(inspect):
 )
 def test_a_mistake_is_one_line(inspect, text, options, message):
     assert re.fullmatch(f"haframe-fast: error: .*{message}.*\n", inspect(text, *options, status=1).err)
+
+
+def test_a_closed_pipe_is_no_error_message(tmp_path):
+    (path := tmp_path / "tree.txt").write_text("x g\ny g\ng r\nz r\n")
+    command = [sys.executable, "-m", "haframe_fast", "inspect", path]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
