@@ -192,3 +192,16 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("HAFRAME_FAST_CPU_ISA", "mmx")
     with pytest.raises(hf.BackendError, match="'mmx'.*portable"):
         cpu.instruction_set()
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("classes", [2, 15, 16, 17, 2051])
+def test_dense_rows_with_the_label_in_every_lane(instruction_set, classes, smoothing):
+    vectors, features, labels = torch.randn(classes, 19), torch.randn(classes, 19), torch.arange(classes)
+    options = {"label_smoothing": smoothing, "reduction": "sum"}
+    actual = loss_and_grad(
+        lambda x: hf.fixed_frame_loss(x, labels, vectors, backend="cpu", **options), features
+    )
+    expected = loss_and_grad(lambda x: dense_loss(x, labels, vectors.double(), **options), features.double())
+    for ours, theirs in zip(actual, expected):
+        assert_within_contract(ours, theirs, torch.float32)

@@ -95,8 +95,7 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
   Real* terms = static_cast<Real*>(call.terms) + 2 * row;
   Real* grad = call.grad ? static_cast<Real*>(call.grad) + row * dim.size : nullptr;
   const Real* x = static_cast<const Real*>(call.features) + row * dim.size;
-  const Real* q =
-      objective.labels ? nullptr : static_cast<const Real*>(objective.probabilities) + row * size;
+  const Real* q = objective.labels ? nullptr : static_cast<const Real*>(objective.probabilities) + row * size;
   const Real* weight = static_cast<const Real*>(objective.weight);
   const Real* inv_norms = static_cast<const Real*>(call.inv_norms);
 
@@ -106,16 +105,17 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
     return;
   }
   const int64_t pivot = q ? std::max_element(q, q + size) - q : objective.labels[row];
-  const Real* targets =
-      static_cast<const Real*>(call.cosine_targets) + (call.by_label ? pivot : row) * size;
+  const Real* targets = static_cast<const Real*>(call.cosine_targets) + (call.by_label ? pivot : row) * size;
 
   const Span<Real> classes{size, pivot};
 
   double squares[1] = {};
-  dim.template sum<1>(squares, [&](auto lanes, V* sum) HAFRAME_LAMBDA { sum[0] += lanes.get(x) * lanes.get(x); });
+  dim.template sum<1>(squares,
+                      [&](auto lanes, V* sum) HAFRAME_LAMBDA { sum[0] += lanes.get(x) * lanes.get(x); });
   const Real inv_norm = inverse_norm<Real, 1>(Real(squares[0]));
   V tops = splat<V>(z[pivot]);
-  classes.each(0, size, [&](auto lanes) HAFRAME_LAMBDA { tops = larger(tops, lanes.live(lanes.get(z), tops)); });
+  classes.each(0, size,
+               [&](auto lanes) HAFRAME_LAMBDA { tops = larger(tops, lanes.live(lanes.get(z), tops)); });
   Real top = tops[0];
   for (int l = 1; l < L; ++l) top = larger(top, tops[l]);
   std::copy_n(z, size, exps);
@@ -124,7 +124,8 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
 
   // Off the pivot.
   const Real kept = Real(1 - objective.smoothing), share = Real(objective.smoothing / size);
-  const auto weights = [&](auto lanes) HAFRAME_LAMBDA { return weight ? lanes.get(weight) : splat<V>(Real(1)); };
+  const auto weights = [&](auto lanes)
+                           HAFRAME_LAMBDA { return weight ? lanes.get(weight) : splat<V>(Real(1)); };
   const auto tau = [&](auto lanes) HAFRAME_LAMBDA {
     return q ? weights(lanes) * (lanes.get(q) * kept + share) : weights(lanes) * share;
   };

@@ -73,7 +73,8 @@ HAFRAME_INLINE Vec<Real, L> log_one_plus(Vec<Real, L> x) {
   // 1 + x = 2^n * m with m within a factor sqrt(2) of 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
   const Ints whole = bits<Ints>(1 + x),
              n = (whole - bits<IntLike<Real>>(Real(0.7071067811865476))) >> fraction_bits;
-  const V excess = n == 0 ? x : bits<V>(whole - (n << fraction_bits)) - 1, ratio = excess / (2 + excess);
+  const V excess = n == 0 ? x : bits<V>(whole - n * (IntLike<Real>(1) << fraction_bits)) - 1;
+  const V ratio = excess / (2 + excess);
   V series{};
   for (int term = terms - 1; term >= 0; --term) series = series * (ratio * ratio) + Real(2) / (2 * term + 1);
   return ratio * series + convert<V>(n) * Real(0.6931471805599453) + (x - x);  // the last keeps a NaN
