@@ -167,10 +167,11 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
 template <class Real>
 void dense_rows_as(const DenseRowsCall& call) {
   const int64_t width = call.classes + call.dim, step = 1 + 16384 / width, room = padded<Real>(call.classes);
-  const int threads = int(std::min<int64_t>(useful_threads(call.threads, call.rows * width), call.rows));
-  const Scratch scratch(room * sizeof(Real) * threads, threads);
+  const int64_t tasks = (call.rows + step - 1) / step;
+  const int threads = useful_threads(call.threads, call.rows * width);
+  const Scratch scratch(room * sizeof(Real) * std::min<int64_t>(threads, tasks), threads);
   const bool spread = !call.objective.labels || call.objective.smoothing != 0;
-  parallel_for((call.rows + step - 1) / step, threads, [&](int64_t task, int thread) {
+  parallel_for(tasks, threads, [&](int64_t task, int thread) {
     Real* exps = reinterpret_cast<Real*>(scratch.data()) + room * thread;
     for (int64_t row = task * step; row < std::min(call.rows, (task + 1) * step); ++row) {
       spread ? dense_row<Real, true>(call, row, exps) : dense_row<Real, false>(call, row, exps);

@@ -7,7 +7,8 @@
 
 namespace haframe {
 
-// Calls `work(context, task, thread)` for every task, with `thread` below `threads`. Tasks must not throw.
+// Calls `work(context, task, thread)` for every task, with `thread` below both `threads` and `tasks`.
+// Tasks must not throw.
 void run_tasks(int64_t tasks, int threads, void (*work)(const void*, int64_t, int), const void* context);
 
 // How many of `threads` it pays to wake for this many elements.
