@@ -137,9 +137,6 @@ def build(output: Path, folder: Path, include_dirs: Sequence[str]) -> None:
         list(pool.map(_run, commands))
     # The runtime is linked in and hidden, so the module needs only the driver and cannot clash with torch's.
     hide = "-Xlinker=--exclude-libs=ALL"
-    libraries = (
-        f"-L{Path(nvcc).resolve().parents[1] / 'lib'}"  # NVIDIA's wheels lack the lib64 that nvcc tries
-    )
-    _run(
-        [nvcc, "-shared", "-cudart=static", hide, libraries, targets[0], kernels, bindings, "-o", str(output)]
-    )
+    # NVIDIA's wheels lack the lib64 that nvcc tries.
+    runtime = ["-cudart=static", f"-L{Path(nvcc).resolve().parents[1] / 'lib'}"]
+    _run([nvcc, "-shared", *runtime, hide, targets[0], kernels, bindings, "-o", str(output)])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,14 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"needs the third-party file {name}; set HAFRAME_FAST_DATA to its folder")
     return path
+
+
+def run_page(page):
+    """Run the Python blocks of a page of the manual, and give the names that they define."""
+    text, names = (ROOT / page).read_text(encoding="utf-8"), {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, page, "exec"), names)
+    return names
 
 
 def relative_error(actual, expected):

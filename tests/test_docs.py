@@ -5,7 +5,7 @@ import re
 import pytest
 
 import haframe_fast as hf
-from tests.support import ROOT
+from tests.support import ROOT, run_page
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -13,10 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", ["README.md", "docs/loss.md", "docs/frames.md"])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S), {}
-    for block in blocks:
-        exec(compile(block, page, "exec"), names)
-    assert isinstance(names["frame"], hf.Frame)
+    assert isinstance(run_page(page)["frame"], hf.Frame)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -59,7 +59,7 @@ class Reducer:
 class HostReducer:
     """A `Reducer` for "mean" and "sum" on the CPU, in Python floats.
 
-    The matrix products empty the caches, and each small torch operator then costs as much as ten rows.
+    It saves a dozen small torch operators, which show in the time of a small batch.
     """
 
     def __init__(

@@ -65,10 +65,7 @@ class Tree:
     @cached_property
     def ends(self) -> Ints:
         """One past the last position below each node."""
-        last = np.arange(self.num_nodes)
-        np.maximum.at(last, self.parents[1:], np.arange(1, self.num_nodes))
-        while not np.array_equal(further := last[last], last):
-            last = further
+        last = subtree_totals(self.parents, np.arange(self.num_nodes), np.maximum)
         return self.begins[last] + 1
 
     @cached_property
