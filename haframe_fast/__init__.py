@@ -6,7 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import compat, distributed, metrics, prediction, schedules
-from ._version import __version__
+from ._core.version import __version__
 from .classifier import Classifier, load_classifier
 from .collapse import CollapseStats
 from .errors import BackendError, FrameError, SlowPathWarning, TaxonomyError

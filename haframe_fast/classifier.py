@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ._files import write_atomically
+from ._core.files import write_atomically
 from .frame import DenseFrame, Frame, TreeFrame, storage
 from .heads import NarrowHead, PaperHead
 

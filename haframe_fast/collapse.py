@@ -7,10 +7,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._scores import kept_labels
-from ._tensors import no_autocast, widest_float
+from ._core.checks import check_rows
+from ._core.scores import kept_labels
+from ._core.tensors import no_autocast, widest_float
 from .frame import Frame
-from .frame.base import check_rows
 
 SUM_VALUES = 2**23  # the default sample keeps this many running sums
 MIN_SAMPLE = 16

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ._tensors import no_autocast, sum_type
+from ._core.checks import as_integer, as_real, check_rows
+from ._core.tensors import no_autocast, sum_type
 from .backends import check_name
-from .backends.interface import DenseTables
 from .frame import arguments, build_frame
-from .frame.base import check_rows
 from .frame.dense import check_vectors
 from .frame.limits import HOST
-from .frame.mapping import Mapping
 from .frame.matrix import matrix_floor
-from .frame.tables import Branches
 from .loss import checks
 from .loss.functional import Settings, evaluate, mix_tensor
 from .schedules import scheduled_alpha
+from .tables.dense import DenseTables
+from .tables.mapping import Mapping
+from .tables.tree import Branches
 
 __all__ = [
     "GeneralSquareCosineSimilarityLoss",
@@ -42,7 +42,7 @@ class _GivenTargetsLoss(nn.Module):
 
     def __init__(self, num_classes: int, reduction: str = "batchmean", *, backend: str = "auto") -> None:
         super().__init__()
-        self.num_classes = arguments.as_integer("num_classes", num_classes)
+        self.num_classes = as_integer("num_classes", num_classes)
         self.reduction = reduction
         self.backend = check_name(backend)
         self._settings()
@@ -147,8 +147,8 @@ def distance_matrix_to_haf_cls_weights(
 def hdistance_to_similarity_matrix(hd_mat: Any, gamma: float, num_classes: int | None = None) -> np.ndarray:
     """S in float64, without the frame. `num_classes` must be the size of `hd_mat`, which is the default."""
     taxonomy = arguments.as_taxonomy(hd_mat)
-    mapping, count = Mapping.named("exponential", arguments.as_real("gamma", gamma)), taxonomy.num_classes
-    if num_classes is not None and arguments.as_integer("num_classes", num_classes) != count:
+    mapping, count = Mapping.named("exponential", as_real("gamma", gamma)), taxonomy.num_classes
+    if num_classes is not None and as_integer("num_classes", num_classes) != count:
         raise ValueError(f"expected num_classes={count}, the size of hd_mat, got {num_classes}")
     if taxonomy.is_tree:
         s_min = Branches.of(taxonomy.tree).floor(mapping, None)

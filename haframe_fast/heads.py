@@ -7,7 +7,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from ._tensors import sum_type
+from ._core.tensors import sum_type
 from .frame import Frame
 
 DEFAULT_WIDTH = 512

@@ -17,10 +17,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ._nodes import node_tables
-from ._scores import clamp_k, kept_labels, score_rows
-from ._tensors import as_labels, widest_float
+from ._core.scores import clamp_k, kept_labels, score_rows
+from ._core.tensors import as_labels, widest_float
 from .taxonomy import Taxonomy
+from .taxonomy.node_sums import node_tables
 
 __all__ = ["distance_at_k", "level_accuracy", "mistake_severity", "summary", "top_k_accuracy"]
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .frame import Frame, build_frame, mapping
+from .frame import Frame, build_frame
 from .metrics import ranked
+from .tables import mapping
 from .taxonomy import Taxonomy
 
 try:

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._names import find_classes, find_node
-from ._nodes import node_tables
-from ._scores import clamp_k, score_rows
-from ._tensors import as_labels, no_autocast, sum_type, widest_float
+from ._core.scores import clamp_k, score_rows
+from ._core.tensors import as_labels, no_autocast, sum_type, widest_float
 from .taxonomy import Name, Taxonomy
+from .taxonomy.lookup import find_classes, find_node
+from .taxonomy.node_sums import node_tables
 
 __all__ = ["Prediction", "back_off", "expected_distance", "node_probabilities", "rerank", "restrict", "top_k"]
 

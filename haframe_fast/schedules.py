@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .frame.arguments import as_real
+from ._core.checks import as_real
 
 __all__ = ["NAMES", "scheduled_alpha"]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import metrics
-from ._scores import clamp_k
+from ._core.scores import clamp_k
 from .taxonomy import Taxonomy
 
 try:

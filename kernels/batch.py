@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from haframe_fast._tensors import check_label_range
-from haframe_fast.backends import common
-from haframe_fast.backends.interface import LossOptions, LossResult
+from haframe_fast._core.tensors import check_label_range
+from haframe_fast.interface import common
+from haframe_fast.interface.backend import LossOptions, LossResult
 
 from . import rows as row
 from .launch import INTERPRETED, Block, Pointer, kernel, launch, resident_programs

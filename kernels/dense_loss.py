@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from haframe_fast.backends.dense import Chunk, chunked_loss
-from haframe_fast.backends.interface import DenseTables, LossOptions, LossResult
+from haframe_fast.interface.backend import LossOptions, LossResult
+from haframe_fast.interface.dense import Chunk, chunked_loss
+from haframe_fast.tables.dense import DenseTables
 
 from .batch import Batch, call_arguments
 from .launch import Block, Pointer, kernel, launch

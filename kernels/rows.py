@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from haframe_fast.backends import interface
+from haframe_fast.tables import dense
 
 from .launch import INTERPRETED
 
@@ -23,7 +23,7 @@ ROW_LOSSES = tl.constexpr(8)
 COUNT_DIVISOR = tl.constexpr(16)
 LOAD_FACTOR = tl.constexpr(32)
 
-TINY_NORM = tl.constexpr(interface.TINY_NORM)
+TINY_NORM = tl.constexpr(dense.TINY_NORM)
 LOWEST = tl.constexpr(-3.0e38)  # finite, so that an empty maximum can be subtracted from itself
 PIVOT_SHARE = tl.constexpr(0.75)
 

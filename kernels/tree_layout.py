@@ -8,20 +8,18 @@ inputs of the circuit, whose outputs are the values at the leaves' parents.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
 
+from haframe_fast.tables.tree import TreeTables
 from haframe_fast.taxonomy.tree import Floats, Ints, path_sums
 
 from . import circuit
 from .launch import INTERPRETED, Block
-
-if TYPE_CHECKING:
-    from haframe_fast.frame.tables import TreeTables
 
 CHUNK = 32  # short, since a piece's sum is a difference of two running sums
 LOGITS, TRANSPOSE, SIMILARITY = range(3)  # the circuit's maps: W, its transpose and S

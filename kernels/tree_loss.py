@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, float16
 
-from haframe_fast.backends.interface import LossOptions, LossResult
+from haframe_fast.interface.backend import LossOptions, LossResult
 
 from . import tree_layout
 from .batch import Batch

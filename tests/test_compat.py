@@ -11,7 +11,7 @@ from torch import nn
 
 import haframe_fast as hf
 from haframe_fast import compat, synthetic
-from haframe_fast.backends import dense
+from haframe_fast.interface import dense
 from tests.contract.cases import CASES
 from tests.frame.eigen_cases import OFFICIAL, official_taxonomy, point_distances, searched_floor, similarity
 from tests.support import assert_within_contract, loss_and_grad, official_values, relative_error

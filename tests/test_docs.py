@@ -7,7 +7,7 @@ import pytest
 import haframe_fast as hf
 from tests.support import ROOT, run_page
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/loss.md", "docs/frames.md"])
@@ -32,5 +32,5 @@ def test_the_links_lead_somewhere(page):
 
 def test_every_page_and_public_name_is_listed():
     readme, reference = PAGES[0].read_text(), (ROOT / "docs" / "api.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
     assert [name for name in hf.__all__ if f"`hf.{name}`" not in reference] == []

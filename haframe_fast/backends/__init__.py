@@ -10,7 +10,7 @@ from typing import cast
 import torch
 
 from ..errors import BackendError, SlowPathWarning
-from .interface import Backend
+from ..interface.backend import Backend
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 # What "auto" tries before the reference. The dense frame has no CUDA C++ kernel.

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._tensors import sum_type
+from .._core.tensors import sum_type
 from ..errors import BackendError
-from . import common
-from .dense import Chunk, HostReducer, Reducer, chunked_loss
-from .extension import load_extension
-from .interface import DenseTables, LossOptions, LossResult
-
-if TYPE_CHECKING:
-    from ..frame.tables import TreeTables
+from ..interface import common
+from ..interface.backend import LossOptions, LossResult
+from ..interface.dense import Chunk, HostReducer, Reducer, chunked_loss
+from ..interface.extension import load_extension
+from ..tables.dense import DenseTables
+from ..tables.tree import TreeTables
 
 INTERFACE_VERSION = 1
 PIECE_SIZE = 2048  # classes; a piece of a tile should stay in the first two cache levels

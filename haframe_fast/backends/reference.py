@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._tensors import check_label_range, no_autocast, sum_type, widest_float
+from .._core.tensors import check_label_range, no_autocast, sum_type, widest_float
+from ..interface import common
+from ..interface.backend import LossOptions, LossResult
+from ..interface.common import scale_grad
+from ..tables.dense import TINY_NORM, DenseTables
+from ..tables.tree import TreeTables
 from ..taxonomy.tree import path_sums
-from . import common
-from .common import scale_grad
-from .interface import TINY_NORM, DenseTables, LossOptions, LossResult
-
-if TYPE_CHECKING:
-    from ..frame.tables import TreeTables
 
 __all__ = ["dense_loss", "prepare_tree", "scale_grad", "tree_inverse", "tree_loss", "tree_product", "why_not"]
 

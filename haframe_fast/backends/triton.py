@@ -8,15 +8,14 @@ import os
 import re
 import shutil
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .interface import DenseTables, LossOptions, LossResult
-
-if TYPE_CHECKING:
-    from ..frame.tables import TreeTables
+from ..interface.backend import LossOptions, LossResult
+from ..tables.dense import DenseTables
+from ..tables.tree import TreeTables
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .._version import __version__
+from .._core.version import __version__
 from ..errors import BackendError
 
 COMMANDS = {

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import backends, synthetic
-from .._version import __version__
+from .._core.version import __version__
 from ..errors import SlowPathWarning
 from ..frame import Frame, TreeFrame, build_frame
 from ..loss import fixed_frame_loss

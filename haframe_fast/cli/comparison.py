@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .. import metrics
-from .._training import Examples, Recipe, rankings, train_baseline, train_frame
 from ..backends import choose
 from ..classifier import Classifier
 from ..frame import Frame, build_frame
 from ..taxonomy import Taxonomy
+from ..training.recipe import Examples, Recipe, rankings, train_baseline, train_frame
 from .arguments import device, number, several
 
 METRICS = ("top1", "severity", "distance@1", "distance@5", "distance@20")

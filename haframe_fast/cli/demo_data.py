@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from .._training import Examples
 from ..taxonomy import Taxonomy
+from ..training.recipe import Examples
 
 GROUPS = {
     "animal/mammal/cat": "lion tiger leopard cheetah lynx",

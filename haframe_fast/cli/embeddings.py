@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._training import Examples
 from ..taxonomy import Name
+from ..training.recipe import Examples
 
 UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 

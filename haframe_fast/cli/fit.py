@@ -9,9 +9,9 @@ import json
 import sys
 from pathlib import Path
 
-from .._files import write_atomically
-from .._training import Examples
+from .._core.files import write_atomically
 from ..taxonomy import Taxonomy
+from ..training.recipe import Examples
 from .arguments import check_output
 from .comparison import Comparison, Outcome, add_training_options, format_report
 from .embeddings import read_labelled

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..frame import Frame
-from ..frame.mapping import MAPPINGS
+from ..tables.mapping import MAPPINGS
 
 
 def add_similarity_options(parser: argparse.ArgumentParser, gamma_help: str) -> None:

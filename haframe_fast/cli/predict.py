@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from .. import prediction
-from .._files import write_atomically
-from .._training import blocks_of
+from .._core.files import write_atomically
 from ..classifier import Classifier, load_classifier
 from ..taxonomy import Name, Taxonomy
+from ..training.recipe import blocks_of
 from .arguments import check_output, device, number
 from .embeddings import read_features
 

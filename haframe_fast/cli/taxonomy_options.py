@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from ..errors import TaxonomyError
 from ..taxonomy import Name, Taxonomy
+from ..taxonomy.io import FORMATS, Reading
 from ..taxonomy.loading import load_file
 from ..taxonomy.parents import RULES
-from ..taxonomy.readers import FORMATS, Reading
 
 
 def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:

@@ -4,38 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from .._tensors import FLOAT_TYPES
+from .._core.checks import as_integer
+from .._core.tensors import FLOAT_TYPES
 from ..errors import FrameError, TaxonomyError
 from ..taxonomy import Taxonomy
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-def as_real(name: str, value: Any) -> float:
-    """From a Python or NumPy number, or a tensor that holds one."""
-    return float(_scalar(name, value, Real, "a number"))
-
-
-def as_integer(name: str, value: Any) -> int:
-    return int(_scalar(name, value, Integral, "an integer"))
-
-
-def _scalar(name: str, value: Any, kind: type, described: str) -> Any:
-    if isinstance(value, Tensor | np.ndarray):
-        if any(length != 1 for length in value.shape):
-            raise TypeError(f"expected {name} to be {described}, got an array of shape {tuple(value.shape)}")
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, kind):
-        raise TypeError(f"expected {name} to be {described}, got {type(value).__name__} {value!r:.60}")
-    return value
 
 
 def as_seed(value: Any) -> int:

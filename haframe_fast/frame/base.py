@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._tensors import FLOAT_TYPES, as_labels
+from .._core.tensors import FLOAT_TYPES, as_labels
 from ..errors import FrameError
+from ..tables.mapping import Mapping
 from ..taxonomy import Name, Taxonomy
 from . import storage
-from .mapping import Mapping
 from .storage import Record
 
 
@@ -144,20 +144,3 @@ class Frame(nn.Module):
             "s_min": self.s_min,
         }
         return ", ".join(f"{name}={value:.7g}" for name, value in settings.items() if value is not None)
-
-
-def check_rows(name: str, rows: Any, width: int, device: torch.device) -> None:
-    """Check a float tensor with `width` values in its last dimension."""
-    if not isinstance(rows, Tensor):
-        raise TypeError(f"expected {name} to be a tensor, got {type(rows).__name__}")
-    if rows.dtype not in FLOAT_TYPES:
-        raise TypeError(f"expected {name} of float32, bfloat16, float16 or float64, got {rows.dtype}")
-    if rows.layout != torch.strided:
-        raise TypeError(f"expected {name} to be a dense tensor, got layout {rows.layout}")
-    if rows.dim() == 0 or rows.shape[-1] != width:
-        raise ValueError(f"expected {name} of shape (..., {width}), got {tuple(rows.shape)}")
-    if rows.device != device:
-        raise ValueError(
-            f"expected {name} on the frame's device, {device}, got {rows.device}: "
-            "move the frame or the loss with .to(device)"
-        )

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.checks import as_integer, as_real
 from ..errors import FrameError, TaxonomyError
+from ..tables.mapping import Mapping
+from ..tables.tree import draw_signs
 from ..taxonomy import Taxonomy
 from . import arguments, eigen, storage
 from .arguments import for_each_frame
 from .base import Frame
 from .dense import DenseFrame
-from .mapping import Mapping
 from .storage import Record
-from .tables import draw_signs
 from .tree import TreeFrame
 
 METHODS = ("tree", "eigen")
@@ -101,7 +102,7 @@ def simplex_etf(
 
     `dim` is K by default and at least K - 1. The other arguments are those of `build_frame`.
     """
-    count, seed = arguments.as_integer("num_classes", num_classes), arguments.as_seed(seed)
+    count, seed = as_integer("num_classes", num_classes), arguments.as_seed(seed)
     if count < 2:
         raise FrameError(f"a simplex needs at least two classes, got num_classes={count}")
     width, place = _checked_dim(dim, count, count - 1), arguments.as_placement(device, dtype)
@@ -134,15 +135,15 @@ def _checked(
     taxonomy = arguments.as_taxonomy(taxonomy)
     return (
         taxonomy,
-        Mapping.named(mapping, None if gamma is None else arguments.as_real("gamma", gamma)),
-        None if s_min is None else arguments.as_real("s_min", s_min),
+        Mapping.named(mapping, None if gamma is None else as_real("gamma", gamma)),
+        None if s_min is None else as_real("s_min", s_min),
         _checked_dim(dim, taxonomy.num_classes, taxonomy.num_classes),
         arguments.as_seed(seed),
     )
 
 
 def _checked_dim(dim: Any, num_classes: int, rank: int) -> int:
-    width = num_classes if dim is None else arguments.as_integer("dim", dim)
+    width = num_classes if dim is None else as_integer("dim", dim)
     if width < 1:
         raise FrameError(f"dim must be positive, got {width}")
     if width < rank:

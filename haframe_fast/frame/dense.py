@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import FLOAT_TYPES, no_autocast, sum_type
-from ..backends.interface import TINY_NORM, DenseTables
+from .._core.checks import check_rows
+from .._core.tensors import FLOAT_TYPES, no_autocast, sum_type
 from ..errors import FrameError
-from .base import Frame, check_rows
+from ..tables.dense import TINY_NORM, DenseTables
+from ..tables.mapping import Mapping
+from ..tables.spectrum import eigenvalue_bounds
+from ..tables.tree import Branches
+from .base import Frame
 from .limits import solver_device
-from .mapping import Mapping
-from .spectrum import eigenvalue_bounds
 from .storage import Record
-from .tables import Branches
 
 # S is kept while it has at most this many entries, or is no larger than the vectors. Otherwise
 # the loss takes a third matrix product for its cosine targets.

@@ -14,17 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._tensors import sum_type
+from .._core.tensors import sum_type
+from ..tables.mapping import Mapping
+from ..tables.tree import Branches
 from ..taxonomy import Taxonomy
 from ..taxonomy.tree import Floats, Ints
 from . import limits
 from .arguments import for_each_frame
 from .limits import HOST, Size, row_blocks
-from .mapping import Mapping
 from .matrix import matrix_floor
 from .rotation import random_rotation
 from .storage import Record
-from .tables import Branches
 
 
 @dataclass(frozen=True, eq=False)

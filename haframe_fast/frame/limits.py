@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._tensors import sum_type
+from .._core.tensors import sum_type
 from ..errors import FrameError
 from .memory import free_memory
 

@@ -7,9 +7,9 @@ import math
 import torch
 
 from ..errors import FrameError
+from ..tables.mapping import MARGIN, Mapping, check_floor, floor_range, lowest_grid_floor
 from ..taxonomy import Taxonomy
 from .limits import HOST, row_blocks
-from .mapping import MARGIN, Mapping, check_floor, floor_range, lowest_grid_floor
 
 SMALLEST_PIVOT = 1e-12  # the squared distance of a class vector from the plane of those before it
 

@@ -17,8 +17,8 @@ import safetensors.numpy
 import torch
 from torch import Tensor
 
-from .._files import write_atomically
-from .._tensors import FLOAT_TYPES
+from .._core.files import write_atomically
+from .._core.tensors import FLOAT_TYPES
 from ..errors import FrameError
 from ..taxonomy import Taxonomy
 from .stored_checks import check_signs, check_vectors, checked_tree, require

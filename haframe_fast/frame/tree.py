@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import sum_type
+from .._core.checks import check_rows
+from .._core.tensors import sum_type
 from ..backends import reference
-from ..backends.products import tree_product
 from ..errors import FrameError
-from .base import Frame, check_rows
-from .mapping import Mapping
-from .spectrum import eigenvalue_bounds
+from ..ops.product import tree_product
+from ..tables.mapping import Mapping
+from ..tables.spectrum import eigenvalue_bounds
+from ..tables.tree import TreeTables
+from .base import Frame
 from .storage import Record
-from .tables import TreeTables
 
 
 class TreeFrame(Frame):

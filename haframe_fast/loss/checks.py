@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import INTEGER_TYPES, sum_type
-from ..frame.arguments import as_integer, as_real
+from .._core.checks import as_integer, as_real
+from .._core.tensors import INTEGER_TYPES, sum_type
 
 REDUCTIONS = ("mean", "sum", "none")
 

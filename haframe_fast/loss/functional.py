@@ -7,17 +7,18 @@ from typing import Literal, NamedTuple, cast, overload
 import torch
 from torch import Tensor
 
-from .._tensors import sum_type, widest_float
+from .._core.checks import check_rows
+from .._core.tensors import sum_type, widest_float
 from ..backends import choose
-from ..backends.interface import DenseTables, LossOptions, LossResult
-from ..backends.products import choose_while_tracing
 from ..frame import DenseFrame, Frame, TreeFrame
-from ..frame.base import check_rows
 from ..frame.dense import check_vectors
-from ..frame.tables import TreeTables
+from ..interface.backend import LossOptions, LossResult
+from ..ops.loss import Call, apply_fused_loss, num_classes, run
+from ..ops.operator import run_operator
+from ..ops.product import choose_while_tracing
+from ..tables.dense import DenseTables
+from ..tables.tree import TreeTables
 from . import checks
-from .function import Call, apply_fused_loss, num_classes, run
-from .operator import run_operator
 
 
 class LossDetails(NamedTuple):

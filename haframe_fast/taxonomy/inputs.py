@@ -13,8 +13,8 @@ import numpy as np
 from ..errors import TaxonomyError
 from .assemble import Readings
 from .forest import Forest, Matrix, number_names
+from .io import class_list, paths, words
 from .names import as_name, as_names, is_blank, show
-from .readers import class_list, paths, words
 from .ultrametric import as_square
 
 

@@ -9,11 +9,11 @@ from ..errors import TaxonomyError
 from .assemble import Readings, assemble_matrix, assemble_tree
 from .forest import Forest
 from .inputs import class_readings
+from .io import Reading, read_file, start_reading
+from .io.table import table_of
+from .io.tabular import read_table
 from .names import show
 from .parents import check_rule
-from .readers import Reading, read_file, start_reading
-from .readers.table import table_of
-from .readers.tabular import read_table
 from .tree import Floats, Name, Tree
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import as_labels, widest_float
+from .._core.tensors import as_labels, widest_float
 from ..errors import TaxonomyError
-from . import inputs, loading, ultrametric, writer
+from . import inputs, loading, ultrametric
 from .assemble import assemble_matrix, assemble_tree
 from .distances import MatrixDistances, TreeDistances
+from .io import Reading, writer
 from .parents import check_rule
-from .readers import Reading
 from .tree import Floats, Name, Tree, pick
 
 Classes = Iterable[Name] | str | os.PathLike[str] | None

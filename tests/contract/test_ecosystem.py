@@ -7,10 +7,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import haframe_fast as hf
-from haframe_fast.backends.interface import LossOptions
-from haframe_fast.loss.function import Call
+from haframe_fast.interface.backend import LossOptions
 from haframe_fast.loss.functional import mix_tensor
-from haframe_fast.loss.operator import operator_arguments
+from haframe_fast.ops.loss import Call
+from haframe_fast.ops.operator import operator_arguments
 from tests.contract.cases import HALF_TYPES
 from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
 

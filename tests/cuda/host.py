@@ -13,8 +13,9 @@ import pytest
 
 import cuda_build
 from haframe_fast import backends
-from haframe_fast.backends import cuda, cuda_arguments
-from haframe_fast.backends.cuda_plan import Limits
+from haframe_fast.backends import cuda
+from haframe_fast.backends.cuda import arguments as cuda_arguments
+from haframe_fast.backends.cuda.plan import Limits
 from tests.support import ROOT
 
 KERNELS = ROOT / "csrc" / "cuda"

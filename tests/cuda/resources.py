@@ -1,4 +1,4 @@
-"""What ptxas says of each kernel. `python -m tests.cuda.resources` prints the table of docs/cuda.md."""
+"""What ptxas says of each kernel. `python -m tests.cuda.resources` prints it as a table."""
 
 import os
 import re

@@ -12,9 +12,10 @@ import torch
 import cuda_build
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.backends import cuda, cuda_device
-from haframe_fast.backends.extension import load_extension
+from haframe_fast.backends import cuda
+from haframe_fast.backends.cuda import device as cuda_device
 from haframe_fast.errors import BackendError
+from haframe_fast.interface.extension import load_extension
 from tests.cuda.test_resources import planned_kernels
 from tests.support import ROOT
 

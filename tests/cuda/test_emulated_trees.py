@@ -8,8 +8,9 @@ import torch.nn.functional as F
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.backends import cuda, cuda_plan
-from haframe_fast.backends.cuda_layout import FLOAT_LEVELS
+from haframe_fast.backends import cuda
+from haframe_fast.backends.cuda import plan as cuda_plan
+from haframe_fast.backends.cuda.layout import FLOAT_LEVELS
 from tests.cuda.host import DEVICES
 from tests.cuda.variants import VARIANTS, use_variant
 from tests.support import assert_within_contract, loss_and_grad, relative_error, shared_file

@@ -7,7 +7,8 @@ import pytest
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.backends import cuda, cuda_plan
+from haframe_fast.backends import cuda
+from haframe_fast.backends.cuda import plan as cuda_plan
 from tests.cuda import resources
 from tests.cuda.host import DEVICES
 

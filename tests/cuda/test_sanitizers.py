@@ -10,7 +10,8 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.backends import cuda, cuda_plan
+from haframe_fast.backends import cuda
+from haframe_fast.backends.cuda import plan as cuda_plan
 from tests.cuda import host
 from tests.cuda.variants import VARIANTS, use_variant
 

@@ -1,6 +1,6 @@
 """Ways to make the back end run each variant of its kernels on a small tree."""
 
-from haframe_fast.backends import cuda_plan
+from haframe_fast.backends.cuda import plan as cuda_plan
 from tests.cuda.host import SMALL_H100
 
 VARIANTS = ["one_row", "two_rows", "four_rows", "streamed"]

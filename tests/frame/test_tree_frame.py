@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.frame.tables import draw_signs
+from haframe_fast.tables.tree import draw_signs
 from tests.support import assert_official, official_values, relative_error, shared_file
 
 taxonomies = st.builds(

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from haframe_fast.taxonomy.readers import delimited
+from haframe_fast.taxonomy.io import delimited
 
 ODD_LINES = [
     "",

@@ -24,7 +24,8 @@ from triton.backends.compiler import GPUTarget
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import triton as backend
-from haframe_fast.backends.interface import DenseTables, LossOptions
+from haframe_fast.interface.backend import LossOptions
+from haframe_fast.tables.dense import DenseTables
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
 CPU = torch.device("cpu")

@@ -1,0 +1,66 @@
+"""Keeping one frame on every rank.
+
+A frame has no parameters and no buffers, so `DistributedDataParallel` neither broadcasts it at
+each step nor makes it equal at the start. Every rank of `group` must call these functions. They
+do nothing where `torch.distributed` is not initialised.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import FrameError
+from ..frame import Frame
+
+
+def check_frame(frame: Frame, group: dist.ProcessGroup | None = None) -> None:
+    """Raise `FrameError` on every rank unless all have the same frame, taxonomy and class order."""
+    _require_equal(_descriptions(frame, group), "sha256", "build it from the same inputs, or call sync_frame")
+
+
+def sync_frame(frame: Frame, src: int = 0, group: dist.ProcessGroup | None = None) -> None:
+    """Make `frame`, in place, the frame of global rank `src`. It is sent only if the ranks differ.
+
+    The ranks must already agree on the class order, since their labels would otherwise mean
+    different classes, and on the frame's kind and shape.
+    """
+    described = _descriptions(frame, group)
+    if described and src not in described:
+        raise ValueError(f"expected src to be one of the ranks {list(described)}, got {src}")
+    _require_equal(described, "shape", "sync_frame cannot change a frame's kind or shape")
+    _require_equal(described, "classes", "their classes differ, so read the taxonomy with the same classes=")
+    if len({entry["sha256"] for entry in described.values()}) > 1:
+        message: list[Any] = [frame.get_extra_state().numpy() if dist.get_rank() == src else None]
+        dist.broadcast_object_list(message, src, group)
+        frame.set_extra_state(torch.from_numpy(message[0]))
+
+
+def _descriptions(frame: Frame, group: dist.ProcessGroup | None) -> dict[int, dict[str, str]]:
+    if not isinstance(frame, Frame):
+        raise TypeError(f"expected a frame, got {type(frame).__name__}")
+    if not (dist.is_available() and dist.is_initialized()):
+        return {}
+    own = {
+        "sha256": hashlib.sha256(frame.get_extra_state().numpy().data).hexdigest(),
+        "classes": hashlib.sha256(repr(frame.classes).encode()).hexdigest(),
+        "shape": f"{type(frame).__name__} {frame.num_classes} {frame.dim}",
+        "text": f"{frame!r} with seed {frame.seed}",
+    }
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, (dist.get_rank(), own), group)
+    return dict(gathered)
+
+
+def _require_equal(described: dict[int, dict[str, str]], key: str, advice: str) -> None:
+    ranks = list(described)
+    for rank in ranks[1:]:
+        first, other = described[ranks[0]], described[rank]
+        if first[key] != other[key]:
+            raise FrameError(
+                f"ranks {ranks[0]} and {rank} have different frames, "
+                f"{first['text']} and {other['text']}: {advice}"
+            )

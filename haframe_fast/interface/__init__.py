@@ -1,0 +1,1 @@
+"""What a back end is, and the helpers that back ends share."""

@@ -1,0 +1,1 @@
+"""Autograd Functions and operators around the back ends."""

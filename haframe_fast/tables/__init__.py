@@ -1,0 +1,1 @@
+"""A frame's coefficients, as the back ends read them."""

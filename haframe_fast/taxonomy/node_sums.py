@@ -1,0 +1,120 @@
+"""Sums over the nodes of a tree, as tensors on a device.
+
+Both sums only ever add, so a small probability beside a large one keeps its digits, and both take
+O(nodes) work in O(log nodes) vector steps however deep the tree is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.tensors import widest_float
+from . import Tree
+from .distances import TreeDistances
+from .tree import Ints
+
+_cache: WeakKeyDictionary[Tree, dict[torch.device, NodeTables]] = WeakKeyDictionary()
+
+
+def node_tables(tree: Tree, device: torch.device) -> NodeTables:
+    tables = _cache.setdefault(tree, {})
+    if device not in tables:
+        tables[device] = NodeTables(
+            replace(tree), device
+        )  # a copy, or the entry would keep its own key alive
+    return tables[device]
+
+
+class NodeTables:
+    """Values for the sums lie as [nodes, rows], so that each step moves whole lines of memory."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.tree, self.device, self.dtype = tree, device, widest_float(device)
+        self.class_nodes, self.depths = self._tensor(tree.class_nodes), self._tensor(tree.depths)
+        self.depth = int(tree.depths.max())
+        labels = np.full(tree.num_nodes, -1)
+        labels[tree.class_nodes] = np.arange(len(tree.class_nodes))
+        self.labels = self._tensor(labels)  # of each node, -1 for a group
+        self.rises = self._tensor(np.append(0, tree.heights[tree.parents[1:]] - tree.heights[1:]))
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.tensor(
+                values, dtype=self.dtype if values.dtype.kind == "f" else None, device=self.device
+            )
+
+    @cached_property
+    def _steps(self) -> list[tuple[Tensor, Tensor]]:
+        return [(self._tensor(to), self._tensor(source)) for to, source in contraction(self.tree.parents)]
+
+    def subtree_sums(self, values: Tensor) -> Tensor:
+        """From one value a class, [rows, classes], to the sum below each node, [nodes, rows]."""
+        sums = values.new_zeros(self.tree.num_nodes, len(values)).index_copy_(0, self.class_nodes, values.T)
+        for to, source in self._steps:
+            sums.scatter_add_(0, to[:, None].expand(-1, sums.shape[1]), sums[source])
+        return sums
+
+    def path_sums(self, values: Tensor) -> Tensor:
+        """From [nodes, rows], which it overwrites, to the sum along each class's path, [rows, classes]."""
+        for to, source in reversed(self._steps):
+            values.scatter_add_(0, source[:, None].expand(-1, values.shape[1]), values[to])
+        return values[self.class_nodes].T
+
+    @cached_property
+    def _spans(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._tensor(self.tree.labels), self._tensor(self.tree.begins), self._tensor(self.tree.ends)
+
+    def outside_sums(self, values: Tensor) -> Tensor:
+        """From [rows, classes] to the sum over the classes that are not below each node, [nodes, rows]."""
+        order, begins, ends = self._spans
+        padded = torch.nn.functional.pad(values.T[order], (0, 0, 1, 1))
+        before, after = padded.cumsum(0), padded.flip(0).cumsum(0)
+        return before[begins] + after[len(order) - ends]
+
+    def level_nodes(self, level: int) -> Tensor:
+        """The nodes at depth `level`, and the classes that lie higher up. They cover each class once."""
+        return ((self.depths == level) | ((self.depths < level) & (self.labels >= 0))).nonzero()[:, 0]
+
+    @cached_property
+    def _depth_gaps(self) -> TreeDistances:
+        heights = (self.depth - self.tree.depths).astype(np.float64)
+        return TreeDistances(replace(self.tree, heights=heights), self.device, self.dtype)
+
+    def shared_levels(self, a: Tensor, b: Tensor) -> Tensor:
+        """The number of levels at which labels `a` and `b` fall in the same node."""
+        return self.depth - self._depth_gaps.pairs(a, b).long()
+
+
+def contraction(parents: Ints) -> list[tuple[Ints, Ints]]:
+    """Steps ``values[to] += values[source]`` that turn each node's value into its subtree's sum.
+
+    This is Miller and Reif's tree contraction. A round hands the leaves to their parents, then
+    cuts about a quarter of the nodes that have one child out of their chains. A node that is cut
+    hands up what it has so far, and gets its child's finished sum at the end.
+    """
+    rng = np.random.default_rng(0)
+    nodes, above = np.arange(len(parents)), parents.copy()
+    steps, late_steps = [], []
+
+    def remove(gone: np.ndarray) -> tuple[Ints, Ints]:
+        if gone.any():
+            steps.append((nodes[above[gone]], nodes[gone]))
+        kept_above = np.where(gone[above], above[above], above)[~gone]
+        return nodes[~gone], np.append(-1, (np.cumsum(~gone) - 1)[kept_above[1:]])
+
+    while len(nodes) > 1:
+        nodes, above = remove(np.bincount(above[1:], minlength=len(nodes)) == 0)
+        drawn = (np.bincount(above[1:], minlength=len(nodes)) == 1) & (rng.random(len(nodes)) < 0.5)
+        drawn[0] = False
+        cut = drawn & ~drawn[above]
+        children = 1 + np.flatnonzero(cut[above[1:]])
+        if len(children):
+            late_steps.append((nodes[above[children]], nodes[children]))
+        nodes, above = remove(cut)
+    return steps + late_steps[::-1]

@@ -1,0 +1,208 @@
+"""What the contract's small cases do not reach: pieces, tiles, threads, depth and size."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import haframe_fast as hf
+from haframe_fast import synthetic
+from haframe_fast.backends import cpu
+from haframe_fast.interface import dense
+from tests.support import assert_within_contract, dense_loss, loss_and_grad, shared_file
+
+if reason := cpu.why_not(torch.device("cpu"), torch.float32, False):
+    pytest.skip(reason, allow_module_level=True)
+
+TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+TREES = {
+    "ranked": lambda: synthetic.ranked_taxonomy(20_000),
+    "long": lambda: synthetic.ranked_taxonomy(300_000),  # too long to keep a tile between passes
+    "flat": lambda: synthetic.flat_taxonomy(100_000),
+    "chain": lambda: synthetic.chain_taxonomy(5000),
+    "deep": lambda: synthetic.ragged_taxonomy(20_000, depth_bias=0.999),
+}
+
+
+@functools.cache
+def frame_of(name):
+    return hf.build_frame(TREES[name](), gamma=3.0)
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def instruction_set(request, monkeypatch):
+    kernels = cpu.extension().INSTRUCTION_SETS.get(request.param)
+    if kernels is None:
+        pytest.skip(f"this processor has no {request.param}")
+    monkeypatch.setattr(cpu, "_kernels", lambda: kernels)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def results(frame, features, target, backend, **options):
+    x = features.detach().requires_grad_()
+    details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
+    details.loss.sum().backward()
+    return (
+        details.loss,
+        x.grad,
+        details.logits,
+        frame(features, backend=backend),
+        frame.transpose(features, backend=backend),
+    )
+
+
+def hold(frame, features, target, **options):
+    exact = results(frame, features.double(), target, "reference", **options)
+    for actual, expected in zip(results(frame, features, target, "cpu", **options), exact):
+        assert_within_contract(actual, expected, features.dtype)
+
+
+def batch(frame, rows, dtype=torch.float32, soft=False):
+    features = torch.randn(rows, frame.dim).to(dtype)
+    return features, (4 * torch.randn(rows, frame.dim)).softmax(1) if soft else torch.randint(
+        frame.dim, (rows,)
+    )
+
+
+@given(
+    classes=st.integers(8, 400),
+    depth_bias=st.sampled_from([0.0, 0.5, 0.98]),
+    piece_size=st.sampled_from([1, 2, 7, 40, 2048]),
+    rows=st.integers(1, 35),
+    dtype=st.sampled_from(TYPES),
+    soft=st.booleans(),
+    smoothing=st.sampled_from([0.0, 0.2]),
+    weighted=st.booleans(),
+    reduction=st.sampled_from(["mean", "sum", "none"]),
+)
+def test_any_cut_of_any_tree(
+    instruction_set,
+    monkeypatch,
+    classes,
+    depth_bias,
+    piece_size,
+    rows,
+    dtype,
+    soft,
+    smoothing,
+    weighted,
+    reduction,
+):
+    torch.manual_seed(classes)
+    monkeypatch.setattr(cpu, "PIECE_SIZE", piece_size)
+    frame = hf.build_frame(synthetic.ragged_taxonomy(classes, seed=rows, depth_bias=depth_bias), gamma=2.0)
+    features, target = batch(frame, rows, dtype, soft)
+    if not soft:
+        target[1::5] = -100
+    weight = torch.rand(classes) + 0.1 if weighted else None
+    hold(frame, features, target, weight=weight, label_smoothing=smoothing, reduction=reduction)
+
+
+@pytest.mark.parametrize("name", TREES)
+@pytest.mark.parametrize(("rows", "soft"), [(1, False), (9, False), (3, True)])
+def test_large_wide_and_deep_trees(name, rows, soft):
+    hold(frame_of(name), *batch(frame_of(name), rows, soft=soft), label_smoothing=0.1 * soft)
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_trained_looking_features(name):
+    """Features near their class vector add up along the tree, where noise would cancel."""
+    frame = frame_of(name)
+    labels = torch.randint(frame.dim, (4,))
+    hold(frame, 12 * frame.vectors(labels) + 4 * torch.randn(4, frame.dim) / frame.dim**0.5, labels)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_types_on_a_long_row(dtype):
+    hold(frame_of("long"), *batch(frame_of("long"), 3, dtype))
+
+
+@pytest.mark.parametrize("file", ["inaturalist19_isa.txt", "inat21.csv", "tiered_imagenet_isa.txt"])
+def test_real_taxonomies(instruction_set, file):
+    frame = hf.build_frame(hf.Taxonomy.read(shared_file(f"taxonomies/{file}")), gamma=5.0)
+    hold(frame, *batch(frame, 21))
+
+
+@pytest.mark.parametrize(("name", "rows"), [("ranked", 1), ("ranked", 5), ("ranked", 150), ("long", 3)])
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_threads_do_not_change_a_bit(threads, name, rows, soft):
+    features, target = batch(frame_of(name), rows, soft=soft)
+    outcomes = []
+    for count in (1, 2, 3):
+        threads(count)
+        outcomes.append(results(frame_of(name), features, target, "cpu"))
+    assert all(all(map(torch.equal, outcomes[0], other)) for other in outcomes[1:])
+
+
+def test_a_million_rows():
+    frame = hf.build_frame(synthetic.ranked_taxonomy(10), gamma=2.0)
+    hold(frame, *batch(frame, 1_000_000))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("factor", [1.0, 0.3, 1.5, 3e-4])
+def test_every_half_value_rounds_as_in_torch(instruction_set, dtype, factor):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 4 if factor == 1.5 else 64)
+    expected = (values.float() * torch.tensor(factor)).to(dtype)
+    actual = cpu.scale_grad(values, None, torch.full((len(values),), factor), False)
+    normal = ~(
+        torch.minimum(values.abs(), expected.abs()).float() <= 2**-126
+    )  # the kernels flush the others to 0
+    torch.testing.assert_close(actual[normal], expected[normal], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("soft", [False, True])
+def test_dense_rows_in_chunks(instruction_set, monkeypatch, dtype, soft):
+    monkeypatch.setitem(dense.CHUNK_ELEMENTS, "cpu", 3 * 2100)
+    vectors, features = torch.randn(2100, 43) / 6, torch.randn(10, 43).to(dtype)
+    target = torch.randn(10, 2100).softmax(1) if soft else torch.randint(2100, (10,))
+    options = {"weight": torch.rand(2100), "label_smoothing": 0.1}
+    bare = vectors.double() if dtype == torch.float64 else vectors
+    actual = loss_and_grad(lambda x: hf.fixed_frame_loss(x, target, bare, backend="cpu", **options), features)
+    expected = loss_and_grad(lambda x: dense_loss(x, target, vectors.double(), **options), features.double())
+    for ours, theirs in zip(actual, expected):
+        assert_within_contract(ours, theirs, dtype)
+
+
+@pytest.mark.slow
+def test_more_than_two_billion_elements():
+    from haframe_fast.frame.memory import free_memory
+
+    frame, rows = frame_of("flat"), 21_500
+    if (free_memory(torch.device("cpu")) or 0) < 11e9:
+        pytest.skip("needs 11 GB of free memory")
+    few, few_labels = batch(frame, 4, torch.bfloat16)
+    features, labels = few.repeat(rows // 4, 1), few_labels.repeat(rows // 4)
+    assert features.numel() > 2**31
+    criterion = hf.FixedFrameLoss(frame, reduction="none", backend="cpu")
+    expected = loss_and_grad(lambda x: criterion(x, few_labels), few, torch.full((4,), 2.0))
+    actual = loss_and_grad(lambda x: criterion(x, labels), features, torch.full((rows,), 2.0))
+    assert all(torch.equal(ours[-4:], theirs) for ours, theirs in zip(actual, expected))
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("HAFRAME_FAST_CPU_ISA", "mmx")
+    with pytest.raises(hf.BackendError, match="'mmx'.*portable"):
+        cpu.instruction_set()
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("classes", [2, 15, 16, 17, 2051])
+def test_dense_rows_with_the_label_in_every_lane(instruction_set, classes, smoothing):
+    vectors, features, labels = torch.randn(classes, 19), torch.randn(classes, 19), torch.arange(classes)
+    options = {"label_smoothing": smoothing, "reduction": "sum"}
+    actual = loss_and_grad(
+        lambda x: hf.fixed_frame_loss(x, labels, vectors, backend="cpu", **options), features
+    )
+    expected = loss_and_grad(lambda x: dense_loss(x, labels, vectors.double(), **options), features.double())
+    for ours, theirs in zip(actual, expected):
+        assert_within_contract(ours, theirs, torch.float32)
