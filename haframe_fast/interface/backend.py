@@ -18,6 +18,12 @@ The loss of a row, with w the class weights, q the target (one-hot for a label) 
 "mean" divides by the sum of w[label] over the rows not ignored, or by the rows for probabilities.
 Where that is 0, the loss is NaN and the gradient 0. An ignored row has loss and gradient 0 whatever
 its features hold, and still gets its logits.
+
+With `partial_labels`, label K + j is an *ancestor label*: it says only that the class lies at one of
+the positions ``tables.ancestor_spans[j]``. `weight` then has one more entry for each such label, so
+``w[label]`` serves all rows and the mean's divisor. With P the probability of that span:
+
+    cross_entropy = -(1 - e) * w[label] * log(P) - e / K * sum(w[:K] * log_softmax(z)),   cosine = 0
 """
 
 from __future__ import annotations
@@ -28,7 +34,10 @@ import torch
 from torch import Tensor
 
 from ..tables.dense import DenseTables
+from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
+
+IGNORED, CLASS, ANCESTOR = range(3)  # the kinds of label that a shard sees
 
 
 class LossOptions(NamedTuple):
@@ -37,6 +46,7 @@ class LossOptions(NamedTuple):
     label_smoothing: float
     need_grad: bool
     need_logits: bool
+    partial_labels: bool = False
 
 
 class LossResult(NamedTuple):
@@ -52,6 +62,56 @@ class LossResult(NamedTuple):
     grad: Tensor | None  # like the features
     grad_scale: Tensor | None  # real [rows]
     logits: Tensor | None  # [rows, K] in class order, in the features' type
+
+
+class Summary(NamedTuple):
+    """What a shard's part tells the top of the tree. Back ends stack it as float64 [rows, parts, 12].
+
+    All sums run over the part's leaves. `z` is the logits that the part's features would give with
+    nothing above it, and ``s = S @ (w * q)`` with S summed over the part's own nodes and leaves.
+    In a row with an ancestor label q is 0, so tau holds the smoothing alone.
+
+    The top subtracts the squares from each other. So that nothing is lost near collapse, they must
+    be the float64 sums of one set of slightly rounded z and s, not sums that were rounded apart.
+    """
+
+    upward: Tensor  # sum(rho * t) over the part's subtrees
+    norm_squared: Tensor  # sum(x^2)
+    log_others: Tensor  # log(sum(exp(z))) over the leaves that the label does not name; -inf for none
+    log_named: Tensor  # the same over those it names: one leaf, an ancestor's span, or none for probabilities
+    z: Tensor  # sum(z)
+    zz: Tensor  # sum(z^2)
+    s: Tensor  # sum(s)
+    ss: Tensor  # sum(s^2)
+    zs: Tensor  # sum(z * s)
+    mass: Tensor  # sum(w * q)
+    tau: Tensor  # sum(tau), for a label without its own (1 - e) * w[label], which the top knows
+    tau_z: Tensor  # sum(tau * z), of that same tau
+
+
+class Coefficients(NamedTuple):
+    """What the top of the tree sends back to a part, stacked as float64 [rows, parts, 10].
+
+    With z, s and tau as in `Summary`, and W the part's own frame, the gradients are
+
+        g = (named if the label names the leaf else others) * exp(z - shift)
+            + of_z * z + of_s * s + of_tau * tau + constant
+        dx = W.T g + downward * d(upward)/dx + of_x * x
+
+    where shift is `named_shift` or `others_shift` alike, which is at least the greatest such z. All
+    factors are in them, the mean's and the upstream one too. An ignored row gets zeros.
+    """
+
+    others: Tensor
+    others_shift: Tensor
+    named: Tensor
+    named_shift: Tensor
+    of_z: Tensor
+    of_s: Tensor
+    of_tau: Tensor
+    constant: Tensor
+    downward: Tensor
+    of_x: Tensor
 
 
 class Backend(Protocol):
@@ -73,6 +133,36 @@ class Backend(Protocol):
         mix: Tensor,
         options: LossOptions,
     ) -> LossResult: ...
+
+    def prepare_shard(self, shard: ShardTables, device: torch.device) -> Any:
+        """As `prepare_tree`, for a run of positions."""
+
+    def shard_summaries(
+        self, layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+    ) -> Tensor:
+        """The pass that reads, stopped at the shard's parts: a `Summary` for each row and part.
+
+        Everything lies by position within the shard, whose n leaves are counted from 0. `features`
+        is [rows, n], of float32, bfloat16 or float64. `weight` is [n]. `target` is [rows, n]
+        probabilities, or int64 [rows, 3] of (kind, begin, end), already checked: the label names the
+        leaves ``begin:end``, which are none, one leaf, those of a node, or one or more whole parts.
+        Its kind is `IGNORED`, `CLASS` or `ANCESTOR`. An ignored row's summaries may hold anything. Of
+        the options only `label_smoothing` counts, whose K is ``shard.total_classes``.
+        """
+
+    def shard_gradient(
+        self,
+        layout: Any,
+        features: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        options: LossOptions,
+        coefficients: Tensor,
+    ) -> Tensor:
+        """The pass that writes, started from each part's `Coefficients`: dx, like the features.
+
+        No state passes from `shard_summaries` to this call; it may repeat the pass that reads.
+        """
 
     def dense_loss(
         self,

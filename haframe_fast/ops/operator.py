@@ -20,7 +20,7 @@ torch.library.define(
     _OPERATOR,
     "(Tensor features, Tensor target, Tensor? weight, Tensor mix, str? tree, Tensor? vectors, "
     "Tensor? inv_norms, Tensor? similarity, Tensor? cosine_targets, int ignore_index, str reduction, "
-    "float label_smoothing, bool need_grad, bool need_logits, str backend) "
+    "float label_smoothing, bool need_grad, bool need_logits, bool partial_labels, str backend) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 

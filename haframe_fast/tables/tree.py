@@ -7,6 +7,7 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -124,10 +125,14 @@ class TreeTables:
         self.labels = tree.labels  # the label at each position
         self.positions = tree.positions  # the position of each label
 
+        # One row for each ancestor label: the positions below the taxonomy's inner nodes, in their order.
+        inner = np.flatnonzero(tree.heights > 0)
+        self.ancestor_spans = np.stack([tree.begins[inner], tree.ends[inner]], 1)
+
         # Operators in a compiled graph take no Python object, so they name the tables by this key.
         # It depends on the content alone, which lets equal frames share graphs and the compiler's cache.
         digest = hashlib.sha256(repr((mapping.gamma, self.s_min, self.num_classes)).encode())
-        for array in (nodes.parent, nodes.leaves, nodes.height, signs, self.labels):
+        for array in (nodes.parent, nodes.leaves, nodes.height, signs, self.labels, self.ancestor_spans):
             digest.update(np.ascontiguousarray(array).data)
         self.key = digest.hexdigest()
         self._layouts: dict[Any, Any] = {}
@@ -144,6 +149,13 @@ class TreeTables:
             return cls._by_key[key]
         except KeyError:
             raise FrameError("this compiled graph's frame was deleted or replaced; keep it alive") from None
+
+    @cached_property
+    def ancestor_nodes(self) -> Ints:
+        """The entry of `nodes` with each ancestor label's span, or -1 where that is a single leaf."""
+        begin, end = self.ancestor_spans.T
+        keys = self.nodes.begin * (self.num_classes + 1) - self.nodes.end  # rising in depth-first order
+        return np.where(end - begin > 1, np.searchsorted(keys, begin * (self.num_classes + 1) - end), -1)
 
     def layout(self, make: Callable[..., Layout], *args: Any) -> Layout:
         """``make(self, *args)``, computed once: a back end's own arrangement of these tables."""
