@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from ._core.envelope import Envelope
 from ._core.files import write_atomically
 from .frame import DenseFrame, Frame, TreeFrame, storage
 from .heads import NarrowHead, PaperHead
 
-FORMAT = "haframe_fast.classifier"
-FORMAT_VERSION = 1
+ENVELOPE = Envelope("classifier", 1, safetensors.torch, text_names=("head",))
 
 
 class Classifier(nn.Module):
@@ -45,60 +44,22 @@ class Classifier(nn.Module):
             )
         tensors = {f"head.{name}": value.cpu().contiguous() for name, value in self.head.state_dict().items()}
         tensors["frame"] = self.frame.get_extra_state()
-        head = json.dumps(settings)
-        metadata = {
-            "format": FORMAT,
-            "format_version": str(FORMAT_VERSION),
-            "head": head,
-            "sha256": _checksum(head, tensors),
-        }
-        write_atomically(path, safetensors.torch.save(tensors, metadata))
+        write_atomically(path, ENVELOPE.pack(1, tensors, head=json.dumps(settings)))
 
 
 def load_classifier(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Classifier:
     """Open a file that `Classifier.save` or ``haframe-fast fit --save`` wrote, in eval mode."""
-    settings, tensors = _read(os.fspath(path))
+    _, tensors, texts = ENVELOPE.unpack(Path(path).read_bytes(), os.fspath(path))
     try:
         record = storage.from_tensor(tensors.pop("frame"))
-        head = _make_head(**json.loads(settings))
+        head = _make_head(**json.loads(texts["head"]))
         head.load_state_dict(
-            {name.removeprefix("head."): value for name, value in tensors.items()}, assign=True
+            {name.removeprefix("head."): value.clone() for name, value in tensors.items()}, assign=True
         )
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{os.fspath(path)} holds a classifier that cannot be rebuilt ({error})") from None
     frame = (TreeFrame if record.kind == "tree" else DenseFrame)(record, device, head.norm.weight.dtype)
     return Classifier(head.to(frame.device), frame).eval()
-
-
-def _read(path: str) -> tuple[str, dict[str, Tensor]]:
-    open(path, "rb").close()  # Python's errors name the file and the cause; the library's do not
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            _check_format(path, metadata)
-            # Copies, so that the model does not change or fault when the mapped file does.
-            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged, or is not a classifier file ({error})") from None
-    settings = metadata.get("head", "")
-    if metadata.get("sha256") != _checksum(settings, tensors):
-        raise ValueError(f"{path} is damaged: its checksum does not match")
-    return settings, tensors
-
-
-def _check_format(path: str, metadata: dict[str, str]) -> None:
-    if metadata.get("format") == storage.FORMAT:
-        raise ValueError(f"{path} holds a frame but no head: open it with load_frame")
-    if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is a safetensors file, but not a haframe_fast classifier")
-    version = metadata.get("format_version", "")
-    if not version.isdecimal() or int(version) < 1:
-        raise ValueError(f"{path} is damaged: its format version is {version!r}")
-    if int(version) > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, which is newer than this release reads "
-            f"(up to {FORMAT_VERSION}): upgrade haframe_fast"
-        )
 
 
 def _describe(head: NarrowHead | PaperHead) -> dict[str, Any]:
@@ -111,11 +72,3 @@ def _describe(head: NarrowHead | PaperHead) -> dict[str, Any]:
 def _make_head(kind: str, **sizes: int) -> NarrowHead | PaperHead:
     with torch.device("meta"):
         return {"paper": PaperHead, "narrow": NarrowHead}[kind](**sizes)
-
-
-def _checksum(settings: str, tensors: dict[str, Tensor]) -> str:
-    digest = hashlib.sha256(settings.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

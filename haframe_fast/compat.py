@@ -19,7 +19,7 @@ from .frame.dense import check_vectors
 from .frame.limits import HOST
 from .frame.matrix import matrix_floor
 from .loss import checks
-from .loss.functional import Settings, evaluate, mix_tensor
+from .loss.functional import Settings, evaluate, term_weights_tensor
 from .schedules import scheduled_alpha
 from .tables.dense import DenseTables
 from .tables.mapping import Mapping
@@ -69,12 +69,12 @@ class _GivenTargetsLoss(nn.Module):
         if cosine_targets.shape != (x.shape[0], count):
             shape = tuple(cosine_targets.shape)
             raise ValueError(f"expected {name} of shape {(x.shape[0], count)}, got {shape}")
-        real = sum_type(x.dtype)
-        return DenseTables.of(fixed_cls.to(real))._replace(cosine_targets=cosine_targets.to(real))
+        sum_dtype = sum_type(x.dtype)
+        return DenseTables.of(fixed_cls.to(sum_dtype))._replace(cosine_targets=cosine_targets.to(sum_dtype))
 
     def _fused(self, tables: DenseTables, x: Tensor, labels: Tensor, alpha: float, beta: float) -> Tensor:
-        mix = mix_tensor(alpha, beta, x.device)
-        loss = evaluate(x, labels, tables, x.device, mix, self._settings(), False)
+        term_weights = term_weights_tensor(alpha, beta, x.device)
+        loss = evaluate(x, labels, tables, x.device, term_weights, self._settings(), False)
         assert isinstance(loss, Tensor)
         return loss
 
@@ -103,7 +103,9 @@ class MixedLoss_CEandGeneralSCSL(_GivenTargetsLoss):
         self, beta: float, alpha: float, fixed_cls: Tensor, x: Tensor, y_scaler: Tensor, y_simlabel: Tensor
     ) -> Tensor:
         """``beta * cross_entropy(x @ fixed_cls.T, y_scaler) + alpha * GSCSL(fixed_cls, x, y_simlabel)``."""
-        alpha, beta = checks.resolve_mix(checks.as_number("alpha", alpha), checks.as_number("beta", beta))
+        alpha, beta = checks.resolve_term_weights(
+            checks.as_number("alpha", alpha), checks.as_number("beta", beta)
+        )
         tables = self._tables(fixed_cls, x, "y_simlabel", y_simlabel)
         target = checks.flat_target(y_scaler, x, self.num_classes)
         if self._one_pass_is_exact(target):
@@ -164,4 +166,4 @@ def mixing_ratio_scheduler(sargs: Any, epoch: float) -> tuple[float, float]:
     if isinstance(period, str) and "cosine" in str(sargs.loss_schedule):
         period = float(period)  # their command line leaves it as text
     alpha = scheduled_alpha(sargs.loss_schedule, epoch, getattr(sargs, "epochs", None), period=period)
-    return checks.resolve_mix(alpha, None)[1], alpha
+    return checks.resolve_term_weights(alpha, None)[1], alpha

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._core.blocks import row_chunks
 from .frame import Frame, build_frame
 from .metrics import ranked
 from .tables import mapping
@@ -57,7 +58,7 @@ def similarity_matrix(frame: Frame, *, max_classes: int = 500, ax: Axes | None =
     tree = taxonomy.tree if taxonomy is not None and taxonomy.is_tree else None
     positions = np.linspace(0, count - 1, min(count, max_classes)).round().astype(np.int64)
     labels = torch.as_tensor(positions if tree is None else tree.labels[positions], device=frame.device)
-    rows = torch.cat([frame.similarity(block)[:, labels] for block in labels.split(max(1, 2**22 // count))])
+    rows = torch.cat([frame.similarity(labels[chunk])[:, labels] for chunk in row_chunks(len(labels), count)])
     image = ax.imshow(rows.float().cpu().numpy(), extent=(0, count, count, 0), interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, label="cosine of two class vectors")
     shown = f" ({len(labels):,} of {count:,} drawn)" if len(labels) < count else ""

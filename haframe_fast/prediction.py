@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._core.blocks import row_chunks
 from ._core.scores import clamp_k, score_rows
 from ._core.tensors import as_labels, no_autocast, sum_type, widest_float
 from .taxonomy import Name, Taxonomy
@@ -180,7 +181,7 @@ def _in_blocks(
     with no_autocast(rows.device):
         parts = [
             [part.to(sum_type(rows.dtype)) if part.is_floating_point() else part for part in apply(block)]
-            for block in rows.split(max(1, BLOCK_VALUES // taxonomy.num_classes))
+            for block in (rows[chunk] for chunk in row_chunks(*rows.shape, BLOCK_VALUES))
         ]
     return [torch.cat(same).reshape((*logits.shape[:-1], *same[0].shape[1:])) for same in zip(*parts)]
 

@@ -50,11 +50,12 @@ class Batch:
         mix: Tensor,
         classes: int,
         options: LossOptions,
+        out: Tensor | None,
     ) -> None:
         count, self.reduction, self.soft = len(features), options.reduction, target.is_floating_point()
         self.terms = factor = unused = features.new_empty((2, count), dtype=torch.float32)
         self.loss = unused.new_empty((count,) if self.reduction == "none" else ())
-        self.grad, self.grad_scale = common.empty_grad(features, options)
+        self.grad, self.grad_scale = common.empty_grad(features, options, out)
         self.logits = features.new_empty(count, classes) if options.need_logits else None
 
         flags = row.NEED_LOGITS.value * options.need_logits | row.ROW_LOSSES.value * (

@@ -278,17 +278,18 @@ def dense_loss(
     weight: Tensor | None,
     mix: Tensor,
     options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
     classes, dim = tables.vectors.shape
     if dim > SMALL_DIM.value or classes > MOST_SMALL_CLASSES or target.is_floating_point():
-        return chunked_loss(row_loss, tables, features, target, weight, mix, options)
+        return chunked_loss(row_loss, tables, features, target, weight, mix, options, out=out)
     if tables.cosine_targets is not None:
         cosines, source = tables.cosine_targets, BY_ROW
     elif tables.similarity is not None:
         cosines, source = tables.similarity, BY_LABEL
     else:
         cosines, source = tables.vectors, BY_PRODUCT
-    batch, block = Batch(features, target, weight, mix, classes, options), SMALL_BLOCK
+    batch, block = Batch(features, target, weight, mix, classes, options, out), SMALL_BLOCK
     frame = tables.vectors, tables.inv_norms, cosines, source.value, dim
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     grid = (triton.cdiv(len(features), block.rows),)

@@ -133,7 +133,7 @@ def _wiring(tables: TreeTables, ends: Ints, part_size: int) -> circuit.Schedule:
 
 def _energy(tables: TreeTables) -> Floats:
     """|S[k]|^2 for a leaf child of each node."""
-    nodes, square = tables.nodes, tables.level**2
+    nodes, square = tables.nodes, tables.similarity**2
     rise = square - np.where(nodes.parent < 0, 0, square[nodes.parent])
     return path_sums(nodes.parent, rise * (nodes.end - nodes.begin)) + 1 - square
 
@@ -144,7 +144,7 @@ def _level_table(tables: TreeTables, owner: Ints) -> Floats:
     S of two leaves is the least S of neighbours between them. Row h holds that least value from each
     piece to just across the middle of its aligned group of 2^h pieces.
     """
-    count, level = len(owner), tables.level
+    count, level = len(owner), tables.similarity
     # From one node to a later one in depth-first order, the highest parent passed is where they meet.
     passed = np.append(level[tables.nodes.parent[1:]], np.inf)
     gaps = np.minimum.reduceat(passed, owner)

@@ -329,9 +329,15 @@ def _gradient(
 
 
 def tree_loss(
-    layout: Layout, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+    layout: Layout,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mix: Tensor,
+    options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
-    batch = Batch(features, target, weight, mix, layout.classes, options)
+    batch = Batch(features, target, weight, mix, layout.classes, options, out)
     block = layout.block.for_batch(len(features))
     if batch.soft and features.dtype == float16:  # in 128 registers, Triton 3.6 spills it on sm_80
         block = block._replace(registers=168)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .private import constant_while_tracing
 from .tensors import FLOAT_TYPES
 
 
@@ -46,3 +48,44 @@ def check_rows(name: str, rows: Any, width: int, device: torch.device) -> None:
             f"expected {name} on the frame's device, {device}, got {rows.device}: "
             "move the frame or the loss with .to(device)"
         )
+
+
+def classes_last(name: str, values: Any, width: int, class_dim: int | None) -> Any:
+    """A view of `values` in which dimension `class_dim`, of length `width`, comes last.
+
+    None means the last dimension. Since `F.cross_entropy` takes dimension 1, it warns where that fits
+    as well, and raises where only that fits. All else about `values` is left to `check_rows`.
+    """
+    if not isinstance(values, Tensor):
+        return values
+    if class_dim is None:
+        if values.dim() > 2 and values.shape[1] == width:
+            if values.shape[-1] != width:
+                raise ValueError(
+                    f"expected {name} of shape (..., {width}), got {tuple(values.shape)}: "
+                    "pass class_dim=1 if the classes lie in dimension 1"
+                )
+            _warn_of_two_class_dims(name)
+        return values
+    if type(class_dim) is not int:
+        class_dim = as_integer("class_dim", class_dim)
+    if not -values.dim() <= class_dim < values.dim() or values.shape[class_dim] != width:
+        raise ValueError(
+            f"expected {name} of length {width} in dimension class_dim={class_dim}, "
+            f"got shape {tuple(values.shape)}"
+        )
+    return values if class_dim in (-1, values.dim() - 1) else values.movedim(class_dim, -1)
+
+
+def classes_back(values: Tensor, class_dim: int | None) -> Tensor:
+    """Undo `classes_last` on a result."""
+    return values if class_dim is None else values.movedim(-1, int(class_dim))
+
+
+@constant_while_tracing
+def _warn_of_two_class_dims(name: str) -> None:
+    warnings.warn(
+        f"the classes of {name} could lie in dimension 1 or in the last, which have one length. The last is "
+        "taken: pass class_dim=-1 to confirm that, or class_dim=1 for (N, C, H, W) as in F.cross_entropy",
+        stacklevel=4,
+    )

@@ -62,13 +62,15 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _objective(target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions) -> tuple[Any, ...]:
+def _objective(
+    target: Tensor, weight: Tensor | None, term_weights: Tensor, options: LossOptions
+) -> tuple[Any, ...]:
     soft = target.dim() == 2
     return (
         target.data_ptr(),
         soft,
         _address(weight),
-        mix.data_ptr(),
+        term_weights.data_ptr(),
         options.label_smoothing,
         options.ignore_index,
     )
@@ -89,20 +91,26 @@ def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
 
 
 def tree_loss(
-    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+    layout: Any,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    term_weights: Tensor,
+    options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
     rows, dtype = features.shape[0], features.dtype
-    shape, real = (rows,) if options.reduction == "none" else (), sum_type(dtype)
-    loss = features.new_empty(shape) if real is dtype else features.new_empty(shape, dtype=real)
+    shape, sum_dtype = (rows,) if options.reduction == "none" else (), sum_type(dtype)
+    loss = features.new_empty(shape) if sum_dtype is dtype else features.new_empty(shape, dtype=sum_dtype)
     terms = loss.new_empty((2, *shape))
-    grad, grad_scale = common.empty_grad(features, options)
+    grad, grad_scale = common.empty_grad(features, options, out)
     logits = torch.empty_like(features) if options.need_logits else None
     _kernels().tree_loss(
         layout,
         _DTYPES[dtype],
         rows,
         features.data_ptr(),
-        _objective(target, weight, mix, options),
+        _objective(target, weight, term_weights, options),
         _REDUCTIONS[options.reduction],
         loss.data_ptr(),
         terms.data_ptr(),
@@ -137,11 +145,12 @@ def dense_loss(
     features: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    mix: Tensor,
+    term_weights: Tensor,
     options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
     reducer = Reducer if options.reduction == "none" else HostReducer
-    return chunked_loss(_dense_rows, tables, features, target, weight, mix, options, reducer)
+    return chunked_loss(_dense_rows, tables, features, target, weight, term_weights, options, reducer, out)
 
 
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

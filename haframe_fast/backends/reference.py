@@ -90,7 +90,7 @@ def prepare_tree(tables: TreeTables, device: torch.device) -> Levels:
     within = place - (np.cumsum(sizes) - sizes)[depth]
 
     # S[k, j]^2 is the sum, over the common ancestors of k and j, of each one's rise in level^2.
-    squares = np.append(tables.level, np.ones(tables.num_classes)) ** 2
+    squares = np.append(tables.similarity, np.ones(tables.num_classes)) ** 2
     classes_below = np.append(tables.nodes.end - tables.nodes.begin, np.ones(tables.num_classes))
     energy = path_sums(parent, classes_below * (squares - np.append(0, squares[parent[1:]])))
 
@@ -138,13 +138,19 @@ def tree_inverse(layout: Levels, logits: Tensor) -> Tensor:
 
 
 def tree_loss(
-    layout: Levels, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+    layout: Levels,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mix: Tensor,
+    options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
     def targets(share: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         return layout.times_similarity(share), share @ layout.energy
 
     frame = _Frame(layout.logits, layout.transpose, targets, torch.ones_like(layout.energy))
-    return _loss(frame, features, target, weight, mix, options)
+    return _loss(frame, features, target, weight, mix, options, out)
 
 
 def dense_loss(
@@ -154,6 +160,7 @@ def dense_loss(
     weight: Tensor | None,
     mix: Tensor,
     options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
     vectors = tables.vectors.to(widest_float(features.device))
     inv_norms = DenseTables.of(vectors).inv_norms
@@ -169,7 +176,7 @@ def dense_loss(
     with no_autocast(features.device):
         energy = (units @ (units.T @ units) * units).sum(1) if target.is_floating_point() else None
         frame = _Frame(lambda x: x @ vectors.T, lambda g: g @ vectors, targets, inv_norms)
-        return _loss(frame, features, target, weight, mix, options)
+        return _loss(frame, features, target, weight, mix, options, out)
 
 
 @dataclass(frozen=True)
@@ -182,7 +189,13 @@ class _Frame:
 
 
 def _loss(
-    frame: _Frame, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+    frame: _Frame,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mix: Tensor,
+    options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
     num_classes, wide = len(frame.inv_norms), frame.inv_norms.dtype
     w = torch.ones_like(frame.inv_norms) if weight is None else weight.to(wide)
@@ -191,7 +204,7 @@ def _loss(
     divisor = common.mean_divisor(target, weight, options.ignore_index, wide) if mean else None
     factor = 1.0 if divisor is None else common.grad_factor(divisor)
     row_terms = features.new_empty(2, len(features), dtype=wide)
-    grad, grad_scale = common.empty_grad(features, options)
+    grad, grad_scale = common.empty_grad(features, options, out)
     logits = features.new_empty(len(features), num_classes) if options.need_logits else None
 
     step = max(1, CHUNK // max(num_classes, features.shape[1]))

@@ -74,9 +74,15 @@ def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
 
 
 def tree_loss(
-    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+    layout: Any,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    term_weights: Tensor,
+    options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
-    return _kernels("tree_loss").tree_loss(layout, features, target, weight, mix, options)
+    return _kernels("tree_loss").tree_loss(layout, features, target, weight, term_weights, options, out)
 
 
 def dense_loss(
@@ -84,10 +90,11 @@ def dense_loss(
     features: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    mix: Tensor,
+    term_weights: Tensor,
     options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
-    return _kernels("dense_loss").dense_loss(tables, features, target, weight, mix, options)
+    return _kernels("dense_loss").dense_loss(tables, features, target, weight, term_weights, options, out)
 
 
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.blocks import row_chunks
 from .._core.tensors import FLOAT_TYPES, as_labels
 from ..errors import FrameError
 from ..tables.mapping import Mapping
@@ -130,10 +131,9 @@ class Frame(nn.Module):
         if taxonomy is None or s_min is None:
             raise FrameError("this frame has no taxonomy")
         result = torch.empty(len(labels), self.num_classes, dtype=dtype, device=labels.device)
-        step = max(1, 2**21 // self.num_classes)
-        for start in range(0, len(labels), step):
-            relative = taxonomy.distance_matrix(labels[start : start + step]) / taxonomy.height
-            result[start : start + step] = Mapping(self.gamma).similarity(relative, s_min)
+        for rows in row_chunks(len(labels), self.num_classes):
+            relative = taxonomy.distance_matrix(labels[rows]) / taxonomy.height
+            result[rows] = Mapping(self.gamma).similarity(relative, s_min)
         return result
 
     def extra_repr(self) -> str:

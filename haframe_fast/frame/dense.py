@@ -59,16 +59,18 @@ class DenseFrame(Frame):
 
     def tables_for(self, dtype: torch.dtype) -> DenseTables:
         """The tables for features of `dtype`. Those of the other precision are made once, not each call."""
-        real = sum_type(dtype)
-        if real == self.tables.vectors.dtype or torch.compiler.is_compiling():
+        sum_dtype = sum_type(dtype)
+        if sum_dtype == self.tables.vectors.dtype or torch.compiler.is_compiling():
             return self.tables
-        if real not in self._derived:
-            self._derived[real] = self._make_tables(real)
-        return self._derived[real]
+        if sum_dtype not in self._derived:
+            self._derived[sum_dtype] = self._make_tables(sum_dtype)
+        return self._derived[sum_dtype]
 
-    def _make_tables(self, real: torch.dtype) -> DenseTables:
+    def _make_tables(self, sum_dtype: torch.dtype) -> DenseTables:
         with torch.inference_mode(False):
-            tables = DenseTables.of(torch.as_tensor(self._record.vectors, dtype=real, device=self.device))
+            tables = DenseTables.of(
+                torch.as_tensor(self._record.vectors, dtype=sum_dtype, device=self.device)
+            )
             if self.num_classes <= self.dim or self.num_classes**2 <= KEPT_SIMILARITY:
                 tables = tables._replace(similarity=self._cosines(tables, self._labels(None)))
             return tables

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.blocks import row_chunks
 from .._core.tensors import sum_type
 from ..tables.mapping import Mapping
 from ..tables.tree import Branches
@@ -21,7 +22,7 @@ from ..taxonomy import Taxonomy
 from ..taxonomy.tree import Floats, Ints
 from . import limits
 from .arguments import for_each_frame
-from .limits import HOST, Size, row_blocks
+from .limits import HOST, Size
 from .matrix import matrix_floor
 from .rotation import random_rotation
 from .storage import Record
@@ -71,7 +72,7 @@ class Problem:
         _, first_labels, counts = np.unique(self.group, return_index=True, return_counts=True)
         labels, lengths = torch.from_numpy(first_labels), torch.from_numpy(np.sqrt(counts))
         height = self.taxonomy.height
-        for rows in row_blocks(len(labels), len(self.group)):
+        for rows in row_chunks(len(labels), len(self.group)):
             relative = self.taxonomy.distance_matrix(labels[rows])[:, labels] / height
             out[rows] = self.mapping.similarity(relative, self.s_min) * lengths[rows, None] * lengths
         out.diagonal().copy_(torch.from_numpy(counts - (counts - 1) * self.leaf_weight))
@@ -87,7 +88,7 @@ class Problem:
         sums = rotation.new_zeros(len(own), self.dim).index_put_((group,), rotation, accumulate=True)
         shared = root.div_(lengths).div_(lengths[:, None]) @ sums
         vectors = torch.empty(rotation.shape, dtype=sum_type(dtype), device=HOST)
-        for rows in row_blocks(*rotation.shape):
+        for rows in row_chunks(*rotation.shape):
             vectors[rows] = shared[group[rows]].addcmul_(own[group[rows], None], rotation[rows])
         gamma = self.mapping.gamma
         return Record("eigen", self.taxonomy, gamma, self.s_min, self.seed, vectors=vectors.numpy())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._core.blocks import CHUNK_ELEMENTS
 from .._core.tensors import sum_type
 from ..errors import FrameError
 from .memory import free_memory
@@ -15,8 +16,7 @@ HOST = torch.device("cpu")
 # LAPACK counts its workspace of 2 n^2 + 6 n + 1 in 32 bits. cuSOLVER is reported to fail sooner.
 SOLVER_ROWS = {"cpu": 32_766, "cuda": 23_000}
 SOLVER_ENTRIES = 2**31 - 1  # of the matrix that QR factors
-BLOCK_ENTRIES = 2**21  # of one block of rows, where a matrix is filled piece by piece
-SMALL_SCRATCH = 10 * 8 * BLOCK_ENTRIES  # bytes, for such blocks and the solvers' panels
+SMALL_SCRATCH = 10 * 8 * CHUNK_ELEMENTS  # bytes, for chunks of rows and the solvers' panels
 BATCH_BYTES = 2**30  # a larger batch of eigenproblems is no faster
 
 
@@ -82,11 +82,6 @@ def check_limits(sizes: Sequence[Size], device: torch.device, dtype: torch.dtype
 def batch_length(solver_rows: int, spare: float) -> int:
     """How many eigenproblems of this size to solve in one call."""
     return 1 + int(min(spare, BATCH_BYTES) // _eigenproblem_bytes(solver_rows))
-
-
-def row_blocks(rows: int, width: int) -> list[slice]:
-    step = max(1, BLOCK_ENTRIES // width)
-    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _eigenproblem_bytes(rows: int) -> int:

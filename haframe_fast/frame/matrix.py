@@ -6,10 +6,11 @@ import math
 
 import torch
 
+from .._core.blocks import row_chunks
 from ..errors import FrameError
 from ..tables.mapping import MARGIN, Mapping, check_floor, floor_range, lowest_grid_floor
 from ..taxonomy import Taxonomy
-from .limits import HOST, row_blocks
+from .limits import HOST
 
 SMALLEST_PIVOT = 1e-12  # the squared distance of a class vector from the plane of those before it
 
@@ -51,7 +52,7 @@ def _squared_radius(taxonomy: Taxonomy, mapping: Mapping, device: torch.device) 
     labels = torch.arange(count, device=HOST)
     first = mapping.similarity(taxonomy.distance_matrix(labels[0])[1:] / height, 0.0) - 1
     gram = torch.empty(count - 1, count - 1, dtype=torch.float64, device=device)
-    for rows in row_blocks(count - 1, count):
+    for rows in row_chunks(count - 1, count):
         decay = mapping.similarity(taxonomy.distance_matrix(labels[1:][rows])[:, 1:] / height, 0.0)
         gram[rows] = decay - 1 - first[rows, None] - first
     factor, failed_at = torch.linalg.cholesky_ex(gram)

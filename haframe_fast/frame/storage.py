@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import os
@@ -12,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 import torch
 from torch import Tensor
 
+from .._core.envelope import Envelope
 from .._core.files import write_atomically
 from .._core.tensors import FLOAT_TYPES
 from ..errors import FrameError
 from ..taxonomy import Taxonomy
 from .stored_checks import check_signs, check_vectors, checked_tree, require
 
-FORMAT = "haframe_fast.frame"
-FORMAT_VERSION = 1
+ENVELOPE = Envelope("frame", 1, safetensors.numpy, FrameError)
 METHODS = ("tree", "eigen", "etf", "vectors")
 SETTINGS_BYTES = 256  # padded, so that a state_dict's shape does not depend on the seed or on gamma
 
@@ -80,9 +78,7 @@ def encode(record: Record, dtype: torch.dtype = torch.float32) -> bytes:
             "distances": taxonomy.distance_matrix(labels).numpy(),
             "names": _json_array(taxonomy.classes),
         }
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "sha256": _digest(arrays)}
-    return _sort_header(safetensors.numpy.save(arrays, metadata))
+    return ENVELOPE.pack(1, {name: np.ascontiguousarray(array) for name, array in arrays.items()})
 
 
 def decode(data: bytes, source: str) -> tuple[Record, torch.dtype]:
@@ -91,30 +87,11 @@ def decode(data: bytes, source: str) -> tuple[Record, torch.dtype]:
             f"{source} is not a frame file. If torch.save wrote it, open it with torch.load, and "
             "pass the class vectors to DenseFrame.from_vectors or the state to load_state_dict"
         )
+    arrays = ENVELOPE.unpack(data, source).arrays
     try:
-        metadata = _header(data).get("__metadata__") or {}
-        if metadata.get("format") != FORMAT:
-            raise FrameError(f"{source} is a safetensors file, but not a haframe_fast frame")
-        if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-            raise FrameError(
-                f"{source} has format version {version}, which is newer than this release reads "
-                f"(up to {FORMAT_VERSION}): upgrade haframe_fast"
-            )
-        arrays = safetensors.numpy.load(data)
-        if version < 1 or _digest(arrays) != metadata["sha256"]:
-            raise FrameError(f"{source} is damaged: its checksum does not match")
         return _record(arrays)
-    except FrameError:
-        raise
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        raise FrameError(f"{source} is damaged, or is not a frame file ({error})") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ENVELOPE.damaged(source, error) from None
 
 
 def write(path: str | os.PathLike[str], record: Record, dtype: torch.dtype) -> None:
@@ -175,23 +152,3 @@ def _taxonomy(arrays: dict[str, np.ndarray]) -> Taxonomy | None:
 
 def _json_array(value: Any, width: int = 0) -> np.ndarray:
     return np.frombuffer(json.dumps(value, separators=(",", ":")).ljust(width).encode(), dtype=np.uint8)
-
-
-def _header(data: bytes) -> dict[str, Any]:
-    # The library reads metadata only from a path, and a state_dict has none.
-    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-
-
-def _sort_header(data: bytes) -> bytes:
-    """The library writes metadata in random order. Sorted, equal frames are equal bytes."""
-    size = int.from_bytes(data[:8], "little")
-    header = json.dumps(_header(data), separators=(",", ":"), sort_keys=True).encode()
-    return b"".join((data[:8], header.ljust(size), memoryview(data)[8 + size :]))
-
-
-def _digest(arrays: dict[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(array.data)
-    return digest.hexdigest()

@@ -2,12 +2,13 @@
 
 Arguments are checked above the back ends. Every tensor that reaches one is contiguous, on one
 device, and has at least one row; it need not be aligned beyond its element size. No back end
-writes to its inputs. With `real` for float64 where the features are float64, and else float32:
+writes to its inputs. `sum_dtype` is float64 where the features are float64, and else float32:
 
-    features  [rows, D] of any float type that the back end accepts
-    target    int64 [rows] labels (not yet checked for range), or real [rows, K] probabilities
-    weight    real [K] or None
-    mix       float64 [2]: alpha and beta. A tensor, so that changing them recompiles nothing
+    features      [rows, D] of any float type that the back end accepts
+    target        int64 [rows] labels (not yet checked for range), or sum_dtype [rows, K] probabilities
+    weight        sum_dtype [K] or None
+    term_weights  float64 [2]: alpha and beta. A tensor, so that changing them recompiles nothing
+    out           None, or a buffer for the gradient: like the features, and apart from them in memory
 
 The loss of a row, with w the class weights, q the target (one-hot for a label) and e the smoothing:
 
@@ -57,10 +58,10 @@ class LossResult(NamedTuple):
     underflows nor overflows before the upstream factor reaches it.
     """
 
-    loss: Tensor  # real; a scalar, or [rows] for "none". Not a view.
-    terms: Tensor  # real [2] or [2, rows]: cross-entropy and cosine, reduced alike, before beta and alpha
+    loss: Tensor  # sum_dtype; a scalar, or [rows] for "none". Not a view.
+    terms: Tensor  # sum_dtype [2] or [2, rows]: cross-entropy and cosine, reduced alike, not yet weighted
     grad: Tensor | None  # like the features
-    grad_scale: Tensor | None  # real [rows]
+    grad_scale: Tensor | None  # sum_dtype [rows]
     logits: Tensor | None  # [rows, K] in class order, in the features' type
 
 
@@ -130,8 +131,9 @@ class Backend(Protocol):
         features: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        mix: Tensor,
+        term_weights: Tensor,
         options: LossOptions,
+        out: Tensor | None = None,
     ) -> LossResult: ...
 
     def prepare_shard(self, shard: ShardTables, device: torch.device) -> Any:
@@ -170,12 +172,13 @@ class Backend(Protocol):
         features: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        mix: Tensor,
+        term_weights: Tensor,
         options: LossOptions,
+        out: Tensor | None = None,
     ) -> LossResult: ...
 
     def scale_grad(self, grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:
         """``grad * grad_scale * upstream`` by rows, rounded once. With `reuse`, `grad` may be overwritten.
 
-        `upstream` is real and contiguous: a scalar, or [rows].
+        `upstream` is contiguous and of `sum_dtype`: a scalar, or [rows].
         """

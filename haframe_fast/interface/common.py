@@ -24,13 +24,13 @@ def grad_factor(divisor: Tensor) -> Tensor:
 
 
 def reduce_terms(
-    row_terms: Tensor, mix: Tensor, divisor: Tensor | None, options: LossOptions
+    row_terms: Tensor, term_weights: Tensor, divisor: Tensor | None, options: LossOptions
 ) -> tuple[Tensor, Tensor]:
     """The loss and its two terms, from [2, rows] terms. `divisor` is None except for "mean"."""
     terms = row_terms if options.reduction == "none" else row_terms.sum(1)
     if divisor is not None:
         terms = terms / divisor
-    alpha, beta = mix.to(terms.dtype)
+    alpha, beta = term_weights.to(terms.dtype)
     return beta * terms[0] + alpha * terms[1], terms
 
 
@@ -43,14 +43,15 @@ def store_grad(exact: Tensor, out: Tensor, out_scale: Tensor | None) -> None:
     out.copy_(exact)
 
 
-def empty_grad(features: Tensor, options: LossOptions) -> tuple[Tensor | None, Tensor | None]:
-    """Room for `grad`, and in float16 for `grad_scale`."""
+def empty_grad(
+    features: Tensor, options: LossOptions, out: Tensor | None = None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Room for `grad`, which is `out` where that is given, and in float16 for `grad_scale`."""
     if not options.need_grad:
         return None, None
     scaled = features.dtype == torch.float16
-    return torch.empty_like(features), features.new_empty(
-        len(features), dtype=torch.float32
-    ) if scaled else None
+    grad = torch.empty_like(features) if out is None else out
+    return grad, features.new_empty(len(features), dtype=torch.float32) if scaled else None
 
 
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.blocks import row_chunks
 from .._core.tensors import no_autocast, widest_float
 from ..tables.dense import DenseTables
 from . import common
@@ -90,18 +91,18 @@ def chunked_loss(
     mix: Tensor,
     options: LossOptions,
     reducer_type: type[Reducer | HostReducer] = Reducer,
+    out: Tensor | None = None,
 ) -> LossResult:
     vectors, count, soft = tables.vectors, len(features), target.is_floating_point()
     num_classes, real = len(vectors), vectors.dtype
     reducer = reducer_type(target, weight, mix, options, real)
     row_terms = vectors.new_empty(count, 2)
-    grad, grad_scale = common.empty_grad(features, options)
+    grad, grad_scale = common.empty_grad(features, options, out)
     logits = features.new_empty(count, num_classes) if options.need_logits else None
 
-    step = max(1, CHUNK_ELEMENTS[features.device.type] // max(vectors.shape))
     with no_autocast(features.device) if torch.is_autocast_enabled(features.device.type) else nullcontext():
         energy = _row_energy(tables) if soft else None
-        for rows in (slice(start, start + step) for start in range(0, count, step)):
+        for rows in row_chunks(count, max(vectors.shape), CHUNK_ELEMENTS[features.device.type]):
             x, chunk_target, spread = features[rows].to(real), target[rows], None
             z = x @ vectors.T
             if logits is not None:
@@ -147,7 +148,7 @@ def _row_energy(tables: DenseTables) -> Tensor:
     """|S[k]|^2 for each class."""
     wide = widest_float(tables.vectors.device)
     if tables.similarity is not None:
-        blocks = tables.similarity.split(max(1, 2**22 // len(tables.similarity)))
+        blocks = (tables.similarity[rows] for rows in row_chunks(len(tables.vectors), len(tables.vectors)))
         return torch.cat([torch.linalg.vector_norm(block, dim=1, dtype=wide) for block in blocks]).square()
     units = tables.vectors * tables.inv_norms[:, None]
     return (units @ (units.T @ units) * units).sum(1, dtype=wide)

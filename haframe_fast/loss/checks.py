@@ -34,7 +34,7 @@ def check_settings(reduction: str, label_smoothing: float, ignore_index: int) ->
         raise TypeError(f"expected ignore_index to be an int, got {type(ignore_index).__name__}")
 
 
-def resolve_mix(alpha: float, beta: float | None) -> tuple[float, float]:
+def resolve_term_weights(alpha: float, beta: float | None) -> tuple[float, float]:
     """Check alpha and beta, and fill in the default beta."""
     if not 0 <= alpha < math.inf:
         raise ValueError(f"expected alpha to be finite and at least 0, got {alpha}")
@@ -58,7 +58,7 @@ def check_constant(name: str, tensor: Any, device: torch.device) -> None:
 
 
 def flat_target(target: Tensor, features: Tensor, num_classes: int) -> Tensor:
-    """int64 [rows] labels, or real [rows, K] probabilities."""
+    """int64 [rows] labels, or [rows, K] probabilities in the features' `sum_type`."""
     check_constant("target", target, features.device)
     leading = features.shape[:-1]
     if target.dtype in INTEGER_TYPES:

@@ -70,7 +70,7 @@ def fixed_frame_loss(
     costs a third matrix product; the module and `DenseFrame.from_vectors` keep its cosines instead.
     """
     tables, device = tables_of(frame, features)
-    mix = mix_tensor(
+    term_weights = term_weights_tensor(
         checks.as_number("alpha", alpha), None if beta is None else checks.as_number("beta", beta), device
     )
     settings = Settings(
@@ -80,7 +80,7 @@ def fixed_frame_loss(
         checks.as_number("label_smoothing", label_smoothing),
         backend,
     )
-    return evaluate(features, target, tables, device, mix, settings, details)
+    return evaluate(features, target, tables, device, term_weights, settings, details)
 
 
 def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[TreeTables | DenseTables, torch.device]:
@@ -94,9 +94,9 @@ def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[TreeTables | Den
     return DenseTables.of(cast(Tensor, frame).to(sum_type(dtype))), frame.device
 
 
-def mix_tensor(alpha: float, beta: float | None, device: torch.device) -> Tensor:
+def term_weights_tensor(alpha: float, beta: float | None, device: torch.device) -> Tensor:
     """[alpha, beta] on `device`."""
-    alpha, beta = checks.resolve_mix(alpha, beta)
+    alpha, beta = checks.resolve_term_weights(alpha, beta)
     dtype = widest_float(device)
     if device.type == "cpu" and not torch.compiler.is_compiling():
         return torch.tensor([alpha, beta], dtype=dtype, device=device)
@@ -110,7 +110,7 @@ def evaluate(
     target: Tensor,
     tables: TreeTables | DenseTables,
     device: torch.device,
-    mix: Tensor,
+    term_weights: Tensor,
     settings: Settings,
     details: bool,
 ) -> Tensor | LossDetails:
@@ -130,13 +130,18 @@ def evaluate(
     options = LossOptions(ignore_index, reduction, float(label_smoothing), need_grad, details)
     if torch.compiler.is_compiling():
         name = choose_while_tracing(backend, device, features.dtype, key)
-        result = run_operator(rows, Call(tables, target, weight, mix, options, name))
+        result = run_operator(rows, Call(tables, target, weight, term_weights, options, name))
         loss = result.loss
     elif torch._C._are_functorch_transforms_active():
         raise RuntimeError("the fused loss does not run under torch.func; write it with frame(x), which does")
     else:
         call = Call(
-            tables, target, weight, mix, options, choose(backend, device, features.dtype, key is None)
+            tables,
+            target,
+            weight,
+            term_weights,
+            options,
+            choose(backend, device, features.dtype, key is None),
         )
         if need_grad:
             results: list[LossResult] = []

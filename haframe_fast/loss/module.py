@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..backends import check_name
 from ..frame import DenseFrame, Frame
 from . import checks
-from .functional import LossDetails, Settings, evaluate, mix_tensor, tables_of
+from .functional import LossDetails, Settings, evaluate, tables_of, term_weights_tensor
 
 
 class FixedFrameLoss(nn.Module):
@@ -65,8 +65,8 @@ class FixedFrameLoss(nn.Module):
         self.label_smoothing = label_smoothing
         self.backend = check_name(backend)
         self._alpha, self._beta = 0.0, None
-        self._place_mix()
-        self._set_mix(alpha, beta)
+        self._place_term_weights()
+        self._set_term_weights(alpha, beta)
 
     @property
     def alpha(self) -> float:
@@ -74,33 +74,34 @@ class FixedFrameLoss(nn.Module):
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
-        self._set_mix(alpha, self._beta)
+        self._set_term_weights(alpha, self._beta)
 
     @property
     def beta(self) -> float:
         """Follows alpha unless it was given; assign None to make it follow again."""
-        return checks.resolve_mix(self._alpha, self._beta)[1]
+        return checks.resolve_term_weights(self._alpha, self._beta)[1]
 
     @beta.setter
     def beta(self, beta: float | None) -> None:
-        self._set_mix(self._alpha, beta)
+        self._set_term_weights(self._alpha, beta)
 
-    def _set_mix(self, alpha: float, beta: float | None) -> None:
+    def _set_term_weights(self, alpha: float, beta: float | None) -> None:
         alpha, beta = (
             checks.as_number("alpha", alpha),
             None if beta is None else checks.as_number("beta", beta),
         )
-        self._mix.copy_(mix_tensor(alpha, beta, self._mix.device))  # in place, for a captured CUDA graph
+        # In place, for a captured CUDA graph.
+        self._term_weights.copy_(term_weights_tensor(alpha, beta, self._term_weights.device))
         self._alpha, self._beta = alpha, beta
 
-    def _place_mix(self) -> None:
+    def _place_term_weights(self) -> None:
         with torch.inference_mode(False):
-            self._mix = mix_tensor(self._alpha, self._beta, self.frame.device)
+            self._term_weights = term_weights_tensor(self._alpha, self._beta, self.frame.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FixedFrameLoss:
         super()._apply(fn, recurse)
-        if self._mix.device != self.frame.device:
-            self._place_mix()
+        if self._term_weights.device != self.frame.device:
+            self._place_term_weights()
         return self
 
     def _follow(self, frame: Frame | Tensor) -> None:
@@ -112,8 +113,8 @@ class FixedFrameLoss(nn.Module):
         return super().__getstate__() | {"_source": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._place_mix()  # a shallow copy must not share it
+        super().__setstate__({name: value for name, value in state.items() if name != "_mix"})  # of 0.1.0
+        self._place_term_weights()  # a shallow copy must not share it
 
     def forward(self, features: Tensor, target: Tensor, *, details: bool = False) -> Tensor | LossDetails:
         eager = not torch.compiler.is_compiling()
@@ -122,15 +123,15 @@ class FixedFrameLoss(nn.Module):
             self._follow(self._source[0])
         # `self.frame` and `self.weight` would each be a failed look-up first, which shows at small K.
         frame: Any = self._modules["frame"]
-        (tables, device), mix = tables_of(frame, features), self._mix
-        if mix.device != device:  # the frame is shared, and was moved with a model
+        (tables, device), term_weights = tables_of(frame, features), self._term_weights
+        if term_weights.device != device:  # the frame is shared, and was moved with a model
             if eager:
-                self._place_mix()
-            mix = self._mix.to(device)
+                self._place_term_weights()
+            term_weights = self._term_weights.to(device)
         settings = Settings(
             self._buffers["weight"], self.ignore_index, self.reduction, self.label_smoothing, self.backend
         )
-        return evaluate(features, target, tables, device, mix, settings, details)
+        return evaluate(features, target, tables, device, term_weights, settings, details)
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}"

@@ -23,13 +23,14 @@ class Call(NamedTuple):
     tables: TreeTables | DenseTables
     target: Tensor
     weight: Tensor | None
-    mix: Tensor
+    term_weights: Tensor
     options: LossOptions
     backend: str
 
 
-def run(features: Tensor, call: Call) -> LossResult:
-    tables, target, weight, mix, options, name = call
+def run(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    """The loss without autograd. `out` is a contiguous buffer for the gradient, like the features."""
+    tables, target, weight, term_weights, options, name = call
     if not features.shape[0]:
         return _empty_batch(features, call)
     backend = load(name)
@@ -37,11 +38,11 @@ def run(features: Tensor, call: Call) -> LossResult:
     weight = None if weight is None else packed(weight)
     if isinstance(tables, TreeTables):
         layout = tables.layout(backend.prepare_tree, features.device)
-        return backend.tree_loss(layout, features, target, weight, mix, options)
-    real = sum_type(features.dtype)
-    if any(part is not None and (part.dtype != real or packed(part) is not part) for part in tables):
-        tables = DenseTables(*(None if part is None else packed(part.to(real)) for part in tables))  # type: ignore[arg-type]
-    return backend.dense_loss(tables, features, target, weight, mix, options)
+        return backend.tree_loss(layout, features, target, weight, term_weights, options, out)
+    sum_dtype = sum_type(features.dtype)
+    if any(part is not None and (part.dtype != sum_dtype or packed(part) is not part) for part in tables):
+        tables = DenseTables(*(None if part is None else packed(part.to(sum_dtype)) for part in tables))  # type: ignore[arg-type]
+    return backend.dense_loss(tables, features, target, weight, term_weights, options, out)
 
 
 def num_classes(tables: TreeTables | DenseTables) -> int:
@@ -49,12 +50,12 @@ def num_classes(tables: TreeTables | DenseTables) -> int:
 
 
 def _empty_batch(features: Tensor, call: Call) -> LossResult:
-    options, real = call.options, sum_type(features.dtype)
+    options, sum_dtype = call.options, sum_type(features.dtype)
     shape = (0,) if options.reduction == "none" else ()
     value = torch.nan if options.reduction == "mean" else 0.0
     return LossResult(
-        features.new_full(shape, value, dtype=real),
-        features.new_full((2, *shape), value, dtype=real),
+        features.new_full(shape, value, dtype=sum_dtype),
+        features.new_full((2, *shape), value, dtype=sum_dtype),
         features.new_empty(features.shape) if options.need_grad else None,
         None,
         features.new_empty(0, num_classes(call.tables)) if options.need_logits else None,

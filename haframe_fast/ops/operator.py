@@ -18,7 +18,7 @@ _OPERATOR = "haframe_fast::fixed_frame_loss"
 # The frame is the key of a tree's tables, or the four dense tensors. An output not asked for is empty.
 torch.library.define(
     _OPERATOR,
-    "(Tensor features, Tensor target, Tensor? weight, Tensor mix, str? tree, Tensor? vectors, "
+    "(Tensor features, Tensor target, Tensor? weight, Tensor term_weights, str? tree, Tensor? vectors, "
     "Tensor? inv_norms, Tensor? similarity, Tensor? cosine_targets, int ignore_index, str reduction, "
     "float label_smoothing, bool need_grad, bool need_logits, bool partial_labels, str backend) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -28,16 +28,16 @@ torch.library.define(
 def operator_arguments(features: Tensor, call: Call) -> tuple[Any, ...]:
     tables = call.tables
     frame = (tables.key, None, None, None, None) if isinstance(tables, TreeTables) else (None, *tables)
-    return (features, call.target, call.weight, call.mix, *frame, *call.options, call.backend)
+    return (features, call.target, call.weight, call.term_weights, *frame, *call.options, call.backend)
 
 
 def run_operator(features: Tensor, call: Call) -> LossResult:
     return LossResult(*torch.ops.haframe_fast.fixed_frame_loss(*operator_arguments(features, call)))
 
 
-def _call(target: Tensor, weight: Tensor | None, mix: Tensor, tree: str | None, *rest: Any) -> Call:
+def _call(target: Tensor, weight: Tensor | None, term_weights: Tensor, tree: str | None, *rest: Any) -> Call:
     tables = DenseTables(*rest[:4]) if tree is None else TreeTables.find(tree)
-    return Call(tables, target, weight, mix, LossOptions(*rest[4:-1]), rest[-1])
+    return Call(tables, target, weight, term_weights, LossOptions(*rest[4:-1]), rest[-1])
 
 
 @torch.library.impl(_OPERATOR, "default")
@@ -51,13 +51,13 @@ def _operator(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 @torch.library.register_fake(_OPERATOR)
 def _fake(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    call, rows, real = _call(*arguments), features.shape[0], sum_type(features.dtype)
+    call, rows, sum_dtype = _call(*arguments), features.shape[0], sum_type(features.dtype)
     shape = (rows,) if call.options.reduction == "none" else ()
     return (
-        features.new_empty(shape, dtype=real),
-        features.new_empty((2, *shape), dtype=real),
+        features.new_empty(shape, dtype=sum_dtype),
+        features.new_empty((2, *shape), dtype=sum_dtype),
         features.new_empty(features.shape if call.options.need_grad else 0),
-        features.new_empty(rows if call.options.need_grad else 0, dtype=real),
+        features.new_empty(rows if call.options.need_grad else 0, dtype=sum_dtype),
         features.new_empty((rows, num_classes(call.tables)) if call.options.need_logits else 0),
     )
 

@@ -11,7 +11,7 @@ TINY_NORM = 1e-8
 
 
 class DenseTables(NamedTuple):
-    """A dense frame as the back ends get it: all real. Here ``cos = z * inv_norms / |x|``."""
+    """A dense frame for the back ends, in the features' `sum_type`. Here ``cos = z * inv_norms / |x|``."""
 
     vectors: Tensor  # [K, D]
     inv_norms: Tensor  # [K], 1 / |vectors[k]|

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from ..errors import FrameError
-from ..taxonomy.tree import Floats, Ints, Tree
+from ..taxonomy.tree import Floats, Ints, Tree, path_sums
 from .mapping import Mapping, check_floor, floor_range, lowest_grid_floor
 
 Layout = TypeVar("Layout")
@@ -114,7 +114,8 @@ class TreeTables:
 
         # One value for each node.
         self.weight, self.leaf_weight = nodes.weights(mapping, self.s_min)
-        self.level = mapping.similarity(nodes.height, self.s_min)  # S of two classes that meet here
+        self.similarity = mapping.similarity(nodes.height, self.s_min)  # S of two classes that meet here
+        self.level = self.similarity  # as csrc/cpu/bindings.cpp names it
         root = np.sqrt(1 + self.weight * nodes.masses(self.weight, self.leaf_weight))
         self.rho = 1 / root
         self.theta = self.weight / (1 + root)
@@ -156,6 +157,14 @@ class TreeTables:
         begin, end = self.ancestor_spans.T
         keys = self.nodes.begin * (self.num_classes + 1) - self.nodes.end  # rising in depth-first order
         return np.where(end - begin > 1, np.searchsorted(keys, begin * (self.num_classes + 1) - end), -1)
+
+    @cached_property
+    def similarity_norms(self) -> Floats:
+        """``|S[k]|^2`` for the class at each position."""
+        # S[k, j]^2 is the sum, over the common ancestors of k and j, of each one's rise in S^2.
+        nodes, squares = self.nodes, self.similarity**2
+        rises = squares - np.append(0, squares[nodes.parent[1:]])
+        return (path_sums(nodes.parent, (nodes.end - nodes.begin) * rises) + 1 - squares)[self.leaf_parent]
 
     def layout(self, make: Callable[..., Layout], *args: Any) -> Layout:
         """``make(self, *args)``, computed once: a back end's own arrangement of these tables."""

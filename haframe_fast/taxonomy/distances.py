@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.blocks import row_chunks
 from .tree import Tree
 
 
@@ -41,13 +42,12 @@ class TreeDistances:
         gaps = self.maxima[self.width : self.width + classes - 1]
         index = torch.arange(classes - 1, device=gaps.device)
         result = gaps.new_empty(len(labels), classes)
-        step = max(1, 2**21 // classes)
-        for start in range(0, len(labels), step):
-            after = index >= self.positions[labels[start : start + step], None]
+        for rows in row_chunks(len(labels), classes):
+            after = index >= self.positions[labels[rows], None]
             block = gaps.new_zeros(len(after), classes)
             block[:, 1:] = (gaps * after).cummax(1).values
             block[:, :-1] += (gaps * ~after).flip(1).cummax(1).values.flip(1)
-            result[start : start + step] = block[:, self.positions]
+            result[rows] = block[:, self.positions]
         return result
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .. import prediction
+from .._core.blocks import row_chunks
 from ..classifier import Classifier
 from ..collapse import CollapseStats
 from ..frame import Frame
@@ -144,7 +145,7 @@ def _train(
 
 def blocks_of(features: Tensor, num_classes: int) -> tuple[Tensor, ...]:
     """Blocks of rows whose logits take about 32 MB."""
-    return features.split(max(1, min(4096, 2**23 // num_classes)))
+    return tuple(features[rows] for rows in row_chunks(len(features), max(num_classes, 2048), 2**23))
 
 
 @torch.no_grad()

@@ -84,7 +84,7 @@ def test_newer_foreign_and_edited_files(path, changes, message):
 
 def test_a_frame_file_and_a_missing_file(path):
     model_of().frame.save(path)
-    with pytest.raises(ValueError, match="a frame but no head"):
+    with pytest.raises(ValueError, match="holds a frame, so open it with load_frame"):
         hf.load_classifier(path)
     with pytest.raises(FileNotFoundError, match="absent"):
         hf.load_classifier(path.with_name("absent"))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.frame import limits, simplex_etf
+from haframe_fast.frame import simplex_etf
 from haframe_fast.frame.rotation import draw_normals, random_rotation
 from tests.frame.eigen_cases import (
     OFFICIAL,
@@ -94,7 +94,7 @@ def test_the_solver_gets_one_row_for_each_group_of_siblings(monkeypatch):
 @pytest.mark.parametrize("name", ["ragged", "points"])
 def test_blocks_of_rows_do_not_change_the_frame(name, monkeypatch):
     whole = eigen_frame(SOURCES[name])
-    monkeypatch.setattr(limits, "BLOCK_ENTRIES", 200)
+    monkeypatch.setattr("haframe_fast._core.blocks.CHUNK_ELEMENTS", 200)
     assert relative_error(eigen_frame(SOURCES[name]).vectors(), whole.vectors()) < 1e-14
 
 

@@ -128,11 +128,9 @@ def test_any_damage_is_noticed_or_harmless(path):
         assert_same(loaded, frame)
 
 
-def test_a_newer_file_is_refused(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 2)
-        KINDS["tree"](0).save(path)
-    with pytest.raises(hf.FrameError, match="version 2.*newer.*upgrade"):
+def test_a_newer_file_is_refused(path):
+    path.write_bytes(storage.ENVELOPE.pack(9, safetensors.numpy.load_file(path)))
+    with pytest.raises(hf.FrameError, match="version 9.*newer.*upgrade"):
         hf.load_frame(path)
 
 
@@ -159,8 +157,7 @@ def test_other_files_are_named_for_what_they_are(path):
 def test_wrong_arrays_under_a_right_checksum(path, name, change):
     arrays = safetensors.numpy.load_file(path)
     arrays[name] = change(arrays[name]).copy()
-    metadata = {"format": storage.FORMAT, "format_version": "1", "sha256": storage._digest(arrays)}
-    safetensors.numpy.save_file(arrays, path, metadata)
+    path.write_bytes(storage.ENVELOPE.pack(1, arrays))
     with pytest.raises(hf.FrameError, match="damaged.*expected"):
         hf.load_frame(path)
 

@@ -134,14 +134,20 @@ def tree_product(layout: Layout, rows: Tensor, transpose: bool) -> Tensor:
 
 
 def tree_loss(
-    layout: Layout, features: Tensor, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions
+    layout: Layout,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    mix: Tensor,
+    options: LossOptions,
+    out: Tensor | None = None,
 ) -> LossResult:
     rows, has_labels, reduced = features.shape[0], not target.is_floating_point(), options.reduction != "none"
     # With both weights and smoothing, a label's target differs from class to class too.
     soft = not has_labels or (weight is not None and options.label_smoothing > 0)
     launcher = _Launcher(layout, "soft" if soft else "labels", features)
 
-    grad, grad_scale = common.empty_grad(features, options)
+    grad, grad_scale = common.empty_grad(features, options, out)
     logits = features.new_empty(features.shape) if options.need_logits else None
     row_terms = features.new_empty((2, rows), dtype=torch.float32)
     loss = row_terms.new_empty(() if reduced else rows)

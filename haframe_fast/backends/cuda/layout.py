@@ -102,7 +102,7 @@ def _cut_groups(tables: TreeTables, cuts: Ints) -> tuple[Ints, Ints]:
 
 def _energy(tables: TreeTables) -> Floats:
     """|S[k]|^2 at each position: the classes that a node adds to its child's all have its level."""
-    nodes, squares = tables.nodes, tables.level**2
+    nodes, squares = tables.nodes, tables.similarity**2
     rise = squares - np.append(0, squares[nodes.parent[1:]])
     return (path_sums(nodes.parent, (nodes.end - nodes.begin) * rise) + 1 - squares)[tables.leaf_parent]
 
