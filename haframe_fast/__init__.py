@@ -9,7 +9,7 @@ from . import compat, distributed, metrics, prediction, schedules
 from ._core.version import __version__
 from .classifier import Classifier, load_classifier
 from .collapse import CollapseStats
-from .errors import BackendError, FrameError, SlowPathWarning, TaxonomyError
+from .errors import BackendError, FrameError, SlowPathWarning, TaxonomyError, TaxonomyWarning
 from .frame import DenseFrame, Frame, TreeFrame, build_frame, build_frames, load_frame, simplex_etf
 from .heads import NarrowHead, PaperHead, fold_frame
 from .loss import FixedFrameLoss, LossDetails, fixed_frame_loss
@@ -29,6 +29,7 @@ __all__ = [
     "SlowPathWarning",
     "Taxonomy",
     "TaxonomyError",
+    "TaxonomyWarning",
     "TreeFrame",
     "__version__",
     "build_frame",

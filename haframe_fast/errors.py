@@ -13,5 +13,9 @@ class BackendError(RuntimeError):
     """The back end that was asked for cannot run this call."""
 
 
+class TaxonomyWarning(UserWarning):
+    """A file was read in a way that its content does not prove. The message names the option that does."""
+
+
 class SlowPathWarning(UserWarning):
     """``backend="auto"`` found no fused kernel and runs plain PyTorch."""

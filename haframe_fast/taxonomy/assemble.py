@@ -39,6 +39,8 @@ def assemble_tree(forest: Forest, readings: Readings, multiple_parents: str = "e
         leaves,
         None if heights is None else np.append(heights, np.zeros(len(hosts))),
         classes,
+        forest.ranks,
+        forest.node_ranks,
     )
 
 

@@ -35,6 +35,8 @@ class Forest:
     ids: list[Ids] = field(default_factory=list)  # what else `classes=` may call a node
     class_nodes: list[int] | None = None  # where the source itself gives the labels
     heights: Floats | None = None
+    ranks: Sequence[str] = ()
+    node_ranks: Ints | None = None  # [nodes], an index into `ranks` or -1
 
     @classmethod
     def from_parents(cls, names: list[Name], parents: ArrayLike) -> Forest:
@@ -48,18 +50,20 @@ class Forest:
         return cls(names, above[above >= 0], below[above >= 0])
 
     @classmethod
-    def from_paths(cls, paths: Iterable[Sequence[Any]]) -> tuple[Forest, list[int]]:
+    def from_paths(
+        cls, paths: Iterable[Sequence[Any]], ranks: Sequence[str] = ()
+    ) -> tuple[Forest, list[int]]:
         """A node is its path. Also gives the node on which each path ends, -1 for an empty one.
 
         A blank rank makes no node, since what shares a blank has nothing known in common.
         """
         index: dict[tuple[Any, ...], int] = {}
         names: list[Name] = []
-        parents, ends = array("q"), array("q")
+        parents, ends, places = array("q"), array("q"), array("q")
         for path in paths:
             node = -1
             blanks: tuple[int, ...] = ()  # keeps a genus apart from a family of the same name
-            for name in path:
+            for place, name in enumerate(path):
                 if type(name) is not str and type(name) is not int:
                     name = "" if is_blank(name) else as_name(name)
                 if name == "":
@@ -69,10 +73,14 @@ class Forest:
                 if child == len(names):
                     names.append(name)
                     parents.append(node)
+                    places.append(place)
                 node, blanks = child, ()
             ends.append(node)
         del index
-        return cls.from_parents(names, parents), ends.tolist()
+        forest = cls.from_parents(names, parents)
+        if ranks:
+            forest.ranks, forest.node_ranks = ranks, np.array(places, dtype=np.int64)
+        return forest, ends.tolist()
 
     def is_leaf(self) -> np.ndarray:
         return np.bincount(self.above, minlength=len(self.names)) == 0

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
+from .._core.suggest import Suggester
 from ..errors import TaxonomyError
 from . import Name, Taxonomy, Tree
 
@@ -58,8 +58,5 @@ def _look_up(taxonomy: Taxonomy, kind: str, name: Name) -> list[int]:
             index.setdefault(known, []).append(place)
         indices[kind] = index
     if name not in indices[kind]:
-        close = difflib.get_close_matches(str(name), [str(known) for known in indices[kind]][:50_000], 1)
-        raise TaxonomyError(
-            f"unknown {kind} {name!r}" + (f"; the nearest name is {close[0]!r}" if close else "")
-        )
+        raise TaxonomyError(f"unknown {kind} {name!r}{Suggester(indices[kind])(name)}")
     return indices[kind][name]

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import islice
 
+from .._core.suggest import Suggester
 from ..errors import TaxonomyError
 from .forest import Forest
 from .labels import default_classes
-from .names import PATH_JOINER, clean, fold, join_some, show, show_some
+from .names import PATH_JOINER, clean, join_some, show, show_some
+from .path_index import PathIndex, split_path
 from .tree import Ints, Name
 
 SHOWN = 8
-MOST_COMPARED = 5_000
 
 
 def match_classes(forest: Forest, parents: Ints, readings: list[list[Name]]) -> tuple[list[int], list[Name]]:
@@ -56,15 +55,16 @@ class _Finder:
         return found
 
     def explain(self, missing: list[Name], total: int) -> str:
-        if shared := [name for name in missing if clean(name) in self._namesakes]:
-            paths = [self._path(node) for node in self._namesakes[clean(shared[0])][:SHOWN]]
+        if shared := [name for name in missing if name != "" and len(self._paths.find([clean(name)])) > 1]:
+            nodes = self._paths.find([clean(shared[0])])[:SHOWN]
+            paths = [PATH_JOINER.join(self._paths.path_to(node, 3)) for node in nodes]
             return (
                 f"several nodes are named {show_some(shared)}: list such a class by its id or with its "
                 f"ancestors, as in {show_some(paths, 4)}"
             )
         known = [*self._cleaned, *(value for index in self._ids for value in index)]
-        folded = {_loose(name): name for name in known if name}
-        shown = (show(name) + _suggestion(_loose(name), folded) for name in missing[:SHOWN])
+        suggest = Suggester(known)
+        shown = (show(name) + suggest(name) for name in missing[:SHOWN])
         message = f"{len(missing):,} of the {total:,} classes are unknown: {join_some(shown, len(missing))}"
         if len(missing) == total:
             examples = default_classes(self.forest, self.parents)[1][:3]
@@ -76,30 +76,15 @@ class _Finder:
         if node < 0:
             node = self._cleaned.get(text := clean(name), -1)
             if node < 0 and ">" in text:
-                node = self._by_path(tuple(part.strip() for part in text.split(">")))
+                node = self._by_path(split_path(text))
         return node
 
     def _id_search(self, column: int) -> Callable[[Name], int]:
         return lambda name: self._ids[column].get(clean(name), -1)
 
-    def _by_path(self, path: tuple[str, ...]) -> int:
-        fitting = []
-        for start in self._by_last_two.get(path[-2:], ()):
-            node, left = start, len(path)
-            while left and node >= 0 and self._texts[node] == path[left - 1]:
-                node, left = self.parents[node], left - 1
-            if not left:
-                fitting.append((node >= 0, start))
-        whole = [start for is_partial, start in fitting if not is_partial]
-        nodes = whole or [start for _, start in fitting]
+    def _by_path(self, path: list[str]) -> int:
+        nodes = self._paths.find(path)
         return nodes[0] if len(nodes) == 1 else -1
-
-    def _path(self, node: int) -> str:
-        parts: list[str] = []
-        while node >= 0 and len(parts) < 3:
-            parts.append(self._texts[node])
-            node = self.parents[node]
-        return PATH_JOINER.join(reversed(parts))
 
     @cached_property
     def _exact(self) -> dict[Name, int]:
@@ -124,23 +109,8 @@ class _Finder:
         return [_unambiguous(values, nodes) for values, nodes in self.forest.ids]
 
     @cached_property
-    def _texts(self) -> list[str]:
-        return [clean(name) for name in self.forest.names]
-
-    @cached_property
-    def _namesakes(self) -> dict[str, list[int]]:
-        nodes = defaultdict(list)
-        for node, text in enumerate(self._texts):
-            nodes[text].append(node)
-        return {text: found for text, found in nodes.items() if text and len(found) > 1}
-
-    @cached_property
-    def _by_last_two(self) -> dict[tuple[str, ...], list[int]]:
-        nodes: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        for node, parent in enumerate(self.parents.tolist()):
-            if parent >= 0:
-                nodes[self._texts[parent], self._texts[node]].append(node)
-        return nodes
+    def _paths(self) -> PathIndex:
+        return PathIndex([clean(name) for name in self.forest.names], self.parents.tolist())
 
 
 def _unambiguous(keys: Sequence[str], nodes: Sequence[int]) -> dict[str, int]:
@@ -150,20 +120,3 @@ def _unambiguous(keys: Sequence[str], nodes: Sequence[int]) -> dict[str, int]:
             del index[key]
     index.pop("", None)
     return index
-
-
-def _loose(name: Name) -> str:
-    return fold(name).replace("_", " ").replace("-", " ").lstrip("0")
-
-
-def _suggestion(name: str, known: dict[str, str]) -> str:
-    if name in known:
-        return f" (did you mean {show(known[name])}?)"
-    pool = list(known)
-    if len(pool) > MOST_COMPARED:  # one slip leaves one half of a name intact
-        head, tail = name[: len(name) // 2], name[len(name) // 2 + 1 :]
-        pool = list(
-            islice((key for key in pool if key.startswith(head) or key.endswith(tail)), MOST_COMPARED)
-        )
-    near = difflib.get_close_matches(name[:200], pool, n=2, cutoff=0.65)
-    return f" (did you mean {' or '.join(show(known[key]) for key in near)}?)" if near else ""

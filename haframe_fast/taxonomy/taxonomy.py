@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.tensors import as_labels, widest_float
-from ..errors import TaxonomyError
+from ..errors import TaxonomyError, TaxonomyWarning
 from . import inputs, loading, ultrametric
 from .assemble import assemble_matrix, assemble_tree
+from .codes import Codes
 from .distances import MatrixDistances, TreeDistances
 from .io import Reading, writer
 from .parents import check_rule
-from .tree import Floats, Name, Tree, pick
+from .tree import Floats, Ints, Name, Tree, pick
 
 Classes = Iterable[Name] | str | os.PathLike[str] | None
 
@@ -26,7 +29,9 @@ class Taxonomy:
     """Classes in label order, and the distances between them.
 
     The distance of two classes is the height of their lowest common ancestor. Make one with
-    `read`, `from_table`, `from_edges`, `from_paths` or `from_distances`.
+    `read`, `from_table`, `from_edges`, `from_paths` or `from_distances`. Two are equal where they
+    have the same classes in the same order, under nodes of the same names and heights. Rank names do
+    not count.
     """
 
     def __init__(self, source: Tree | Floats, classes: Sequence[Name] = ()) -> None:
@@ -146,6 +151,62 @@ class Taxonomy:
         """The greatest distance between two classes."""
         return float(self._source.heights[0] if isinstance(self._source, Tree) else self._source.max())
 
+    @property
+    def ranks(self) -> list[str]:
+        """The names of the ranks from the root down, such as "family". Empty where the source had none."""
+        return list(self._source.ranks) if isinstance(self._source, Tree) else []
+
+    @property
+    def node_ranks(self) -> Ints:
+        """For each node of `tree`, its index into `ranks`, or -1 where it has no rank."""
+        ranks = self.tree.node_ranks
+        return np.full(self.tree.num_nodes, -1) if ranks is None else ranks
+
+    def encode(self, names: Any) -> Tensor:
+        """Labels from names: 0 to K - 1 for the classes, and K upwards for the inner nodes.
+
+        Args:
+            names: one name, or a list, array or series of N names. A path settles a name that several
+                nodes share, as text (``"Pets > Birds"``) or as a list. The name of a class means the
+                class: where that is a group too, ``"Birds > *"`` means the group.
+
+        Returns:
+            int64 labels ``[N]``, or a scalar for one name. Label K + j is the j-th inner node of `tree`.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> taxonomy = Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+            >>> taxonomy.encode(["dog", "pet"])
+            tensor([1, 5])
+        """
+        names = names.to_numpy() if hasattr(names, "to_numpy") else names
+        names = names.tolist() if hasattr(names, "tolist") else names
+        if isinstance(names, (str, bytes)) or not isinstance(names, Iterable):
+            return torch.tensor(self._codes.label(names))
+        keys = [tuple(name) if isinstance(name, list) else name for name in names]
+        labels = {key: self._codes.label(key) for key in dict.fromkeys(keys)}
+        return torch.tensor([labels[key] for key in keys], dtype=torch.int64)
+
+    def decode(self, labels: Any) -> Any:
+        """The names that `encode` turns into `labels`, in lists of the same shape, or one for a scalar.
+
+        An inner node gets the shortest path that tells it from all others, or its label after a
+        ``#`` where no path does.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"]).decode([1, 5])
+            ['dog', 'pet']
+        """
+        checked = as_labels(labels, self.num_classes + len(self._codes.inner)).cpu().numpy()
+        distinct, places = np.unique(checked, return_inverse=True)
+        names = np.array([self._codes.name(label) for label in distinct.tolist()], dtype=object)
+        return names[places.reshape(-1)].reshape(checked.shape).tolist()
+
+    @cached_property
+    def _codes(self) -> Codes:
+        return Codes(self._classes, self._source if isinstance(self._source, Tree) else None)
+
     def distance(self, a: Any, b: Any) -> Tensor:
         """The float64 distances between labels `a` and `b`, which broadcast, on their device."""
         device = next((labels.device for labels in (a, b) if isinstance(labels, Tensor)), None)
@@ -167,6 +228,22 @@ class Taxonomy:
             )
         return self._distances[device]
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Taxonomy):
+            return NotImplemented
+        a, b = self._source, other._source
+        if a is b and isinstance(a, Tree):
+            return True
+        if isinstance(a, Tree) and isinstance(b, Tree):
+            pairs = (a.parents, b.parents), (a.heights, b.heights), (a.class_nodes, b.class_nodes)
+            return all(np.array_equal(*pair) for pair in pairs) and a.names == b.names
+        if isinstance(a, Tree) or isinstance(b, Tree):
+            return False
+        return self._classes == other._classes and np.array_equal(a, b)
+
+    def __hash__(self) -> int:
+        return hash((self.num_classes, *self._classes[:8], *self._classes[-8:]))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, () if self.is_tree else self._classes)
 
@@ -176,4 +253,4 @@ class Taxonomy:
 
 def _warn(reading: Reading, prefix: str) -> None:
     for doubt in reading.doubts:
-        warnings.warn(prefix + doubt, stacklevel=3)
+        warnings.warn(prefix + doubt, TaxonomyWarning, stacklevel=3)

@@ -35,6 +35,8 @@ class Tree:
     heights: Floats  # [nodes], 0 for a leaf, growing towards the root
     names: tuple[Name, ...]  # [nodes]
     class_nodes: Ints  # [classes], the leaf of each label
+    ranks: tuple[str, ...] = ()  # the source's rank names, from the root down
+    node_ranks: Ints | None = None  # [nodes], an index into `ranks` or -1; None without ranks
 
     @property
     def num_nodes(self) -> int:
@@ -118,6 +120,8 @@ def build_tree(
     class_nodes: ArrayLike,
     heights: ArrayLike | None = None,
     classes: Sequence[Name] | None = None,
+    ranks: Sequence[str] = (),
+    node_ranks: Ints | None = None,
 ) -> Tree:
     """Make the canonical tree of a forest whose nodes come in any order.
 
@@ -125,7 +129,7 @@ def build_tree(
     class are dropped, a class with classes below it becomes a leaf under its own node, several
     roots get one above them, and the lowest node above all classes becomes the root. Heights are
     taken after that, unless they are given (for one root, with leaves as classes). `classes`
-    gives the leaves other names, in label order.
+    gives the leaves other names, in label order. Nodes past the end of `node_ranks` have no rank.
     """
     parent = np.asarray(parents, dtype=np.int64)
     leaves = np.array(class_nodes, dtype=np.int64)
@@ -158,10 +162,12 @@ def build_tree(
     source = kept[order]
     parent, leaves = _renumber(parent, leaves, order)
     height = height[order] if heights is None else np.asarray(heights, dtype=np.float64)[source]
+    if node_ranks is not None:
+        node_ranks = np.append(node_ranks, -1)[np.minimum(source, len(node_ranks))]
     if classes is not None:
         source[leaves] = len(names) + np.arange(len(leaves))
         names += classes
-    return Tree(parent, height, tuple(pick(names, source)), leaves)
+    return Tree(parent, height, tuple(pick(names, source)), leaves, tuple(ranks), node_ranks)
 
 
 def _check_classes(leaves: Ints, names: list[Name]) -> None:

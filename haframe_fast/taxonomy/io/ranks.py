@@ -20,7 +20,8 @@ def read_ranks(table: Table, reading: Reading) -> Forest:
     else:
         ranks = RankOrder(table, reading).find()
     _check_merged_cells(table, ranks, reading)
-    forest, ends = Forest.from_paths(zip(*(table.names(column) for column in ranks)))
+    named = [table.header[column] for column in ranks] if table.has_header else []
+    forest, ends = Forest.from_paths(zip(*(table.names(column) for column in ranks)), named)
     others = sorted(set(range(len(table.header))).difference(ranks))
     reading.found = "ranks"
     reading.notes.append(f"ranks: {show_some([table.header[column] for column in ranks], 40)}")

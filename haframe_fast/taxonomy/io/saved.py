@@ -45,7 +45,11 @@ def read_saved_json(data: dict[str, Any], reading: Reading) -> Forest | Matrix:
             if len(matrix.values) != len(data["classes"]):
                 raise TaxonomyError("the file does not have one class for each row of distances")
             return matrix
-        return _forest([[node.get(key) for node in data["nodes"]] for key in COLUMNS], reading)
+        forest = _forest([[node.get(key) for node in data["nodes"]] for key in COLUMNS], reading)
+        if "ranks" in data:
+            forest.ranks = list(map(str, data["ranks"]))
+            forest.node_ranks = np.array([node.get("rank", -1) for node in data["nodes"]], dtype=np.int64)
+        return forest
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise TaxonomyError(f"the file is not as Taxonomy.write leaves it ({error!r})") from None
 

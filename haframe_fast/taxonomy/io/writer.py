@@ -46,6 +46,7 @@ def write(path: str | os.PathLike[str], source: Tree | Floats, classes: list[Nam
 def _as_json(source: Tree | Floats, classes: list[Name]) -> str:
     head = json.dumps({"format": saved.FORMAT, "version": saved.VERSION})[:-1]
     if isinstance(source, Tree):
+        head += f', "ranks": {json.dumps(source.ranks)}' if source.ranks else ""
         key, items = "nodes", [json.dumps(node) for node in _nodes(source)]
     else:
         head += f', "classes": {json.dumps(classes)}'
@@ -78,6 +79,8 @@ def _nodes(tree: Tree) -> Iterator[dict[str, Any]]:
         record: dict[str, Any] = {"id": node, "parent_id": parent if node else None, "name": name}
         if node in labels:
             record["label"] = labels[node]
+        if tree.node_ranks is not None and tree.node_ranks[node] >= 0:
+            record["rank"] = int(tree.node_ranks[node])
         if heights:
             record["height"] = heights[node]
         yield record
