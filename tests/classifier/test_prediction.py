@@ -179,7 +179,7 @@ def test_the_cached_tables_die_with_their_taxonomy():
         (prediction.back_off, {"threshold": 80}, "at most 1, got 80"),
         (prediction.restrict, {}, "a subtree or classes"),
         (prediction.restrict, {"classes": []}, "no class is left"),
-        (prediction.restrict, {"subtree": "mamal"}, "unknown node 'mamal'; the nearest name is 'mammal'"),
+        (prediction.restrict, {"subtree": "mamal"}, "unknown node 'mamal' .did you mean 'mammal'"),
         (prediction.restrict, {"subtree": ("fern", "cat")}, "no node has a path"),
         (prediction.restrict, {"classes": ["mammal"]}, "unknown class 'mammal'"),
     ],
