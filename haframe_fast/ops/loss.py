@@ -40,8 +40,9 @@ def run(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
         layout = tables.layout(backend.prepare_tree, features.device)
         return backend.tree_loss(layout, features, target, weight, term_weights, options, out)
     sum_dtype = sum_type(features.dtype)
-    if any(part is not None and (part.dtype != sum_dtype or packed(part) is not part) for part in tables):
-        tables = DenseTables(*(None if part is None else packed(part.to(sum_dtype)) for part in tables))  # type: ignore[arg-type]
+    if any(part is not None and (part.dtype != sum_dtype or packed(part) is not part) for part in tables[:4]):
+        floats = (None if part is None else packed(part.to(sum_dtype)) for part in tables[:4])
+        tables = DenseTables(*floats, *tables[4:])  # type: ignore[arg-type]
     return backend.dense_loss(tables, features, target, weight, term_weights, options, out)
 
 

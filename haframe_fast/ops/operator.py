@@ -27,7 +27,7 @@ torch.library.define(
 
 def operator_arguments(features: Tensor, call: Call) -> tuple[Any, ...]:
     tables = call.tables
-    frame = (tables.key, None, None, None, None) if isinstance(tables, TreeTables) else (None, *tables)
+    frame = (tables.key, None, None, None, None) if isinstance(tables, TreeTables) else (None, *tables[:4])
     return (features, call.target, call.weight, call.term_weights, *frame, *call.options, call.backend)
 
 

@@ -17,6 +17,8 @@ class DenseTables(NamedTuple):
     inv_norms: Tensor  # [K], 1 / |vectors[k]|
     similarity: Tensor | None = None  # [K, K] cosines of the vectors, where they are kept
     cosine_targets: Tensor | None = None  # [rows, K], to stand for S[label]; only beside labels
+    positions: Tensor | None = None  # int64 [K]; with the next, what ancestor labels need of a tree
+    ancestor_spans: Tensor | None = None  # int64 [inner nodes, 2], as in `TreeTables`
 
     @classmethod
     def of(cls, vectors: Tensor) -> DenseTables:

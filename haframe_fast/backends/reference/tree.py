@@ -1,0 +1,133 @@
+"""The tree frame's linear maps, one level at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._core.tensors import widest_float
+from ...tables.shard import ShardTables
+from ...tables.tree import TreeTables
+from ...taxonomy.tree import path_sums
+
+CHUNK = 2**21  # elements of a batch in flight at once
+
+
+@dataclass(frozen=True)
+class Levels:
+    """All nodes, leaves included, sorted by depth. Values on them are [nodes, rows]."""
+
+    sizes: list[int]  # nodes at each depth
+    parents: tuple[Tensor, ...]  # for each depth, every node's parent within the depth above
+    theta: Tensor  # [nodes, 1]
+    rho: Tensor
+    weight: Tensor
+    similarity_norms: Tensor  # [K], |S[k]|^2
+    signs: Tensor  # [K, 1]
+    feature_nodes: Tensor  # the leaf of each feature
+    class_nodes: Tensor  # the leaf of each label
+    positions: Tensor  # of each label
+    ancestor_spans: Tensor | None  # None in a shard
+
+    def place(self, values: Tensor, leaves: Tensor) -> Tensor:
+        return values.new_zeros(len(self.theta), values.shape[1]).index_copy(0, leaves, values)
+
+    def up(self, values: Tensor, factor: Tensor | None = None) -> Tensor:
+        """``t[v] = values[v] + sum(factor[child] * t[child])``"""
+        levels = list(values.split(self.sizes))
+        factors = None if factor is None else factor.split(self.sizes)
+        for depth in range(len(levels) - 1, 0, -1):
+            below = levels[depth] if factors is None else levels[depth] * factors[depth]
+            levels[depth - 1] = add_at(levels[depth - 1], self.parents[depth], below)
+        return torch.cat(levels)
+
+    def down(self, values: Tensor, factor: Tensor | None = None) -> Tensor:
+        """``a[v] = values[v] + factor[v] * a[parent]``"""
+        levels = list(values.split(self.sizes))
+        factors = None if factor is None else factor.split(self.sizes)
+        for depth in range(1, len(levels)):
+            above = levels[depth - 1].index_select(0, self.parents[depth])
+            levels[depth] = levels[depth] + (above if factors is None else above * factors[depth])
+        return torch.cat(levels)
+
+    def logits(self, x: Tensor) -> Tensor:
+        t = self.up(self.place(self.signs * x.T, self.feature_nodes), self.rho)
+        return self.down(self.theta * t).index_select(0, self.class_nodes).T
+
+    def transpose(self, g: Tensor) -> Tensor:
+        u = self.up(self.place(g.T, self.class_nodes))
+        return (self.signs * self.down(self.theta * u, self.rho).index_select(0, self.feature_nodes)).T
+
+    def times_similarity(self, q: Tensor) -> Tensor:
+        return self.down(self.weight * self.up(self.place(q.T, self.class_nodes)))[self.class_nodes].T
+
+
+def add_at(totals: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    # Each of these repeats bit for bit on its device, and the other does not.
+    if totals.device.type == "cuda":
+        return totals.index_put((index,), values, accumulate=True)
+    return totals.scatter_add(0, index[:, None].expand_as(values), values)
+
+
+def prepare_tree(tables: TreeTables | ShardTables, device: torch.device) -> Levels:
+    inner, leaf_weight = len(tables.weight), tables.leaf_weight[tables.leaf_parent]
+    parent = np.append(tables.nodes.parent, tables.leaf_parent)
+    depth = path_sums(parent, (parent >= 0).astype(np.int64))
+    order = np.argsort(depth, kind="stable")
+    place = np.argsort(order)
+    sizes = np.bincount(depth)
+    within = place - (np.cumsum(sizes) - sizes)[depth]
+
+    # S[k, j]^2 is the sum, over the common ancestors of k and j, of the rise in S^2 that each brings.
+    squares = path_sums(parent, np.append(tables.weight, leaf_weight)) ** 2
+    classes_below = np.append(tables.nodes.end - tables.nodes.begin, np.ones(tables.num_classes))
+    similarity_norms = path_sums(parent, classes_below * (squares - np.append(0, squares[parent[1:]])))
+
+    def on_device(values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=widest_float(device), device=device)
+
+    def on_nodes(of_inner: np.ndarray, of_leaves: np.ndarray) -> Tensor:
+        return on_device(np.append(of_inner, of_leaves)[order, None])
+
+    with torch.inference_mode(False):
+        return Levels(
+            sizes=sizes.tolist(),
+            parents=torch.tensor(within[parent[order]], device=device).split(sizes.tolist()),
+            theta=on_nodes(tables.theta, leaf_weight**0.5),
+            rho=on_nodes(tables.rho, leaf_weight**-0.5),
+            weight=on_nodes(tables.weight, leaf_weight),
+            similarity_norms=on_device(similarity_norms[inner + tables.positions]),
+            signs=on_device(tables.signs[:, None]),
+            feature_nodes=torch.tensor(place[inner:], device=device),
+            class_nodes=torch.tensor(place[inner + tables.positions], device=device),
+            positions=torch.tensor(tables.positions, device=device),
+            ancestor_spans=torch.tensor(tables.ancestor_spans, device=device)
+            if isinstance(tables, TreeTables)
+            else None,
+        )
+
+
+def tree_product(layout: Levels, rows: Tensor, transpose: bool) -> Tensor:
+    product = layout.transpose if transpose else layout.logits
+    chunks = [rows] if torch.compiler.is_compiling() else rows.split(max(1, CHUNK // rows.shape[1]))
+    return torch.cat([product(chunk.to(layout.theta.dtype)).to(rows.dtype) for chunk in chunks]).contiguous()
+
+
+def tree_inverse(layout: Levels, logits: Tensor) -> Tensor:
+    """The x with ``W x = logits``.
+
+    With ``p[v] = sum(rho[child] * t[child])`` as it would be if nothing were added above the
+    children, ``t[v] = p[v] - q[v] * a[v]``. Solving that for a[v] gives one sweep each way.
+    """
+    z = layout.place(logits.T.to(layout.theta.dtype), layout.class_nodes)
+    is_leaf = layout.place(torch.ones_like(layout.signs), layout.class_nodes)
+    # For an inner node rho = 1 / (1 + theta q). A leaf starts from p = z, and passes on z / c.
+    p = layout.up(z, layout.rho**2)
+    kept = (1 - is_leaf) * layout.rho
+    # What reaches a leaf from above is a[parent]; the leaf's own equation then gives its feature.
+    above = layout.down(layout.theta * kept * p, kept + is_leaf)
+    x = layout.signs * ((z - above) * layout.rho)[layout.feature_nodes]
+    return x.T.to(logits.dtype).contiguous()

@@ -1,0 +1,117 @@
+"""One rank's run of positions: its passes through a back end, with no communication."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import backends
+from .._core.tensors import sum_type
+from ..interface.backend import ANCESTOR, CLASS, IGNORED, LossOptions, Summary
+from ..tables.shard import ShardTables
+from ..tables.tree import TreeTables
+from .top import Top
+
+
+def split_positions(num_classes: int, ranks: int) -> list[int]:
+    """The bounds of the runs that a `DTensor` gives the ranks. The last runs can be shorter, or empty."""
+    return [min(num_classes, rank * -(-num_classes // ranks)) for rank in range(ranks + 1)]
+
+
+class Targets(NamedTuple):
+    """A batch's targets as one shard needs them. The first dimension of each is the rows."""
+
+    local: Tensor  # as `Backend.shard_summaries` takes them
+    weight: Tensor  # float64, w[label]; 1 for probabilities, and 0 for an ignored row
+    counted: Tensor  # bool
+
+    def rows(self, rows: slice) -> Targets:
+        return Targets(*(part[rows] for part in self))
+
+
+class Shard:
+    """The run `index` among those between `bounds`. Class weights are given by label, for all labels."""
+
+    def __init__(self, tables: TreeTables, bounds: Sequence[int], index: int, device: torch.device) -> None:
+        self.bounds, self.begin, self.end, self.device = bounds, bounds[index], bounds[index + 1], device
+        self.tables, self.top = ShardTables(tables, self.begin, self.end), Top(tables, bounds, device)
+        self.size, counts = self.end - self.begin, self.top.part_counts
+        self.parts = slice(sum(counts[:index]), sum(counts[: index + 1]))
+        spans = np.concatenate([tables.positions[:, None] + [0, 1], tables.ancestor_spans])
+        with torch.inference_mode(False):
+            self.all_labels = torch.tensor(tables.labels, device=device)  # the label at each position
+            self._spans = torch.tensor(spans.clip(self.begin, self.end) - self.begin, device=device)
+            self._norms = torch.tensor(tables.similarity_norms[self.begin : self.end], device=device)
+        self.labels = self.all_labels[self.begin : self.end]
+
+    def label_targets(self, labels: Tensor, weight: Tensor | None, ignore_index: int) -> Targets:
+        counted = labels != ignore_index
+        labels = labels * counted
+        kind = torch.where(counted, torch.where(labels < len(self.all_labels), CLASS, ANCESTOR), IGNORED)
+        local = torch.cat([kind[:, None], self._spans[labels] * counted[:, None]], 1)
+        return Targets(local, (counted if weight is None else weight[labels] * counted).double(), counted)
+
+    def probability_targets(self, columns: Tensor) -> Targets:
+        """From the probabilities of `labels`."""
+        ones = columns.new_ones(len(columns), dtype=torch.float64)
+        return Targets(columns, ones, ones.bool())
+
+    def summarize(
+        self, backend: str, features: Tensor, targets: Targets, weight: Tensor | None, options: LossOptions
+    ) -> Tensor:
+        """What this run sends the others: its summaries, and each row's share of `target_norms`."""
+        rows, fields = len(features), len(Summary._fields)
+        message = features.new_zeros(rows, 1 + max(self.top.part_counts) * fields, dtype=torch.float64)
+        if self.size:
+            arguments = self._arguments(backend, features, targets, weight)
+            summaries = backends.load(backend).shard_summaries(*arguments, options).flatten(1)
+            message[:, 1 : 1 + summaries.shape[1]] = summaries
+            if targets.local.is_floating_point():
+                norms = self._norms if weight is None else self._norms * weight[self.labels]
+                message[:, 0] = targets.local.double() @ norms
+        return message
+
+    def step(
+        self, messages: Tensor, targets: Targets, term_weights: Tensor, factor: Tensor, smoothing: float
+    ) -> tuple[Tensor, Tensor]:
+        """From all runs' messages, stacked, to the [2, rows] terms and this run's coefficients."""
+        padded = messages[:, :, 1:].unflatten(2, (-1, len(Summary._fields)))
+        summaries = torch.cat([run[:, :count] for run, count in zip(padded, self.top.part_counts)], 1)
+        if targets.local.is_floating_point():
+            own, norms = torch.zeros_like(targets.weight), messages[:, :, 0].sum(0)
+        else:
+            own, norms = (1 - smoothing) * targets.weight, None
+        terms, coefficients = self.top.step(summaries, own, norms, term_weights, factor)
+        coefficients = torch.where(targets.counted[:, None, None], coefficients[:, self.parts], 0)
+        return torch.where(targets.counted, terms, 0), coefficients.contiguous()
+
+    def gradient(
+        self,
+        backend: str,
+        features: Tensor,
+        targets: Targets,
+        weight: Tensor | None,
+        options: LossOptions,
+        coefficients: Tensor,
+    ) -> Tensor:
+        if not self.size:
+            return torch.empty_like(features)
+        arguments = self._arguments(backend, features, targets, weight)
+        return backends.load(backend).shard_gradient(*arguments, options, coefficients)
+
+    def _arguments(
+        self, backend: str, features: Tensor, targets: Targets, weight: Tensor | None
+    ) -> tuple[object, Tensor, Tensor, Tensor | None]:
+        layout = self.tables.layout(backends.load(backend).prepare_shard, self.device)
+        dtype, target = sum_type(features.dtype), targets.local
+        target = target.to(dtype) if target.is_floating_point() else target
+        return (
+            layout,
+            features,
+            target.contiguous(),
+            None if weight is None else weight[self.labels].to(dtype),
+        )

@@ -1,0 +1,119 @@
+"""Each back end's shard passes, joined in one process, compared with the definition.
+
+A module that imports these tests gives them its own `case` fixture.
+"""
+
+import pytest
+import torch
+
+import haframe_fast as hf
+from haframe_fast import synthetic
+from haframe_fast.distributed.shard import Shard, split_positions
+from haframe_fast.interface.backend import LossOptions
+from tests.contract.cases import READY
+from tests.contract.test_ancestors import ancestor_loss, label_weights
+from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
+
+TREES = {
+    "ragged": lambda: synthetic.ragged_taxonomy(37, seed=37),
+    "deep": lambda: synthetic.chain_taxonomy(40),
+    "ranked": lambda: synthetic.ranked_taxonomy(300),
+    "flat": lambda: hf.Taxonomy.from_paths([["all", str(number)] for number in range(5)]),
+}
+
+
+@pytest.fixture(autouse=True)
+def _tree_frames_only(case):
+    if case.kind != "tree" or case.backend not in READY:
+        pytest.skip("only a tree frame is sharded")
+
+
+def frame_and_vectors(tree):
+    frame = hf.build_frame(TREES[tree](), gamma=2.0)
+    return frame, frame(torch.eye(frame.dim, dtype=torch.float64), backend="reference").T
+
+
+def sharded(case, frame, ranks, features, target, weight=None, smoothing=0.0, upstream=None):
+    """Each row's loss at alpha 0.4, and the gradient."""
+    device, bounds = torch.empty(0, device=case.device).device, split_positions(frame.dim, ranks)
+    factor = torch.ones(len(features)) if upstream is None else upstream
+    features, target, factor = features.to(device), target.to(device), factor.to(device, torch.float64)
+    weight = None if weight is None else weight.to(device)
+    options = LossOptions(-100, "none", smoothing, True, False)
+    term_weights = torch.tensor([0.4, 0.6], dtype=torch.float64, device=device)
+    calls = []
+    for shard in (Shard(frame.tables, bounds, index, device) for index in range(ranks)):
+        if target.is_floating_point():
+            targets = shard.probability_targets(target[:, shard.labels])
+        else:
+            targets = shard.label_targets(target, weight, -100)
+        x = features[:, shard.begin : shard.end].contiguous()
+        calls.append((shard, targets, (case.backend, x, targets, weight, options)))
+    messages = torch.stack([shard.summarize(*arguments) for shard, _, arguments in calls])
+    grads = []
+    for shard, targets, arguments in calls:
+        terms, coefficients = shard.step(messages, targets, term_weights, factor, smoothing)
+        grads.append(shard.gradient(*arguments, coefficients))
+    return (term_weights.flip(0) @ terms).float(), torch.cat(grads, 1)
+
+
+@pytest.mark.parametrize("options", [False, True], ids=["plain", "options"])
+@pytest.mark.parametrize(
+    ("tree", "ranks"), [("ragged", 1), ("ragged", 3), ("deep", 2), ("ranked", 2), ("flat", 4)]
+)
+def test_shards_with_labels_of_every_kind(case, tree, ranks, options):
+    frame, vectors = frame_and_vectors(tree)
+    inner = len(frame.tables.ancestor_spans)
+    target = torch.cat(
+        [torch.randint(frame.dim, (5,)), frame.dim + torch.randperm(inner)[:9], torch.tensor([-100])]
+    )
+    features, upstream = 2 * torch.randn(len(target), frame.dim), torch.rand(len(target))
+    features[1] = 0
+    weight = label_weights(frame, torch.rand(frame.dim) + 0.2) if options else None
+    smoothing = 0.2 * options
+    exact = loss_and_grad(
+        lambda x: ancestor_loss(x, target, frame, vectors, weight, smoothing), features.double(), upstream
+    )
+    features[-1] = torch.nan
+    for actual, expected in zip(
+        sharded(case, frame, ranks, features, target, weight, smoothing, upstream), exact
+    ):
+        assert_within_contract(actual, expected, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+def test_shards_in_each_type(case, soft, dtype):
+    case.require(dtype)
+    frame, vectors = frame_and_vectors("ragged")
+    features, weight = torch.randn(11, 37).to(dtype), torch.linspace(0.2, 2, 37, dtype=torch.float64)
+    target = (3 * torch.randn(11, 37)).softmax(1) if soft else torch.randint(37, (11,))
+    options = {"weight": weight, "label_smoothing": 0.1, "reduction": "none"}
+    exact = loss_and_grad(lambda x: dense_loss(x, target, vectors, **options), features.double())
+    loss, grad = sharded(case, frame, 2, features, target, weight, 0.1)
+    assert grad.dtype == dtype
+    assert_within_contract(loss, exact[0], torch.float32)
+    assert_within_contract(grad, exact[1], dtype)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e4])
+def test_shards_at_extreme_norms(case, scale):
+    frame, vectors = frame_and_vectors("ragged")
+    features, target = scale * torch.randn(6, 37) / 6, torch.randint(37, (6,))
+    exact = loss_and_grad(lambda x: dense_loss(x, target, vectors, reduction="none"), features.double())
+    loss, grad = sharded(case, frame, 3, features, target)
+    assert_within_contract(loss, exact[0], torch.float32)
+    assert relative_error(grad, exact[1]) < 1e-5
+
+
+def test_shards_near_collapse(case):
+    frame, vectors = frame_and_vectors("ranked")
+    target = torch.randint(300, (8,))
+    features = (100 * (vectors[target] + 1e-4 * torch.randn(8, 300))).float()
+    exact, eager = (
+        loss_and_grad(lambda x: dense_loss(x, target, vectors.to(x), reduction="none"), features.to(dtype))
+        for dtype in (torch.float64, torch.float32)
+    )
+    loss, grad = sharded(case, frame, 3, features, target)
+    assert (loss.cpu() - exact[0]).abs().max() <= max(1e-7, 2 * (eager[0] - exact[0]).abs().max())
+    assert relative_error(grad, exact[1]) <= max(1e-5, 2 * relative_error(eager[1], exact[1]))
