@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -60,23 +59,7 @@ class Frame(NamedTuple):
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if TF32:  # tensor cores drop the last 13 bits, so round first, as cuBLAS does
-        left = _round_to_tf32(left)
-        right = _round_to_tf32(right)
-    return tl.dot(left, right, total, input_precision="tf32" if TF32 else "ieee")
-
-
-@triton.jit
-def _round_to_tf32(values: tl.tensor) -> tl.tensor:
-    rounded = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(values == values, rounded, values)
-
-
-@triton.jit
-def _times_vectors(
-    starts: tl.tensor, frame: Frame, labels: tl.tensor, valid: tl.tensor, TF32: tl.constexpr
-) -> tl.tensor:
+def _times_vectors(starts: tl.tensor, frame: Frame, labels: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """The products of the rows at `starts` with the vectors of `labels`."""
     total = tl.full((starts.shape[0], labels.shape[1]), 0, tl.float32)
     done = 0
@@ -86,7 +69,7 @@ def _times_vectors(
         right = tl.load(
             frame.vectors + labels * frame.dim + column[:, None], valid & (column[:, None] < frame.dim), 0.0
         )
-        total = _dot(left, right, total, TF32)
+        total = tl.dot(left, right, total, input_precision="ieee")
         done += DEPTH
     return total
 
@@ -97,18 +80,16 @@ def _given_cosines(call: Call, rows: Rows, cosines: tl.tensor, source: tl.tensor
 
 
 @triton.jit
-def _small_tile(
-    call: Call, rows: Rows, frame: Frame, features: tl.tensor, labels: tl.tensor, TF32: tl.constexpr
-) -> tuple:
+def _small_tile(call: Call, rows: Rows, frame: Frame, features: tl.tensor, labels: tl.tensor) -> tuple:
     """The logits, cosine targets and inverse lengths of the classes `labels`."""
     valid = labels < call.classes
     inv_norms = tl.load(frame.inv_norms + labels, valid, 0.0)
     if frame.source == BY_PRODUCT:
-        target = _times_vectors(frame.vectors + rows.label * frame.dim, frame, labels, valid, TF32)
+        target = _times_vectors(frame.vectors + rows.label * frame.dim, frame, labels, valid)
         target *= tl.load(frame.inv_norms + rows.label) * inv_norms
     else:
         target = tl.load(_given_cosines(call, rows, frame.cosines, frame.source) + labels, valid, 0.0)
-    return _times_vectors(features, frame, labels, valid, TF32), target, inv_norms
+    return _times_vectors(features, frame, labels, valid), target, inv_norms
 
 
 @kernel
@@ -117,7 +98,7 @@ def small_loss_kernel(
     given_factor: Pointer, target: Pointer, weight: Pointer, mix: Pointer, count: tl.int64, classes: tl.int32,
     ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
     vectors: Pointer, inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
-    TF32: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Two passes over the classes: one for the loss, and one that sums the gradient in registers."""
     call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
@@ -132,7 +113,7 @@ def small_loss_kernel(
     while start < classes:
         labels = (start + tl.arange(0, COLUMNS))[None, :]
         valid = labels < classes
-        z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels, TF32)
+        z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels)
         if has(flags, NEED_LOGITS):
             store_rounded(logits + rows.index * classes + labels, z, valid & rows.exists)
         _share, tau, pivot = target_tile(call, rows, totals, labels, valid, False)
@@ -151,12 +132,13 @@ def small_loss_kernel(
             vector = start + tl.arange(0, COLUMNS)
             labels = vector[None, :]
             valid = labels < classes
-            z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels, TF32)
+            z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels)
             _share, tau, pivot = target_tile(call, rows, totals, labels, valid, False)
             residual = z * inv_lengths * inv_norm - similarity
             g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
             inside = (vector[:, None] < classes) & (column < dim)
-            dx = _dot(g, tl.load(vectors + vector[:, None] * dim + column, inside, 0.0), dx, TF32)
+            right = tl.load(vectors + vector[:, None] * dim + column, inside, 0.0)
+            dx = tl.dot(g, right, dx, input_precision="ieee")
             start += COLUMNS
         # Loading x again is cheaper than holding it through both loops.
         dx -= slopes.radial * tl.load(starts + column, column < dim, 0.0).to(tl.float32)
@@ -263,7 +245,7 @@ def row_loss_kernel(
 def row_loss(chunk: Chunk, options: LossOptions) -> None:
     (count, classes), dim = chunk.logits.shape, chunk.features.shape[1]
     block = (SHORT_ROWS if max(classes, dim) <= LONGEST_SHORT_ROW else LONG_ROWS).for_batch(count)
-    call = call_arguments(chunk.target, chunk.weight, chunk.mix, classes, options, chunk.factor, 0)
+    call = call_arguments(chunk.target, chunk.weight, chunk.term_weights, classes, options, chunk.factor, 0)
     grad = chunk.features if chunk.grad is None else chunk.grad
     tensors = chunk.logits, chunk.features, grad, chunk.terms, chunk.factor
     frame = chunk.inv_norms, chunk.cosine_targets, (BY_LABEL if chunk.by_label else BY_ROW).value, dim
@@ -281,7 +263,12 @@ def dense_loss(
     out: Tensor | None = None,
 ) -> LossResult:
     classes, dim = tables.vectors.shape
-    if dim > SMALL_DIM.value or classes > MOST_SMALL_CLASSES or target.is_floating_point():
+    if (
+        dim > SMALL_DIM.value
+        or classes > MOST_SMALL_CLASSES
+        or target.is_floating_point()
+        or options.partial_labels
+    ):
         return chunked_loss(row_loss, tables, features, target, weight, mix, options, out=out)
     if tables.cosine_targets is not None:
         cosines, source = tables.cosine_targets, BY_ROW
@@ -291,7 +278,6 @@ def dense_loss(
         cosines, source = tables.vectors, BY_PRODUCT
     batch, block = Batch(features, target, weight, mix, classes, options, out), SMALL_BLOCK
     frame = tables.vectors, tables.inv_norms, cosines, source.value, dim
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     grid = (triton.cdiv(len(features), block.rows),)
-    launch(small_loss_kernel, grid, block, *batch.arguments, *frame, TF32=tf32)
+    launch(small_loss_kernel, grid, block, *batch.arguments, *frame)
     return batch.result()

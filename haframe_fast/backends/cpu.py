@@ -129,7 +129,7 @@ def _dense_rows(chunk: Chunk, options: LossOptions) -> None:
         chunk.features.shape[1],
         chunk.logits.data_ptr(),
         chunk.features.data_ptr(),
-        _objective(chunk.target, chunk.weight, chunk.mix, options),
+        _objective(chunk.target, chunk.weight, chunk.term_weights, options),
         chunk.cosine_targets.data_ptr(),
         chunk.by_label,
         chunk.inv_norms.data_ptr(),

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from .._core.blocks import row_chunks
-from .._core.tensors import no_autocast, widest_float
+from .._core.tensors import check_label_range, no_autocast, widest_float
 from ..tables.dense import DenseTables
 from . import common
 from .backend import LossOptions, LossResult
+from .products import full_float32, products
 
 CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # of each scratch matrix
 
 
 class Chunk(NamedTuple):
-    """One call of a row kernel. All tensors but labels are real, and all are contiguous.
+    """One call of a row kernel. All tensors are contiguous, and all but labels of `sum_dtype`.
 
     The kernel writes `terms`. Given `grad`, it also replaces `logits` by the loss's gradient in
     them, and fills `grad` with the part that comes through |x|, both times `factor`. It writes
@@ -34,7 +35,7 @@ class Chunk(NamedTuple):
     by_label: bool
     inv_norms: Tensor  # [K]
     weight: Tensor | None
-    mix: Tensor
+    term_weights: Tensor
     factor: Tensor  # a scalar
     terms: Tensor  # [rows, 2]; the cosine term is sum(w * q) * |cos - cosine_targets|^2
     grad: Tensor | None  # [rows, D]
@@ -44,18 +45,25 @@ class Reducer:
     """What spans the batch: the gradient's `factor` before the chunks, and the loss after them."""
 
     def __init__(
-        self, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions, real: torch.dtype
+        self,
+        target: Tensor,
+        weight: Tensor | None,
+        term_weights: Tensor,
+        options: LossOptions,
+        dtype: torch.dtype,
     ) -> None:
-        self.mix, self.options = mix, options
+        self.term_weights, self.options = term_weights, options
         mean = options.reduction == "mean"
-        self.divisor = common.mean_divisor(target, weight, options.ignore_index, real) if mean else None
+        self.divisor = common.mean_divisor(target, weight, options.ignore_index, dtype) if mean else None
         self.factor = (
-            mix.new_ones((), dtype=real) if self.divisor is None else common.grad_factor(self.divisor)
+            term_weights.new_ones((), dtype=dtype)
+            if self.divisor is None
+            else common.grad_factor(self.divisor)
         )
 
     def reduce(self, row_terms: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and its two terms, from [rows, 2] terms."""
-        return common.reduce_terms(row_terms.T.contiguous(), self.mix, self.divisor, self.options)
+        return common.reduce_terms(row_terms.T.contiguous(), self.term_weights, self.divisor, self.options)
 
 
 class HostReducer:
@@ -65,20 +73,25 @@ class HostReducer:
     """
 
     def __init__(
-        self, target: Tensor, weight: Tensor | None, mix: Tensor, options: LossOptions, real: torch.dtype
+        self,
+        target: Tensor,
+        weight: Tensor | None,
+        term_weights: Tensor,
+        options: LossOptions,
+        dtype: torch.dtype,
     ) -> None:
-        self.mix = mix
+        self.term_weights = term_weights
         if options.reduction != "mean":
             self.divisor = 1.0
         elif weight is None and not target.is_floating_point():
             self.divisor = float(len(target) - target.tolist().count(options.ignore_index))
         else:
-            self.divisor = common.mean_divisor(target, weight, options.ignore_index, real).item()
-        self.factor = mix.new_full((), 1 / self.divisor if self.divisor else 0.0, dtype=real)
+            self.divisor = common.mean_divisor(target, weight, options.ignore_index, dtype).item()
+        self.factor = term_weights.new_full((), 1 / self.divisor if self.divisor else 0.0, dtype=dtype)
 
     def reduce(self, row_terms: Tensor) -> tuple[Tensor, Tensor]:
         terms = [total / self.divisor if self.divisor else math.nan for total in row_terms.sum(0).tolist()]
-        alpha, beta = self.mix.tolist()
+        alpha, beta = self.term_weights.tolist()
         return row_terms.new_tensor(beta * terms[0] + alpha * terms[1]), row_terms.new_tensor(terms)
 
 
@@ -88,63 +101,102 @@ def chunked_loss(
     features: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    mix: Tensor,
+    term_weights: Tensor,
     options: LossOptions,
     reducer_type: type[Reducer | HostReducer] = Reducer,
     out: Tensor | None = None,
 ) -> LossResult:
-    vectors, count, soft = tables.vectors, len(features), target.is_floating_point()
-    num_classes, real = len(vectors), vectors.dtype
-    reducer = reducer_type(target, weight, mix, options, real)
+    vectors, count, device = tables.vectors, len(features), features.device
+    num_classes, dtype = len(vectors), vectors.dtype
+    reducer = reducer_type(target, weight, term_weights, options, dtype)
     row_terms = vectors.new_empty(count, 2)
     grad, grad_scale = common.empty_grad(features, options, out)
     logits = features.new_empty(count, num_classes) if options.need_logits else None
 
-    with no_autocast(features.device) if torch.is_autocast_enabled(features.device.type) else nullcontext():
-        energy = _row_energy(tables) if soft else None
-        for rows in row_chunks(count, max(vectors.shape), CHUNK_ELEMENTS[features.device.type]):
-            x, chunk_target, spread = features[rows].to(real), target[rows], None
-            z = x @ vectors.T
+    with (
+        no_autocast(device) if torch.is_autocast_enabled(device.type) else nullcontext(),
+        full_float32(device),
+    ):
+        frame = products(vectors, features)
+        norms = _similarity_norms(tables) if target.is_floating_point() else None
+        for rows in row_chunks(count, max(vectors.shape), CHUNK_ELEMENTS[device.type]):
+            x, labels, spread, ancestors = features[rows].to(dtype), target[rows], None, None
+            z = frame.logits(features[rows], x)
             if logits is not None:
                 logits[rows] = z
-            if energy is not None:
-                cosines, spread = _mean_targets(tables, chunk_target, weight, energy)
+            if options.partial_labels and norms is None:
+                ancestors = _ancestor_rows(tables, z, labels, weight, options)
+                labels = labels.masked_fill(labels >= num_classes, options.ignore_index)
+            if norms is not None:
+                cosines, spread = _mean_targets(tables, labels, weight, norms)
             elif tables.cosine_targets is not None:
                 cosines = tables.cosine_targets[rows]
             elif tables.similarity is not None:
                 cosines = tables.similarity
             else:
-                cosines = tables.similarity_rows(chunk_target.clamp(0, num_classes - 1))
-            dx = None if grad is None else grad[rows] if grad.dtype == real else torch.empty_like(x)
-            by_label = cosines is tables.similarity
-            row_kernel(
-                Chunk(
-                    z,
-                    x,
-                    chunk_target,
-                    cosines,
-                    by_label,
-                    tables.inv_norms,
-                    weight,
-                    mix,
-                    reducer.factor,
-                    row_terms[rows],
-                    dx,
-                ),
-                options,
-            )
+                cosines = tables.similarity_rows(labels.clamp(0, num_classes - 1))
+            dx = None if grad is None else grad[rows] if grad.dtype == dtype else torch.empty_like(x)
+            given = z, x, labels, cosines, cosines is tables.similarity, tables.inv_norms, weight
+            row_kernel(Chunk(*given, term_weights, reducer.factor, row_terms[rows], dx), options)
             if spread is not None:
                 row_terms[rows, 1] += spread
+            if ancestors is not None:
+                row_terms[rows, 0][ancestors.rows] += ancestors.cross_entropy
+                if dx is not None:
+                    z[ancestors.rows] += ancestors.logit_grad.mul_(term_weights[1] * reducer.factor)
             if grad is not None and dx is not None:
-                dx.addmm_(z, vectors)
-                if grad.dtype != real:
+                frame.add_transposed(z, dx)
+                if grad.dtype != dtype:
                     common.store_grad(dx, grad[rows], None if grad_scale is None else grad_scale[rows])
 
     loss, terms = reducer.reduce(row_terms)
     return LossResult(loss, terms, grad, grad_scale, logits)
 
 
-def _row_energy(tables: DenseTables) -> Tensor:
+class _AncestorRows(NamedTuple):
+    """What rows with an ancestor label add. The row kernel takes them as ignored, and leaves zeros."""
+
+    rows: Tensor | slice
+    cross_entropy: Tensor
+    logit_grad: Tensor
+
+
+def _ancestor_rows(
+    tables: DenseTables, z: Tensor, labels: Tensor, weight: Tensor | None, options: LossOptions
+) -> _AncestorRows:
+    assert tables.positions is not None and tables.ancestor_spans is not None
+    num_classes, smoothing = z.shape[1], options.label_smoothing
+    labels = labels.masked_fill(labels == options.ignore_index, 0)
+    check_label_range(labels, num_classes + len(tables.ancestor_spans))
+    # Picking rows would make a GPU wait for the host, so there the other rows get zeros.
+    rows = (labels >= num_classes).nonzero()[:, 0] if z.is_cpu else slice(None)
+    z, labels = z[rows], labels[rows, None]
+    begin, end = tables.ancestor_spans[(labels - num_classes).clamp_min(0)].unbind(2)
+    inside = (tables.positions >= begin) & (tables.positions < end)
+
+    # Each side has its own maximum, so that P and 1 - P both keep their digits.
+    top_inside = z.where(inside, -math.inf).amax(1, keepdim=True)
+    top_outside = z.masked_fill(inside, -math.inf).amax(1, keepdim=True)
+    exps = (z - torch.where(inside, top_inside, top_outside)).exp_()
+    sum_inside = (exps * inside).sum(1, keepdim=True)
+    sum_outside = (exps * ~inside).sum(1, keepdim=True)
+    log_odds = top_outside - top_inside + (sum_outside / sum_inside).log()
+    scale = (1 - smoothing) * (1 if weight is None else weight[labels])
+    cross_entropy = scale * torch.logaddexp(log_odds, log_odds.new_zeros(()))
+    missed = scale * log_odds.sigmoid()
+    grad = exps.mul_(torch.where(inside, -missed / sum_inside, missed / sum_outside))
+    if smoothing:
+        tau = (z.new_ones(num_classes) if weight is None else weight[:num_classes]) * (
+            smoothing / num_classes
+        )
+        log_p = z.log_softmax(1)
+        cross_entropy -= (log_p @ tau)[:, None]
+        grad += log_p.exp_().mul_(tau.sum()).sub_(tau)
+    is_class = labels < num_classes
+    return _AncestorRows(rows, cross_entropy.masked_fill_(is_class, 0)[:, 0], grad.masked_fill_(is_class, 0))
+
+
+def _similarity_norms(tables: DenseTables) -> Tensor:
     """|S[k]|^2 for each class."""
     wide = widest_float(tables.vectors.device)
     if tables.similarity is not None:
@@ -155,17 +207,29 @@ def _row_energy(tables: DenseTables) -> Tensor:
 
 
 def _mean_targets(
-    tables: DenseTables, target: Tensor, weight: Tensor | None, energy: Tensor
+    tables: DenseTables, target: Tensor, weight: Tensor | None, norms: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The mean of S[k] over a probability target, and the part of the cosine term that no feature changes."""
-    weighted = target if weight is None else target * weight
-    mass = weighted.sum(1, keepdim=True)
-    share = weighted / torch.where(mass == 0, 1, mass)
+    """The mean of S[k] over a probability target, and the part of the cosine term that no feature changes.
+
+    That part is the variance of S[k]. It is taken about the likeliest class's row, so its error
+    shrinks with the share of the other classes, and is 0 for a one-hot target.
+    """
+    weighted = target if weight is None else target * weight[: target.shape[1]]
+    mass, first = weighted.sum(1), weighted.argmax(1)
+    others = weighted.scatter(1, first[:, None], 0)
+    # In units of the second class's share, the product below is exact for a blend of two classes.
+    unit = others.abs().amax(1).clamp_min(torch.finfo(target.dtype).tiny)
+    others /= unit[:, None]
     if tables.similarity is not None:
-        mean = share @ tables.similarity
+        shift = others @ tables.similarity
     else:
-        mean = ((share * tables.inv_norms) @ tables.vectors @ tables.vectors.T).mul_(tables.inv_norms)
-    spread = (
-        share.to(energy.dtype) @ energy - torch.linalg.vector_norm(mean, dim=1, dtype=energy.dtype).square()
+        shift = ((others * tables.inv_norms) @ tables.vectors @ tables.vectors.T).mul_(tables.inv_norms)
+    row, rest = tables.similarity_rows(first), others.sum(1, dtype=norms.dtype)
+    shift.addcmul_(row, rest.to(row.dtype)[:, None], value=-1)
+    distances = (
+        others.to(norms.dtype) @ norms - rest * norms[first] - 2 * (row * shift).sum(1, dtype=norms.dtype)
     )
-    return mean, mass[:, 0] * spread.to(mass.dtype)
+    shift *= torch.where(mass == 0, 0, unit / mass)[:, None]
+    spread = unit * distances - mass * torch.linalg.vector_norm(shift, dim=1, dtype=norms.dtype).square()
+    spread = torch.where(weighted.amin(1) < 0, spread, spread.clamp_min(0))
+    return shift.add_(row), spread.to(mass.dtype)

@@ -42,7 +42,7 @@ def ancestor_loss(x, target, frame, vectors, weight=None, smoothing=0.0):
 
 
 def run(case, frame, features, target, weight, options):
-    if case.backend not in READY:
+    if case.kind == "tree" and case.backend not in READY:
         pytest.skip("not yet")
     device, dtype = torch.empty(0, device=case.device).device, sum_type(features.dtype)
     backend, term_weights = backends.load(case.backend), torch.tensor([0.4, 0.6], dtype=torch.float64)

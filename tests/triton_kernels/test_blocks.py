@@ -6,7 +6,7 @@ import torch
 import haframe_fast as hf
 from haframe_fast import synthetic
 from tests.contract.cases import GPU
-from tests.support import assert_within_contract, relative_error
+from tests.support import assert_within_contract
 from tests.triton_kernels.against_reference import batch, hold_loss, hold_products
 
 pytestmark = pytest.mark.usefixtures("gpu_blocks")
@@ -106,24 +106,6 @@ def test_dense_frames(watch, classes, dim, dtype, soft):
 def test_a_bare_tensor_as_the_frame(watch, dim):
     vectors = torch.randn(35, dim, device=GPU) / dim**0.5
     hold_loss(vectors, *batch(hf.DenseFrame.from_vectors(vectors), 17 if dim == 20 else 2))
-
-
-def test_a_small_dense_frame_follows_the_tf32_setting():
-    frame = hf.DenseFrame.from_vectors(torch.randn(30, 40, device=GPU))
-    features, labels = batch(frame, 8)
-    exact = features.double() @ frame.vectors().double().T
-
-    def error():
-        return relative_error(
-            hf.fixed_frame_loss(features, labels, frame, backend="triton", details=True).logits, exact
-        )
-
-    assert error() < 1e-6
-    torch.backends.cuda.matmul.allow_tf32 = True
-    try:
-        assert 1e-5 < error() < 5e-4
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def test_a_large_batch_is_counted_once(watch, monkeypatch):

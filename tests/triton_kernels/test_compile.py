@@ -12,7 +12,7 @@ from tests.support import ROOT
 BINARIES = {
     "short": {"tree_loss_kernel": 6, "tree_product_kernel": 3, "reduce_rows": 2},
     "long": {"tree_loss_kernel": 6, "tree_product_kernel": 3, "reduce_rows": 2},
-    "dense": {"small_loss_kernel": 6, "row_loss_kernel": 4, "reduce_rows": 1},
+    "dense": {"small_loss_kernel": 3, "row_loss_kernel": 4, "reduce_rows": 1},
     "backward": {"scale_rows": 3},
 }
 READS_LABELS = ("tree_loss_kernel", "small_loss_kernel", "row_loss_kernel")
