@@ -12,7 +12,7 @@ from .collapse import CollapseStats
 from .errors import BackendError, FrameError, SlowPathWarning, TaxonomyError, TaxonomyWarning
 from .frame import DenseFrame, Frame, TreeFrame, build_frame, build_frames, load_frame, simplex_etf
 from .heads import NarrowHead, PaperHead, fold_frame
-from .loss import FixedFrameLoss, LossDetails, fixed_frame_loss
+from .loss import FixedFrameLoss, FrameLinear, LossDetails, fixed_frame_loss
 from .taxonomy import Taxonomy
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "FixedFrameLoss",
     "Frame",
     "FrameError",
+    "FrameLinear",
     "LossDetails",
     "NarrowHead",
     "PaperHead",
