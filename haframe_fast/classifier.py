@@ -15,6 +15,7 @@ from ._core.envelope import Envelope
 from ._core.files import write_atomically
 from .frame import DenseFrame, Frame, TreeFrame, storage
 from .heads import NarrowHead, PaperHead
+from .loss import FrameLinear
 
 ENVELOPE = Envelope("classifier", 1, safetensors.torch, text_names=("head",))
 
@@ -34,6 +35,16 @@ class Classifier(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.frame(self.head(inputs))
+
+    def last_layer(self, **options: Any) -> FrameLinear:
+        """A `FrameLinear` with these options that shares the parameters of a `NarrowHead`'s last Linear.
+
+        So ``layer(model.head.hidden(inputs), target)`` trains this model, with no rows x K tensor.
+        """
+        output = self.head.output
+        if not isinstance(output, nn.Linear):
+            raise TypeError("expected a head that ends in a Linear, as a NarrowHead does")
+        return FrameLinear.from_parameters(output.weight, output.bias, self.frame, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the head, the frame and its taxonomy as safetensors, atomically."""

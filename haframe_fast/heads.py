@@ -45,11 +45,15 @@ class Head(nn.Module):
         self.blocks = nn.Sequential(*(residual_block(width) for _ in range(blocks)))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        return self.output(self.hidden(inputs))
+
+    def hidden(self, inputs: Tensor) -> Tensor:
+        """What `output` is given: (..., width), from inputs (..., in_features)."""
         if inputs.dim() == 0 or inputs.shape[-1] != self.in_features:
             raise ValueError(f"expected inputs of shape (..., {self.in_features}), got {tuple(inputs.shape)}")
         # BatchNorm and PReLU take dimension 1 for the channels, so they must see plain rows.
         hidden = self.blocks(self.norm(self.projection(inputs.reshape(-1, self.in_features))))
-        return self.output(hidden.reshape(*inputs.shape[:-1], self.width))
+        return hidden.reshape(*inputs.shape[:-1], self.width)
 
 
 class PaperHead(Head):

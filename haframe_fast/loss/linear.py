@@ -39,7 +39,8 @@ def plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     """An `nn.Linear` whose parameters are these tensors."""
     linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     linear.weight = nn.Parameter(weight)
-    linear.bias = None if bias is None else nn.Parameter(bias)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias)
     return linear
 
 
@@ -95,6 +96,23 @@ class FrameLinear(nn.Module):
         self.register_buffer("weight", self.feature_weight.new_zeros(()))
         self.reset_parameters()
 
+    @classmethod
+    def from_parameters(
+        cls, weight: Tensor, bias: Tensor | None, frame: Frame, **options: Any
+    ) -> FrameLinear:
+        """A layer around the weight and bias of a Linear that gives this frame's features. It shares them."""
+        if weight.dim() != 2 or len(weight) != frame.dim:
+            raise ValueError(
+                f"expected a weight of shape ({frame.dim}, in_features), got {tuple(weight.shape)}"
+            )
+        layer = cls(weight.shape[1], frame, bias=False, device="meta", **options)
+        layer.weight = weight.new_zeros(())
+        for name, values in {"feature_weight": weight, "feature_bias": bias}.items():
+            shared = values is None or isinstance(values, nn.Parameter)
+            setattr(layer, name, values if shared else nn.Parameter(values))  # type: ignore[arg-type]
+        layer.criterion.to(weight.device)
+        return layer
+
     def reset_parameters(self) -> None:
         """Draw the parameters as `nn.Linear` does."""
         bound = 1 / math.sqrt(self.in_features)
@@ -116,9 +134,8 @@ class FrameLinear(nn.Module):
             setattr(self.criterion, name, value)
         elif name == "frame":
             raise AttributeError("the weights belong to this frame: use layer.with_frame(frame)")
-        elif name == "chunk_size" and value is not None:
-            super().__setattr__(name, _at_least_one(name, value))
         else:
+            value = _at_least_one(name, value) if name == "chunk_size" and value is not None else value
             super().__setattr__(name, value)
 
     def forward(self, hidden: Tensor, target: Tensor | None = None) -> Tensor:
