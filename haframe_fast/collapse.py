@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._core.checks import check_rows
-from ._core.scores import kept_labels
-from ._core.tensors import no_autocast, widest_float
+from ._core.scores import integer_target
+from ._core.tensors import as_labels, no_autocast, widest_float
 from .frame import Frame
 
 SUM_VALUES = 2**23  # the default sample keeps this many running sums
@@ -26,6 +26,14 @@ class CollapseStats:
             default as many as fit in 64 MB: all up to 2,896 classes, and 83 of 100,000.
         seed: Chooses the sample.
         ignore_index: Rows with this label are left out.
+
+    Example:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"]), gamma=2)
+        >>> stats, labels = hf.CollapseStats(frame), torch.arange(3)
+        >>> stats.update(frame.vectors(labels), labels)  # features that lie on the frame
+        >>> round(stats.compute()["angle_mean"], 4)
+        0.0
     """
 
     def __init__(
@@ -52,12 +60,13 @@ class CollapseStats:
     def update(self, features: Tensor, target: Tensor) -> None:
         """Add features (..., frame.dim), as they go into the loss, with their labels (...)."""
         check_rows("features", features, self.frame.dim, self.labels.device)
-        labels, kept = kept_labels(target, self.frame.num_classes, self.ignore_index)
+        target = integer_target(target, features.device)
         if target.shape != features.shape[:-1]:
             raise ValueError(
                 f"expected target of shape {tuple(features.shape[:-1])}, got {tuple(target.shape)}"
             )
-        rows, slots = features.detach().reshape(-1, self.frame.dim)[kept], self._slots[labels]
+        kept = target != self.ignore_index
+        rows, slots = features.detach()[kept], self._slots[as_labels(target[kept], self.frame.num_classes)]
         tracked = slots >= 0
         self._sums.index_add_(0, slots[tracked], rows[tracked].to(self._sums.dtype))
         self._sums[-1] += rows.sum(0, dtype=self._sums.dtype)

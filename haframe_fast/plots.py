@@ -1,4 +1,7 @@
-"""Pictures of frames and results. Each function returns a matplotlib figure and opens no window."""
+"""Pictures of frames and results.
+
+Each function returns a matplotlib figure and opens no window. Given `ax`, it draws into that.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ._core.blocks import row_chunks
+from ._core.scores import Array
 from .frame import Frame, build_frame
-from .metrics import ranked
+from .metrics import Curve
+from .metrics.inputs import Predictions, ranked
 from .tables import mapping
 from .taxonomy import Taxonomy
 
@@ -21,15 +25,29 @@ try:
 except ImportError as error:
     raise ImportError("the pictures need matplotlib: pip install matplotlib") from error
 
-__all__ = ["collapse_history", "severity_histogram", "similarity_curves", "similarity_matrix"]
+__all__ = [
+    "back_off_curve",
+    "collapse_history",
+    "severity_histogram",
+    "similarity_curves",
+    "similarity_matrix",
+]
 
 MOST_MARKS = 30  # more distinct distances than this are not marked or binned one by one
+MARKED_THRESHOLDS = (0.3, 0.5, 0.7, 0.9, 0.99)
 
 
 def similarity_curves(
     taxonomy: Taxonomy, gammas: Iterable[float] = (1, 2, 3, 5, 10), *, ax: Axes | None = None
 ) -> Figure:
-    """Similarity against distance for each gamma, at its own `s_min`. Dots mark the tree's distances."""
+    """Similarity against distance for each gamma, at its own `s_min`. Dots mark the tree's distances.
+
+    Example:
+        >>> import haframe_fast as hf
+        >>> from haframe_fast import plots
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> plots.similarity_curves(taxonomy, gammas=[1, 2, 5]).savefig("curves.png")
+    """
     ax = _axes(ax)
     curve, marks = np.linspace(0, taxonomy.height, 200), _distances(taxonomy)
     for gamma in gammas:
@@ -51,7 +69,14 @@ def similarity_curves(
 
 
 def similarity_matrix(frame: Frame, *, max_classes: int = 500, ax: Axes | None = None) -> Figure:
-    """S with the classes in tree order. Above `max_classes`, evenly spaced classes stand for the rest."""
+    """S with the classes in tree order. Above `max_classes`, evenly spaced classes stand for the rest.
+
+    Example:
+        >>> import haframe_fast as hf
+        >>> from haframe_fast import plots
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> plots.similarity_matrix(hf.build_frame(taxonomy, gamma=2)).savefig("matrix.png")
+    """
     if max_classes < 2:
         raise ValueError(f"expected max_classes of at least 2, got {max_classes}")
     ax, taxonomy, count = _axes(ax, (7.0, 5.6)), frame.taxonomy, frame.num_classes
@@ -71,17 +96,26 @@ def similarity_matrix(frame: Frame, *, max_classes: int = 500, ax: Axes | None =
 
 
 def severity_histogram(
-    predictions: Tensor | Mapping[str, Tensor],
-    target: Tensor,
+    predictions: Predictions | Mapping[str, Predictions],
+    target: Array,
     taxonomy: Taxonomy,
     *,
     ignore_index: int = -100,
+    class_dim: int | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """Mistakes by distance. `predictions` is what the metrics take, or a dict of those by model name."""
+    """Mistakes by distance. `predictions` is what the metrics take, or a dict of those by model name.
+
+    Example:
+        >>> import torch, haframe_fast as hf
+        >>> from haframe_fast import plots
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> predicted, labels = torch.tensor([0, 1, 2]), torch.tensor([0, 0, 0])
+        >>> plots.severity_histogram(predicted, labels, taxonomy).savefig("severity.png")
+    """
     ax, mistakes = _axes(ax), {}
     for name, each in (predictions if isinstance(predictions, Mapping) else {"model": predictions}).items():
-        ranking, labels = ranked(each, target, 1, taxonomy.num_classes, ignore_index)
+        ranking, labels = ranked(each, target, 1, taxonomy.num_classes, ignore_index, class_dim)
         distances = taxonomy.distance(ranking[:, 0], labels)[ranking[:, 0] != labels].cpu().numpy()
         mistakes[f"{name}: mean {distances.mean():.2f}" if len(distances) else f"{name}: no mistakes"] = (
             distances
@@ -100,8 +134,50 @@ def severity_histogram(
     return _figure(ax)
 
 
+def back_off_curve(curves: Curve | Mapping[str, Curve], *, ax: Axes | None = None) -> Figure:
+    """Correctness against specificity. Dots mark some thresholds, which are written on the first curve.
+
+    Args:
+        curves: What `metrics.back_off_curve` gives, or a dict of those by model name.
+
+    Example:
+        >>> import torch, haframe_fast as hf
+        >>> from haframe_fast import plots
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> curve = hf.metrics.back_off_curve(torch.randn(30, 3), torch.arange(30) % 3, taxonomy)
+        >>> plots.back_off_curve(curve).savefig("back_off.png")
+    """
+    ax, named = _axes(ax), curves if isinstance(curves, Mapping) else {"model": curves}
+    for place, (name, curve) in enumerate(named.items()):
+        if not isinstance(curve, Curve):
+            raise TypeError(f"expected what metrics.back_off_curve gives, got {type(curve).__name__}")
+        thresholds, correctness, specificity = (values.cpu().numpy() for values in curve)
+        (line,) = ax.plot(specificity, correctness, label=name)
+        marks = np.unique(np.searchsorted(thresholds, MARKED_THRESHOLDS))
+        marks = marks[marks < len(thresholds)]
+        ax.plot(specificity[marks], correctness[marks], "o", color=line.get_color(), markersize=4)
+        for mark in marks if place == 0 else ():
+            text, point = f"{thresholds[mark]:.2g}", (specificity[mark], correctness[mark])
+            ax.annotate(text, point, (-4, -10), textcoords="offset points", ha="right", c=line.get_color())
+    ax.set(xlabel="specificity: 0 is the root, and 1 a class", ylabel="share of correct predictions")
+    ax.set_title("Backing off, by threshold")
+    ax.margins(0.04, 0.08)
+    if isinstance(curves, Mapping):
+        ax.legend(frameon=False, loc="lower left")
+    return _figure(ax)
+
+
 def collapse_history(history: Sequence[Mapping[str, float]]) -> Figure:
-    """The results of `CollapseStats.compute`, one for each epoch."""
+    """The results of `CollapseStats.compute`, one for each epoch.
+
+    Example:
+        >>> import torch, haframe_fast as hf
+        >>> from haframe_fast import plots
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> stats = hf.CollapseStats(hf.build_frame(taxonomy, gamma=2))
+        >>> stats.update(torch.randn(30, 3), torch.arange(30) % 3)
+        >>> plots.collapse_history([stats.compute()]).savefig("collapse.png")
+    """
     titles = {
         "angle_mean": "mean |cosine - S|",
         "angle_std": "standard deviation of cosine - S",

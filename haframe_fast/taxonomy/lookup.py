@@ -1,62 +1,65 @@
-"""Finding classes and nodes by name."""
+"""Finding classes, subtrees and ranks by the names that users give them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from .._core.suggest import Suggester
 from ..errors import TaxonomyError
-from . import Name, Taxonomy, Tree
+from . import Name, Taxonomy
+from .names import fold, show, show_some
+from .path_index import split_path
+from .tree import Ints
 
-Index = dict[Name, list[int]]
-
-_indices: WeakKeyDictionary[Taxonomy, dict[str, Index]] = WeakKeyDictionary()
-
-
-def find_classes(taxonomy: Taxonomy, names: Iterable[Name]) -> list[int]:
-    wanted = [names] if isinstance(names, str) else names
-    return [label for name in wanted for label in _look_up(taxonomy, "class", name)]
+Subtree = Name | Sequence[Name]  # a node's name, or the end of its path as text or as a sequence
 
 
-def find_node(taxonomy: Taxonomy, path: Name | Sequence[Name]) -> int:
-    """The one node whose path ends in `path`."""
-    tree = taxonomy.tree
-    wanted: list[Name] = [path] if isinstance(path, str) or not isinstance(path, Sequence) else list(path)
-    if not wanted:
-        raise TaxonomyError("expected a node's name or the end of its path, got an empty path")
-    found = [
-        node for node in _look_up(taxonomy, "node", wanted[-1]) if path_to(tree, node, len(wanted)) == wanted
-    ]
-    # A class that is also a group is a leaf under a node of the same name. The name means the group.
-    groups = set(found)
-    found = [node for node in found if tree.heights[node] > 0 or tree.parents[node] not in groups]
-    if not found:
-        raise TaxonomyError(f"no node has a path that ends in {wanted}")
+def find_classes(taxonomy: Taxonomy, names: Iterable[Name]) -> Ints:
+    labels = taxonomy.encode(names).reshape(-1).numpy()
+    if len(groups := labels[labels >= taxonomy.num_classes]):
+        name = show(taxonomy.decode(groups[0]))
+        raise TaxonomyError(f"unknown class {name}: that is a group of classes, so give it as a subtree")
+    return labels
+
+
+def find_subtree(taxonomy: Taxonomy, subtree: Subtree) -> int:
+    """The node at the top of `subtree`. The name of a class that is also a group means the group."""
+    tree, codes = taxonomy.tree, taxonomy._codes
+    is_path = isinstance(subtree, Sequence) and not isinstance(subtree, str)
+    if not is_path and not isinstance(subtree, Name | np.integer):
+        raise TypeError(f"expected a name or a path, got {show(subtree)}: give several as subtrees=[...]")
+    found = codes.nodes(subtree if isinstance(subtree, Sequence) else int(subtree))
     if len(found) > 1:
-        paths = [path_to(tree, node, len(wanted) + 1) for node in found[:5]]
+        length = len(subtree) if isinstance(subtree, list | tuple) else len(split_path(str(subtree)))
+        paths = [codes.paths.path_to(node, length + 1) for node in found[:5]]
         raise TaxonomyError(
-            f"{len(found)} nodes are named {wanted[-1]!r}: give more of the path, as in {paths}"
+            f"{len(found)} nodes are named {show(subtree)}: give more of the path, as in {show_some(paths)}"
         )
-    return found[0]
+    if found:
+        return found[0]
+    try:  # the forms that only `decode` writes, such as "Birds > *"
+        label = codes.label(subtree)
+    except TaxonomyError as error:
+        remedy = ". A list is one path: give several subtrees as subtrees=[...]" if is_path else ""
+        raise TaxonomyError(f"{error}{remedy}") from None
+    return (
+        int(tree.class_nodes[label])
+        if label < len(tree.class_nodes)
+        else codes.inner[label - len(tree.class_nodes)]
+    )
 
 
-def path_to(tree: Tree, node: int, length: int) -> list[Name]:
-    """The last `length` names on the way from the root to `node`."""
-    names: list[Name] = []
-    while node >= 0 and len(names) < length:
-        names.append(tree.names[node])
-        node = tree.parents[node]
-    return names[::-1]
-
-
-def _look_up(taxonomy: Taxonomy, kind: str, name: Name) -> list[int]:
-    indices = _indices.setdefault(taxonomy, {})
-    if kind not in indices:
-        index: Index = {}
-        for place, known in enumerate(taxonomy.classes if kind == "class" else taxonomy.tree.names):
-            index.setdefault(known, []).append(place)
-        indices[kind] = index
-    if name not in indices[kind]:
-        raise TaxonomyError(f"unknown {kind} {name!r}{Suggester(indices[kind])(name)}")
-    return indices[kind][name]
+def find_rank(taxonomy: Taxonomy, rank: str) -> Ints:
+    """The nodes of a rank. Of those that lie one inside another, as clades do, the outermost."""
+    tree, ranks = taxonomy.tree, taxonomy.ranks
+    if not ranks:
+        raise TaxonomyError(f"the taxonomy has no rank names, so level must be a number, got {rank!r}")
+    places = [place for place, known in enumerate(ranks) if fold(known) == fold(rank)]
+    if not places:
+        raise TaxonomyError(f"unknown rank {rank!r}{Suggester(ranks)(rank)}: expected one of {ranks}")
+    nodes = np.flatnonzero(np.isin(taxonomy.node_ranks, places))
+    if not len(nodes):
+        raise TaxonomyError(f"no node has the rank {rank!r}: it is blank, or lies above the root")
+    return nodes[tree.begins[nodes] >= np.append(0, np.maximum.accumulate(tree.ends[nodes])[:-1])]

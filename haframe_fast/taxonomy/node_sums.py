@@ -25,9 +25,7 @@ _cache: WeakKeyDictionary[Tree, dict[torch.device, NodeTables]] = WeakKeyDiction
 def node_tables(tree: Tree, device: torch.device) -> NodeTables:
     tables = _cache.setdefault(tree, {})
     if device not in tables:
-        tables[device] = NodeTables(
-            replace(tree), device
-        )  # a copy, or the entry would keep its own key alive
+        tables[device] = NodeTables(replace(tree), device)  # a copy, or it would keep its own key alive
     return tables[device]
 
 
@@ -38,9 +36,9 @@ class NodeTables:
         self.tree, self.device, self.dtype = tree, device, widest_float(device)
         self.class_nodes, self.depths = self._tensor(tree.class_nodes), self._tensor(tree.depths)
         self.depth = int(tree.depths.max())
-        labels = np.full(tree.num_nodes, -1)
-        labels[tree.class_nodes] = np.arange(len(tree.class_nodes))
-        self.labels = self._tensor(labels)  # of each node, -1 for a group
+        label_nodes = np.append(tree.class_nodes, np.flatnonzero(tree.heights > 0))
+        self.label_nodes = self._tensor(label_nodes)  # of each label that `Taxonomy.encode` gives
+        self.labels = self._tensor(np.argsort(label_nodes))  # of each node: K and upwards for a group
         self.rises = self._tensor(np.append(0, tree.heights[tree.parents[1:]] - tree.heights[1:]))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
@@ -60,6 +58,18 @@ class NodeTables:
             sums.scatter_add_(0, to[:, None].expand(-1, sums.shape[1]), sums[source])
         return sums
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """From [rows, classes] to the probability of each node, [nodes, rows]."""
+        sums = self.subtree_sums(logits.softmax(1, dtype=self.dtype))
+        return (sums / sums[0]).clamp(max=1)  # so that a node which holds everything has exactly 1
+
+    def best_of_levels(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """From [nodes, rows] to each level's greatest value and its first node with that, [levels, rows]."""
+        levels, count = self.depths[:, None].expand_as(values), len(values)
+        best = values.new_zeros(self.depth + 1, values.shape[1]).scatter_reduce_(0, levels, values, "amax")
+        nodes = torch.arange(count, device=self.device)[:, None].where(values == best[self.depths], count)
+        return best, torch.full_like(best, count, dtype=torch.int64).scatter_reduce_(0, levels, nodes, "amin")
+
     def path_sums(self, values: Tensor) -> Tensor:
         """From [nodes, rows], which it overwrites, to the sum along each class's path, [rows, classes]."""
         for to, source in reversed(self._steps):
@@ -67,19 +77,21 @@ class NodeTables:
         return values[self.class_nodes].T
 
     @cached_property
-    def _spans(self) -> tuple[Tensor, Tensor, Tensor]:
+    def spans(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The label at each position, and the positions at which each node begins and ends."""
         return self._tensor(self.tree.labels), self._tensor(self.tree.begins), self._tensor(self.tree.ends)
 
     def outside_sums(self, values: Tensor) -> Tensor:
         """From [rows, classes] to the sum over the classes that are not below each node, [nodes, rows]."""
-        order, begins, ends = self._spans
+        order, begins, ends = self.spans
         padded = torch.nn.functional.pad(values.T[order], (0, 0, 1, 1))
         before, after = padded.cumsum(0), padded.flip(0).cumsum(0)
         return before[begins] + after[len(order) - ends]
 
     def level_nodes(self, level: int) -> Tensor:
         """The nodes at depth `level`, and the classes that lie higher up. They cover each class once."""
-        return ((self.depths == level) | ((self.depths < level) & (self.labels >= 0))).nonzero()[:, 0]
+        is_class = self.labels < len(self.class_nodes)
+        return ((self.depths == level) | ((self.depths < level) & is_class)).nonzero()[:, 0]
 
     @cached_property
     def _depth_gaps(self) -> TreeDistances:
@@ -89,6 +101,12 @@ class NodeTables:
     def shared_levels(self, a: Tensor, b: Tensor) -> Tensor:
         """The number of levels at which labels `a` and `b` fall in the same node."""
         return self.depth - self._depth_gaps.pairs(a, b).long()
+
+    def shared_depths(self, a: Tensor, b: Tensor) -> Tensor:
+        """The depth of the lowest node that is at or above both node `a` and node `b`."""
+        order, begins, _ = self.spans
+        below = self.shared_levels(order[begins[a]], order[begins[b]])  # of a class under each
+        return below.minimum(self.depths[a]).minimum(self.depths[b])
 
 
 def contraction(parents: Ints) -> list[tuple[Ints, Ints]]:

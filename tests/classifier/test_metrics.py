@@ -1,12 +1,14 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 
 import haframe_fast as hf
-from haframe_fast import metrics, synthetic
+from haframe_fast import metrics, prediction, synthetic
 from tests.classifier.trees import NO_TREE, node_paths, ragged_trees, small_tree
+from tests.support import ROOT
 
 
 def test_a_worked_example():
@@ -61,6 +63,9 @@ def test_ignored_rows_and_leading_dimensions():
 def test_no_rows_give_nan(target):
     scores, target = torch.zeros(len(target), 5), torch.tensor(target, dtype=torch.int64)
     values = [*metrics.summary(scores, target, small_tree()).values()]
+    values += overlaps(scores, target, small_tree())
+    values += metrics.back_off_curve(scores, target, small_tree(), 2).correctness.tolist()
+    assert len(metrics.back_off_curve(scores, target, small_tree()).thresholds) == 0
     assert all(map(math.isnan, values + metrics.level_accuracy(scores, target, small_tree())))
 
 
@@ -92,12 +97,121 @@ def test_100_000_classes():
         (torch.zeros(2, 5), torch.zeros(2), 1, TypeError, "integer labels"),
         (torch.zeros(2, 5), torch.tensor([0, 1]), 0, ValueError, "k of at least 1"),
         (torch.tensor([0, 1]), torch.tensor([0, 1]), 3, ValueError, "at least 3 ranked labels"),
+        (np.array(["cat", "dog"]), torch.tensor([0, 1]), 1, TypeError, "taxonomy.encode turns names"),
+        (torch.zeros(2, 5, 3, 5), torch.zeros(2, 3, 5).long(), 1, ValueError, "pass class_dim=1"),
         ([0, 1], torch.tensor([0, 1]), 1, TypeError, "got list"),
     ],
 )
 def test_bad_input_is_named(predictions, target, k, error, message):
     with pytest.raises(error, match=message):
         metrics.distance_at_k(predictions, target, small_tree(), k)
+
+
+def path_of(tree, label):
+    """The node of a label and its ancestors, without the root."""
+    nodes = [*tree.tree.class_nodes, *np.flatnonzero(tree.tree.heights > 0)]
+    path, node = set(), nodes[label]
+    while node:
+        path, node = path | {node}, tree.tree.parents[node]
+    return path
+
+
+def overlaps(*arguments, **options):
+    scores = metrics.hierarchical_precision, metrics.hierarchical_recall, metrics.hierarchical_f1
+    return [score(*arguments, **options) for score in scores]
+
+
+@given(ragged_trees)
+def test_precision_recall_and_f1_equal_their_definition_by_sets(tree):
+    predicted, target = torch.randint(tree.tree.num_nodes, (2, 30))
+    pairs = [(path_of(tree, a), path_of(tree, b)) for a, b in zip(predicted, target)]
+    shared, named, true = np.sum([(len(a & b), len(a), len(b)) for a, b in pairs], axis=0)
+    expected = [shared / named, shared / true, 2 * shared / (named + true)]
+    assert overlaps(predicted, target, tree) == pytest.approx(expected, rel=1e-12)
+
+
+def test_a_prediction_is_scored_as_it_is():
+    tree, logits = small_tree(), torch.tensor([[0.3, 0.34, 0.06, 0.28, 0.02], [math.nan] * 5]).log()
+    target, backed = tree.encode(["cat", "fern"]), prediction.back_off(logits, tree, 0.5)  # mammal, nothing
+    assert overlaps(backed, target, tree) == pytest.approx([1, 2 / 4, 4 / 6])
+    assert overlaps(prediction.back_off(logits, tree, 1), target, tree) == [0, 0, 0]
+    assert metrics.top_k_accuracy(prediction.rerank(logits[:1], tree, 2), target[:1]) == 1
+    with pytest.raises(IndexError, match="give the Prediction itself"):
+        metrics.hierarchical_f1(backed.labels, target, tree)
+    with pytest.raises(IndexError, match="label 9 .* 0 to 8"):
+        metrics.hierarchical_f1(target, torch.tensor([0, 9]), tree)
+    assert metrics.back_off_curve(logits, target, tree, [0.5, 1]).correctness.tolist() == [0.5, 0.5]
+
+
+@given(ragged_trees)
+def test_the_curve_is_back_off_at_each_threshold(tree):
+    logits, target = 2 * torch.randn(7, tree.num_classes), torch.randint(tree.tree.num_nodes, (7,))
+    sizes = tree.tree.ends - tree.tree.begins
+
+    def point(threshold):
+        found = prediction.back_off(logits, tree, threshold)
+        pairs = [(path_of(tree, a), path_of(tree, b)) for a, b in zip(found.encoded, target)]
+        specificity = 1 - np.log(sizes[found.nodes.numpy()]) / np.log(tree.num_classes)
+        return np.mean([a <= b or b <= a for a, b in pairs]), specificity.mean()
+
+    exact, fixed = (metrics.back_off_curve(logits, target, tree, each) for each in (None, 4))
+    assert fixed.thresholds.tolist() == [0.25, 0.5, 0.75, 1]
+    for curve in (exact, fixed):
+        for place in torch.randint(len(curve.thresholds), (3,)).tolist():
+            threshold, *values = (float(each[place]) for each in curve)
+            assert values == pytest.approx(point(threshold), abs=1e-12)
+            if curve is exact and place:  # nothing changes between two of its thresholds
+                lower = math.nextafter(curve.thresholds[place - 1], 1)
+                assert values == pytest.approx(point(lower), abs=1e-12)
+
+
+@pytest.mark.parametrize("thresholds", [0, 0.5, [], [0, 0.5], [80], [math.nan]])
+def test_bad_thresholds_are_named(thresholds):
+    with pytest.raises(ValueError, match="expected thresholds"):
+        metrics.back_off_curve(torch.zeros(1, 5), torch.tensor([0]), small_tree(), thresholds)
+
+
+def every_metric(scores, target, **options):
+    tree = small_tree()
+    return [
+        metrics.top_k_accuracy(scores, target, 2, **options),
+        metrics.mistake_severity(scores, target, tree, **options),
+        metrics.distance_at_k(scores, target, tree, 2, **options),
+        *metrics.level_accuracy(scores, target, tree, **options),
+        *metrics.summary(scores, target, tree, **options).values(),
+        *overlaps(scores, target, tree, **options),
+        *torch.cat(metrics.back_off_curve(scores, target, tree, 3, **options)[1:]).tolist(),
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_arrays_however_they_lie():
+    scores, target = torch.randn(20, 5), torch.randint(5, (20,))
+    frozen = scores.numpy().copy()
+    frozen.flags.writeable = False
+    for arrays in (
+        (frozen, target.numpy().astype(np.uint16)),
+        (frozen.astype(">f8")[::-1], target.numpy()[::-1]),
+        (scores, target.numpy().astype(np.int32)),
+    ):
+        assert every_metric(*arrays) == pytest.approx(every_metric(scores, target))
+
+
+@pytest.mark.parametrize("size", [(3, 4), (5, 5)])
+def test_classes_in_dimension_1(size):
+    scores, target = torch.randn(2, 5, *size), torch.randint(5, (2, *size))
+    target[0, 1] = -100
+    expected = every_metric(scores.movedim(1, -1).reshape(-1, 5), target.reshape(-1))
+    assert every_metric(scores, target, class_dim=1) == pytest.approx(expected)
+    assert metrics.top_k_accuracy(scores.topk(2, dim=1).indices, target, 2, class_dim=1) == expected[0]
+    assert metrics.mistake_severity(scores.argmax(1), target, small_tree(), class_dim=1) == expected[1]
+    both_fit = size == (5, 5)
+    with (
+        pytest.warns(UserWarning, match="class_dim=1")
+        if both_fit
+        else pytest.raises(ValueError, match="class_dim=1")
+    ):
+        metrics.top_k_accuracy(scores, target)
 
 
 @pytest.mark.parametrize("call", ["update", "forward"])
@@ -115,6 +229,10 @@ def test_a_torchmetrics_collection_accumulates_like_the_functions(call):
             "distance@1": classes.DistanceAtK(tree),
             "distance@20": classes.DistanceAtK(tree, 20),
             "levels": classes.LevelAccuracy(tree),
+            "precision": classes.HierarchicalPrecision(tree),
+            "recall": classes.HierarchicalRecall(tree),
+            "f1": classes.HierarchicalF1(tree),
+            "curve": classes.BackOffCurve(tree, 10),
         }
     )
     scores, target = torch.randn(50, 5), torch.randint(5, (50,))
@@ -124,7 +242,40 @@ def test_a_torchmetrics_collection_accumulates_like_the_functions(call):
         collection.reset()
         for part in zip(scores.split([1, 19, 30]), target.split([1, 19, 30])):
             getattr(collection, call)(*part)
-    values = {name: value.tolist() for name, value in collection.compute().items()}
+    values = collection.compute()
+    torch.testing.assert_close(values.pop("curve"), metrics.back_off_curve(scores, target, tree, 10))
+    values = {name: value.tolist() for name, value in values.items()}
+    assert [values.pop(name) for name in ("precision", "recall", "f1")] == overlaps(scores, target, tree)
+    states = [state for metric in collection.values() for state in metric.metric_state.values()]
+    assert {state.dtype for state in states} == {torch.int64}
     assert values.pop("levels") == metrics.level_accuracy(scores, target, tree)
     expected = metrics.summary(scores, target, tree, ks=(1, 20))
     assert values == pytest.approx({**expected, "top3": metrics.top_k_accuracy(scores, target, 3), "flat": 1})
+
+
+@pytest.mark.parametrize("scale", [1e-9, 0.1, 1e15])
+def test_a_long_run_keeps_its_digits(scale):
+    classes = pytest.importorskip("haframe_fast.torchmetrics", exc_type=ImportError)
+    tree = hf.Taxonomy.from_distances(scale * small_tree().distance_matrix())
+    metric = classes.DistanceAtK(tree, class_dim=1).to(torch.bfloat16)
+    scores, target = torch.randn(3, 5, 7), torch.randint(5, (3, 7))
+    metric.update(scores, target)
+    for name in ("total", "count", "rows"):  # as after 2^30 such batches
+        getattr(metric, name).mul_(2**30)
+    metric.update(scores, target)
+    expected = metrics.distance_at_k(scores, target, tree, class_dim=1)
+    assert float(metric.compute()) == pytest.approx(expected, rel=1e-11, abs=0)
+
+
+def test_metrics_that_the_release_stored_go_on_counting():
+    classes = pytest.importorskip("haframe_fast.torchmetrics", exc_type=ImportError)
+    stored = torch.load(ROOT / "tests/releases/c5fcfa8/metrics.pt", weights_only=False)
+    tree, predicted, target = small_tree(), torch.tensor([0, 3, 2, 4]), torch.tensor([0, 0, 0, 1])
+    new = [classes.TopKAccuracy(), classes.MistakeSeverity(tree), classes.LevelAccuracy(tree)]
+    for old, fresh, expected in zip(stored["metrics"], new, [0.25, 2, [0.75, 0.5, 0.25]], strict=True):
+        fresh.load_state_dict(stored["states"].pop(0))
+        for metric in (old, fresh):  # each has counted the first two rows
+            metric.update(predicted[2:], target[2:])
+            assert metric.compute().tolist() == expected
+            metric.reset()
+            assert metric(predicted, target).tolist() == expected

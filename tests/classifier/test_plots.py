@@ -59,6 +59,17 @@ def test_deep_trees_and_other_distances(tree):
     assert drawn(plots.similarity_curves(tree, [3])).lines[0].get_xdata().max() == tree.height
 
 
+def test_the_back_off_curves_mark_their_thresholds():
+    curve = hf.metrics.back_off_curve(torch.randn(30, 5), torch.arange(30) % 5, small_tree(), 10)
+    ax = drawn(plots.back_off_curve({"one": curve, "two": curve}))
+    assert ax.lines[0].get_xydata().T.tolist() == [curve.specificity.tolist(), curve.correctness.tolist()]
+    assert [text.get_text() for text in ax.texts] == ["0.3", "0.5", "0.7", "0.9", "1"]
+    assert ax.texts[1].xy == (curve.specificity[4], curve.correctness[4])
+    assert [text.get_text() for text in ax.get_legend().texts] == ["one", "two"]
+    with pytest.raises(TypeError, match="back_off_curve gives, got Tensor"):
+        plots.back_off_curve(torch.randn(30, 5))
+
+
 def test_the_collapse_history_has_raw_and_centred_lines():
     stats, history = hf.CollapseStats(hf.build_frame(small_tree(), gamma=2)), []
     for _ in range(3):

@@ -87,7 +87,7 @@ def test_a_deep_tree_takes_few_steps_and_stays_accurate():
     assert prediction.back_off(logits, tree, 0.5).names == f"group {int(math.log(2) / 0.015)}"
 
 
-def test_100_000_classes_in_several_blocks():
+def test_100_000_classes_in_several_chunks():
     tree, logits = synthetic.ranked_taxonomy(100_000), 4 * torch.randn(23, 100_000)
     best, risk = prediction.rerank(logits, tree, 2).labels, prediction.expected_distance(logits, tree)
     direct = (tree.distance_matrix(best[:, 0]) * logits.double().softmax(1)).sum(1)
@@ -151,6 +151,74 @@ def test_repeated_names_need_a_path():
     assert kept.isfinite().tolist() == [False, True, True, False]
 
 
+@pytest.mark.parametrize("joiner", [" > "])
+def test_a_path_keeps_the_whole_group_where_inner_nodes_are_classes(joiner, tmp_path):
+    paths = [
+        "Pets",
+        "Pets > Birds",
+        "Pets > Birds > Cages",
+        "Pets > Fish",
+        "Toys > Birds",
+        "Toys > Birds > Kits",
+    ]
+    (tmp_path / "tree.txt").write_text("\n".join(paths))
+    classes = [path.replace(" > ", joiner) for path in paths]
+
+    for tree in (hf.Taxonomy.from_paths(paths), hf.Taxonomy.read(tmp_path / "tree.txt", classes=classes)):
+
+        def kept(tree=tree, **options):
+            return prediction.restrict(torch.zeros(6), tree, **options).isfinite().nonzero()[:, 0].tolist()
+
+        for path in ("Pets > Birds", "Pets>Birds", ("Pets", "Birds"), ["Pets", "Birds"], "Pets > Birds > *"):
+            assert kept(subtree=path) == kept(subtrees=[path]) == [1, 2], path
+        assert kept(subtree="Pets") == kept(subtrees="Pets") == [0, 1, 2, 3]
+        assert kept(subtrees=["Fish", ("Toys", "Birds"), "Kits"]) == [3, 4, 5]
+        assert kept(classes=["Pets > Birds"]) == [1]
+
+
+def test_a_rank_gives_nodes_of_that_rank_only():
+    tree = hf.Taxonomy.from_table(
+        {
+            "class": ["Aves", "Aves", "Aves", "Mammalia", "Mammalia"],
+            "order": ["Strigiformes", "Strigiformes", "", "Carnivora", "Carnivora"],
+            "family": ["Strigidae", "Tytonidae", "Anatidae", "Felidae", ""],
+            "species": ["a", "b", "c", "d", "e"],
+        }
+    )
+    logits = torch.tensor([0.1, 0.2, 0.25, 0.05, 0.4]).log()
+    found = prediction.top_k(logits, tree, 9, level="Family")
+    assert found.names == tree.decode(found.encoded) == ["Anatidae", "Tytonidae", "Strigidae", "Felidae"]
+    assert found.probabilities.tolist() == pytest.approx([0.25, 0.2, 0.1, 0.05])
+    assert prediction.top_k(logits, tree, 9, level="order").names == ["Carnivora", "Strigiformes"]
+    assert prediction.top_k(logits, tree, 2, level="species").labels.tolist() == [4, 2]
+    with pytest.raises(hf.TaxonomyError, match="unknown rank 'famly' .did you mean 'family'"):
+        prediction.top_k(logits, tree, level="famly")
+
+
+def test_classes_in_dimension_1_and_numpy():
+    tree, logits = small_tree(), torch.randn(2, 5, 3, 4)
+    for function, place in (
+        (lambda x, **dim: prediction.top_k(x, tree, 2, **dim).labels, 1),
+        (lambda x, **dim: prediction.top_k(x, tree, 2, level=1, **dim).probabilities, 1),
+        (lambda x, **dim: prediction.rerank(x, tree, 2, **dim).nodes, 1),
+        (lambda x, **dim: prediction.back_off(x, tree, 0.6, **dim).encoded, -1),
+        (lambda x, **dim: prediction.node_probabilities(x, tree, **dim), 1),
+        (lambda x, **dim: prediction.expected_distance(x, tree, **dim), 1),
+        (lambda x, **dim: prediction.restrict(x, tree, subtree="animal", **dim), 1),
+    ):
+        expected = function(logits.movedim(1, -1)).movedim(-1, place)
+        assert torch.equal(function(logits, class_dim=1), expected)
+        assert torch.equal(function(logits.numpy(), class_dim=1), expected)
+        with pytest.raises(ValueError, match="class_dim=1"):
+            function(logits)
+        with pytest.warns(UserWarning, match="class_dim=1"):
+            function(torch.randn(2, 5, 3, 5))
+
+
+def test_backing_off_tells_tiny_probabilities_apart():
+    assert prediction.back_off(torch.tensor([-61.0, 0, -62, -60, -9]), small_tree(), 1e-40).names == "dog"
+
+
 def test_distances_that_no_tree_gives():
     taxonomy, logits = (
         hf.Taxonomy.from_distances(NO_TREE, classes=["a", "b", "c"]),
@@ -179,8 +247,10 @@ def test_the_cached_tables_die_with_their_taxonomy():
         (prediction.back_off, {"threshold": 80}, "at most 1, got 80"),
         (prediction.restrict, {}, "a subtree or classes"),
         (prediction.restrict, {"classes": []}, "no class is left"),
-        (prediction.restrict, {"subtree": "mamal"}, "unknown node 'mamal' .did you mean 'mammal'"),
-        (prediction.restrict, {"subtree": ("fern", "cat")}, "no node has a path"),
+        (prediction.restrict, {"subtree": "mamal"}, "node 'mamal' .did you mean 'mammal'"),
+        (prediction.restrict, {"subtree": ["fern", "cat"]}, "A list is one path: give several subtrees"),
+        (prediction.restrict, {"subtrees": []}, "no class is left"),
+        (prediction.top_k, {"level": "family"}, "no rank names"),
         (prediction.restrict, {"classes": ["mammal"]}, "unknown class 'mammal'"),
     ],
 )

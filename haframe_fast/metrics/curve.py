@@ -1,0 +1,148 @@
+"""What `prediction.back_off` trades: correctness against specificity, over its thresholds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.blocks import row_chunks
+from .._core.checks import check_rows
+from .._core.scores import Array
+from .._core.tensors import as_labels, no_autocast, widest_float
+from ..taxonomy import Taxonomy
+from ..taxonomy.node_sums import node_tables
+from .inputs import Sums, aligned
+
+Step = tuple[Tensor, Tensor]  # thresholds [n], and what the sums gain at and below each, [2, n]
+
+
+class Curve(NamedTuple):
+    """The result of `back_off_curve`: three tensors with one value a threshold.
+
+    Attributes:
+        thresholds: In rising order.
+        correctness: The share of rows whose predicted node and label lie on one path from the root.
+        specificity: The mean of ``1 - log(classes below the predicted node) / log(K)``: 0 for the
+            root, and 1 for a class.
+
+    Example:
+        >>> import torch, haframe_fast as hf
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> logits = torch.tensor([[0.5, 0.3, 0.2]]).log()
+        >>> curve = hf.metrics.back_off_curve(logits, torch.tensor([1]), taxonomy, thresholds=10)
+        >>> float(curve.thresholds[curve.correctness >= 0.95][0])
+        0.6
+    """
+
+    thresholds: Tensor
+    correctness: Tensor
+    specificity: Tensor
+
+
+def back_off_curve(
+    logits: Array,
+    target: Array,
+    taxonomy: Taxonomy,
+    thresholds: int | Iterable[float] | None = None,
+    *,
+    ignore_index: int = -100,
+    class_dim: int | None = None,
+) -> Curve:
+    """How correct and how specific `prediction.back_off` is at each threshold.
+
+    Args:
+        logits: (..., K). For probabilities, pass their logarithm.
+        target: Labels (...) of any nodes, as `Taxonomy.encode` gives them.
+        thresholds: The thresholds, or n for 1/n, 2/n, ... 1. By default all at which a prediction
+            changes, which can be as many as rows x levels.
+
+    Example:
+        >>> import torch, haframe_fast as hf
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> logits = torch.tensor([[0.5, 0.3, 0.2]]).log()
+        >>> curve = hf.metrics.back_off_curve(logits, torch.tensor([1]), taxonomy)
+        >>> [values.round(decimals=2).tolist() for values in curve]
+        [[0.5, 0.8, 1.0], [0.0, 1.0, 1.0], [1.0, 0.37, 0.0]]
+    """
+    labels, steps = _steps(logits, target, taxonomy, ignore_index, class_dim)
+    if thresholds is None:
+        reached, gains = (torch.cat(same, -1) for same in zip(*steps))
+        points, steps = reached.unique(), iter([(reached, gains)])
+    else:
+        points = threshold_tensor(threshold_list(thresholds), labels.device)
+    return as_curve(points, _sums_at(points, labels, steps))
+
+
+def threshold_list(thresholds: int | Iterable[float]) -> list[float]:
+    if isinstance(thresholds, Integral):
+        values = [step / int(thresholds) for step in range(1, int(thresholds) + 1)]
+    elif isinstance(thresholds, Iterable):
+        values = sorted(map(float, thresholds))
+    else:
+        values = []
+    if not values or not all(0 < value <= 1 for value in values):
+        raise ValueError(
+            f"expected thresholds to be a count, or a list of numbers above 0 and at most 1, got {thresholds}"
+        )
+    return values
+
+
+def threshold_tensor(thresholds: list[float], device: torch.device) -> Tensor:
+    return torch.tensor(thresholds, dtype=widest_float(device), device=device)
+
+
+def curve_sums(
+    logits: Array,
+    target: Array,
+    taxonomy: Taxonomy,
+    thresholds: list[float],
+    ignore_index: int,
+    class_dim: int | None,
+) -> Sums:
+    labels, steps = _steps(logits, target, taxonomy, ignore_index, class_dim)
+    return _sums_at(threshold_tensor(thresholds, labels.device), labels, steps)
+
+
+def as_curve(points: Tensor, sums: Sums) -> Curve:
+    return Curve(points, *sums.ratio().clamp(0, 1))
+
+
+def _sums_at(points: Tensor, labels: Tensor, steps: Iterable[Step]) -> Sums:
+    bins = points.new_zeros(2, len(points) + 1)
+    for reached, gains in steps:
+        bins.index_add_(1, torch.searchsorted(points, reached, right=True), gains)
+    return Sums.of(bins[:, 1:].flip(1).cumsum(1).flip(1), labels)
+
+
+def _steps(
+    logits: Array, target: Array, taxonomy: Taxonomy, ignore_index: int, class_dim: int | None
+) -> tuple[Tensor, Iterator[Step]]:
+    """The labels that count, and for each chunk of their rows the steps that the predictions take.
+
+    As the threshold falls, a row's prediction goes through the most probable node of each level.
+    """
+    values, labels = aligned(logits, target, class_dim)
+    check_rows("logits", values, taxonomy.num_classes, values.device)
+    rows = values.reshape(-1, taxonomy.num_classes)
+    kept = (labels.reshape(-1) != ignore_index).nonzero()[:, 0]
+    labels = as_labels(labels.reshape(-1)[kept], taxonomy.tree.num_nodes)
+    tables = node_tables(taxonomy.tree, rows.device)
+    _, begins, ends = tables.spans
+
+    def step(chunk: slice) -> Step:
+        with no_autocast(rows.device):
+            reached, nodes = tables.best_of_levels(tables.probabilities(rows[kept[chunk]]).nan_to_num_(0))
+        reached = reached.flip(0).cummax(0).values.flip(0)  # rounding may put a node above its parent
+        true = tables.label_nodes[labels[chunk]]
+        on_one_path = (begins[nodes] < ends[true]) & (begins[true] < ends[nodes])
+        sizes = (ends[nodes] - begins[nodes]).to(reached.dtype)
+        scores = torch.stack([on_one_path, 1 - sizes.log() / math.log(taxonomy.num_classes)])
+        gains = scores.diff(dim=1, prepend=torch.zeros_like(scores[:, :1]))
+        return reached[reached > 0], gains[:, reached > 0]
+
+    return labels, map(step, row_chunks(len(kept), taxonomy.num_classes))

@@ -1,0 +1,90 @@
+"""What every metric starts from, checked rows, and what it ends in, a ratio of sums."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_rows, classes_last
+from .._core.scores import Array, as_tensor, clamp_k, integer_target
+from .._core.tensors import as_labels, widest_float
+from ..prediction import Prediction
+
+Predictions = Array | Prediction
+
+
+class Sums(NamedTuple):
+    """A metric as sums that add over batches and processes."""
+
+    total: Tensor
+    divisor: Tensor
+    rows: Tensor
+
+    @classmethod
+    def of(cls, total: Tensor, labels: Tensor, divisor: Tensor | None = None) -> Sums:
+        """The divisor is the number of `labels`, unless it is given."""
+        rows = labels.new_full((), len(labels))
+        return cls(total, rows if divisor is None else divisor, rows)
+
+    def ratio(self) -> Tensor:
+        total = self.total.to(widest_float(self.total.device))
+        return torch.where(self.rows > 0, total / self.divisor.clamp_min(1), torch.nan)
+
+
+def aligned(predictions: Array, target: Array, class_dim: int | None) -> tuple[Tensor, Tensor]:
+    """`predictions` as (..., scores or labels), and `target` as int64 (...) on their device."""
+    values = as_tensor("predictions", predictions).detach()
+    labels = integer_target(target, values.device)
+    if not values.is_floating_point() and values.shape == labels.shape:
+        return values[..., None], labels
+    shape = tuple(values.shape)
+    fits_dim_1 = class_dim is None and len(shape) > 2 and shape[:1] + shape[2:] == labels.shape
+    if class_dim is not None:
+        values = values.movedim(class_dim, -1)
+    if not shape or values.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"expected predictions for a target of shape {tuple(labels.shape)}, with scores or ranked labels "
+            f"in one more dimension, got {values.dtype} of shape {shape}"
+            + (": pass class_dim=1 if the classes lie in dimension 1" if fits_dim_1 else "")
+        )
+    if fits_dim_1:
+        classes_last("predictions", values, shape[1], None)  # warns, since both dimensions fit
+    return values, labels
+
+
+def ranked(
+    predictions: Predictions,
+    target: Array,
+    k: int,
+    num_classes: int | None,
+    ignore_index: int,
+    class_dim: int | None,
+    num_labels: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The best k labels, [rows, k], and the true ones, [rows], of the rows that are not ignored.
+
+    Labels lie below `num_labels`, which is more than `num_classes` where inner nodes are allowed.
+    """
+    values, labels = aligned(
+        predictions.labels if isinstance(predictions, Prediction) else predictions, target, class_dim
+    )
+    are_scores = values.is_floating_point()
+    if num_classes is None:  # labels alone do not tell how many classes there are
+        num_classes = values.shape[-1] if are_scores else torch.iinfo(torch.int64).max
+    k, kept = clamp_k(k, num_classes), labels != ignore_index
+    if are_scores:
+        check_rows("scores", values, num_classes, values.device)
+        ranking = values.topk(k).indices[kept]
+    elif values.shape[-1] < k:
+        raise ValueError(f"expected scores, or at least {k} ranked labels a row, got {values.shape[-1]}")
+    else:
+        ranking = values[..., :k][kept]
+        if ranking.device.type == "cpu" and (ranking == -1).any():
+            raise IndexError(
+                "label -1 is out of range. In a Prediction it marks an empty place or a group of classes: to "
+                "score groups, give the Prediction itself to hierarchical_precision, _recall or _f1"
+            )
+    limit = num_labels or num_classes
+    return as_labels(ranking, limit), as_labels(labels[kept], limit)
