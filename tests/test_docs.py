@@ -16,6 +16,14 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     assert isinstance(run_page(page)["frame"], hf.Frame)
 
 
+@pytest.mark.parametrize("page", ["metrics", "prediction", "diagnostics"])
+def test_the_code_on_scoring_runs(page, tmp_path, monkeypatch):
+    for extra in ("matplotlib", "torchmetrics"):
+        pytest.importorskip(extra)
+    monkeypatch.chdir(tmp_path)
+    assert isinstance(run_page(f"docs/{page}.md")["taxonomy"], hf.Taxonomy)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for name, anchor in re.findall(

@@ -52,8 +52,8 @@ def find_subtree(taxonomy: Taxonomy, subtree: Subtree) -> int:
 
 
 def find_rank(taxonomy: Taxonomy, rank: str) -> Ints:
-    """The nodes of a rank. Of those that lie one inside another, as clades do, the outermost."""
-    tree, ranks = taxonomy.tree, taxonomy.ranks
+    """The nodes of a rank."""
+    ranks = taxonomy.ranks
     if not ranks:
         raise TaxonomyError(f"the taxonomy has no rank names, so level must be a number, got {rank!r}")
     places = [place for place, known in enumerate(ranks) if fold(known) == fold(rank)]
@@ -62,4 +62,4 @@ def find_rank(taxonomy: Taxonomy, rank: str) -> Ints:
     nodes = np.flatnonzero(np.isin(taxonomy.node_ranks, places))
     if not len(nodes):
         raise TaxonomyError(f"no node has the rank {rank!r}: it is blank, or lies above the root")
-    return nodes[tree.begins[nodes] >= np.append(0, np.maximum.accumulate(tree.ends[nodes])[:-1])]
+    return nodes

@@ -1,0 +1,73 @@
+site_name: haframe_fast
+strict: true
+use_directory_urls: false # so that the site also opens from disk
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__
+watch: [README.md, haframe_fast]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, toc.follow]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/hooks.py]
+            filters: ["!^_"]
+            merge_init_into_class: true
+            docstring_options: { ignore_init_summary: true }
+            docstring_section_style: list
+            separate_signature: true
+            show_signature_annotations: true
+            line_length: 80
+            show_root_heading: true
+            show_source: false
+            show_symbol_type_heading: true
+
+nav:
+  - Home: index.md
+  - install.md
+  - Train:
+      - taxonomies.md
+      - loss.md
+      - frames.md
+      - dense-frames.md
+      - classifier.md
+      - command-line.md
+      - switching.md
+  - Predict and score:
+      - prediction.md
+      - metrics.md
+      - diagnostics.md
+  - Scale up:
+      - large-taxonomies.md
+      - gpu.md
+      - distributed.md
+  - Reference:
+      - api.md
+      - results.md
+      - performance.md
+      - mathematics.md
+  - Internals:
+      - development.md
+      - internals/glossary.md
+      - internals/cpu.md
+      - internals/cuda.md
+      - internals/triton.md
