@@ -54,7 +54,7 @@ class Classifier(nn.Module):
                 "the head's layers were changed, so it could not be rebuilt: save its state_dict"
             )
         tensors = {f"head.{name}": value.cpu().contiguous() for name, value in self.head.state_dict().items()}
-        tensors["frame"] = self.frame.get_extra_state()
+        tensors["frame"] = self.frame.get_extra_state(ranks=True)
         write_atomically(path, ENVELOPE.pack(1, tensors, head=json.dumps(settings)))
 
 

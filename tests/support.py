@@ -35,6 +35,13 @@ def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm().clamp_min(1e-300))
 
 
+def assert_same_results(actual, expected, tolerance=1e-6):
+    """Two runs' tensors, such as a loss and its gradient, agree pair by pair. 0 asks for equal values."""
+    for index, pair in enumerate(zip(actual, expected, strict=True)):
+        error = relative_error(*pair)
+        assert error <= tolerance, f"result {index}: relative error {error:.3g} is above {tolerance:.3g}"
+
+
 def assert_within_contract(actual, expected, dtype):
     """1e-5 in float32, 1e-11 in float64, and twice the error of rounding in the half types."""
     limit = {torch.float32: 1e-5, torch.float64: 1e-11}.get(dtype)

@@ -77,7 +77,8 @@ class Envelope:
         digest = hashlib.sha256("".join(texts.get(name, "") for name in self.text_names).encode())
         for name, array in sorted(arrays.items()):
             digest.update(f"{name} {str(array.dtype).removeprefix('torch.')} {list(array.shape)}".encode())
-            digest.update(array.reshape(-1).view(torch.uint8).numpy() if isinstance(array, Tensor) else array)
+            values = array.reshape(-1).view(torch.uint8).numpy() if isinstance(array, Tensor) else array
+            digest.update(values.data)
         return digest.hexdigest()
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import private
+
 INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -22,7 +24,12 @@ def sum_type(dtype: torch.dtype) -> torch.dtype:
 
 def packed(tensor: Tensor) -> Tensor:
     """`tensor` with its values in memory as they read, row by row."""
-    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+    if tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr():
+        return tensor
+    copy = tensor.clone(memory_format=torch.contiguous_format)  # autograd's zeros, for one, have no memory
+    if not copy.data_ptr() and copy.numel() and not copy.is_meta:
+        raise TypeError(f"expected a tensor with memory of its own, got a {type(tensor).__name__}")
+    return copy
 
 
 def no_autocast(device: torch.device) -> torch.autocast:
@@ -37,7 +44,7 @@ def check_label_range(labels: Tensor, num_classes: int) -> None:
     """Raise on the CPU; elsewhere trip a device assertion, so that nothing waits for the host."""
     wrong = (labels < 0) | (labels >= num_classes)
     if labels.device.type == "cuda" or torch.compiler.is_compiling():
-        torch._assert_async(~wrong.any(), "a label is out of range")
+        private.assert_async(~wrong.any(), "a label is out of range")
     elif wrong.any():
         raise label_error(int(labels[wrong][0]), num_classes)
 

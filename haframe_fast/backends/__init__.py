@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import warnings
 from typing import cast
 
@@ -43,20 +43,26 @@ def choose(name: str, device: torch.device, dtype: torch.dtype, dense: bool) -> 
         if reason := load(name).why_not(device, dtype, dense):
             raise BackendError(f"backend {name!r} cannot run: {reason}")
         return name
-    reasons = []
+    reasons: list[str] = []
     for candidate in PREFERENCE.get((device.type, dense), ()):
         if (reason := load(candidate).why_not(device, dtype, dense)) is None:
+            if reasons and importlib.util.find_spec("haframe_fast._cuda"):  # it was built, so it was wanted
+                _warn_once(f"the slower {candidate!r} kernels", candidate, reasons[0])
             return candidate
         reasons.append(f"{candidate}: {reason}")
     cause = (
         "; ".join(reasons) or f"there is no fused kernel for {device.type} devices: use a CPU or a CUDA GPU"
     )
-    if cause not in _warned and device.type != "meta":
+    if device.type != "meta":
+        _warn_once("its slow pure-PyTorch path", "reference", cause)
+    return "reference"
+
+
+def _warn_once(what: str, name: str, cause: str) -> None:
+    if cause not in _warned:
         _warned.add(cause)
         warnings.warn(
-            f"haframe_fast runs its slow pure-PyTorch path ({cause}). "
-            "Pass backend='reference' to choose it without this warning.",
+            f"haframe_fast runs {what} ({cause}). Pass backend={name!r} to choose that without this warning.",
             SlowPathWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-    return "reference"

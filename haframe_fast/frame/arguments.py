@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from numbers import Real
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from .._core.checks import as_integer
 from .._core.tensors import FLOAT_TYPES
 from ..errors import FrameError, TaxonomyError
-from ..taxonomy import Taxonomy
+from ..taxonomy import Name, Taxonomy
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -48,6 +49,31 @@ def as_taxonomy(value: Any) -> Taxonomy:
     if _depth(value) == 2 and isinstance(value, Sequence) and any(isinstance(x, str) for x in value[0]):
         raise TypeError(f"{expected}, got rows of names: use Taxonomy.from_edges or Taxonomy.from_paths")
     return Taxonomy.from_distances(value)
+
+
+def as_class_names(taxonomy: Any, classes: Any, count: int) -> tuple[Name, ...] | None:
+    """Check what names `count` given vectors. The result is None unless `classes` alone does."""
+    if taxonomy is not None:
+        if not isinstance(taxonomy, Taxonomy):
+            raise TypeError(f"expected taxonomy to be a Taxonomy, got {type(taxonomy).__name__}")
+        if classes is not None:
+            raise TypeError("expected taxonomy or classes, got both: pass classes= when making the taxonomy")
+        if taxonomy.num_classes != count:
+            raise FrameError(
+                f"expected a taxonomy of {count} classes, one a vector, got {taxonomy.num_classes}"
+            )
+    if classes is None:
+        return None
+    if isinstance(classes, str | bytes | set | frozenset | dict) or not isinstance(classes, Iterable):
+        raise TypeError(f"expected classes to list the names in the vectors' order, got {classes!r:.60}")
+    names = classes.tolist() if hasattr(classes, "tolist") else list(classes)
+    if others := [name for name in names if not isinstance(name, str | Integral)]:
+        raise TypeError(f"expected class names to be text or integers, got {others[0]!r:.60}")
+    if len(names) != count:
+        raise FrameError(f"expected {count} classes, one a vector, got {len(names)}")
+    if len(set(names)) < count:
+        raise FrameError(f"class {Counter(names).most_common(1)[0][0]!r} is repeated")
+    return tuple(str(name) if isinstance(name, str) else int(name) for name in names)
 
 
 def is_many(value: Any) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.blocks import row_chunks
+from .._core.checks import check_rows, classes_back, classes_last
 from .._core.tensors import FLOAT_TYPES, as_labels
 from ..errors import FrameError
 from ..tables.mapping import Mapping
@@ -19,15 +22,28 @@ from .storage import Record
 
 
 class Frame(nn.Module):
-    """K fixed class vectors. ``frame(features)`` gives logits in class order.
+    """K fixed class vectors of length D: a `TreeFrame` or a `DenseFrame`.
 
     A frame has no parameters and no buffers, so optimisers, `DistributedDataParallel` and mixed
     precision leave it alone. It still follows ``.to(device)`` and travels in a `state_dict`.
+
+    Attributes:
+        num_classes: K.
+        dim: D, the number of features.
+        method: "tree", "eigen", "etf" or "vectors".
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> frame.classes, frame(torch.randn(8, frame.dim)).shape
+        (['cat', 'dog', 'oak'], torch.Size([8, 3]))
     """
 
     method: str
     num_classes: int
     dim: int
+    tables: Any  # what the back ends read
+    _record: Record
 
     def __init__(self, record: Record, device: torch.device | str | None, dtype: torch.dtype) -> None:
         super().__init__()
@@ -35,43 +51,46 @@ class Frame(nn.Module):
             raise TypeError(f"expected dtype to be one of {FLOAT_TYPES}, got {dtype}")
         self.device = torch.empty(0, device=device).device
         self.dtype = dtype
-        self._restore(record)
+        self._restore(_checked(record))
 
     def _restore(self, record: Record) -> None:
         """Become the frame that `record` describes."""
-        self._record = record
+        raise NotImplementedError
 
     def _place(self) -> None:
         """Follow a change of `device` or `dtype`."""
 
     @property
     def taxonomy(self) -> Taxonomy | None:
-        """None for a frame made from bare vectors."""
+        """None for a simplex, and for vectors that were given none."""
         return self._record.taxonomy
 
     @property
     def classes(self) -> list[Name]:
-        """The class names in label order."""
-        return list(range(self.num_classes)) if self.taxonomy is None else self.taxonomy.classes
+        """The class names in label order, or 0 to K - 1 where there are none."""
+        return self._record.names or list(range(self.num_classes))
 
     @property
     def s_min(self) -> float | None:
+        """The floor of the similarities; None for given vectors."""
         return self._record.s_min
 
     @property
     def gamma(self) -> float | None:
+        """How fast similarity falls with distance; None unless the mapping is exponential."""
         return self._record.gamma
 
     @property
     def seed(self) -> int | None:
+        """What chose the rotation; None for given vectors."""
         return self._record.seed
 
     def vectors(self, labels: Any = None) -> Tensor:
-        """The class vectors of `labels`, by default all: K x D."""
+        """The class vectors of `labels` (...), as (..., D). By default those of all classes: K x D."""
         raise NotImplementedError
 
     def similarity(self, labels: Any = None) -> Tensor:
-        """The cosines from `labels`, by default all classes, to every class: rows of S."""
+        """The cosines from `labels` (...) to every class, as (..., K). By default all of S: K x K."""
         rows = self._labels(labels)
         return self._taxonomy_similarity(rows.reshape(-1), self.dtype).reshape(*rows.shape, self.num_classes)
 
@@ -79,40 +98,75 @@ class Frame(nn.Module):
         """A and B of the frame condition ``A |x|^2 <= |W x|^2 <= B |x|^2``."""
         raise NotImplementedError
 
-    def inverse(self, logits: Tensor) -> Tensor:
-        """The features that give these logits."""
+    def forward(self, features: Tensor, *, class_dim: int | None = None) -> Tensor:
+        """The logits (..., K) of `features` (..., D), in class order and in the features' type.
+
+        Args:
+            features: Of any float type, on the frame's device.
+            class_dim: The dimension of the features and of the logits, such as 1 for (N, D, H, W).
+                By default the last.
+        """
         raise NotImplementedError
 
-    def transpose(self, values: Tensor) -> Tensor:
-        """``values @ frame.vectors()``, for one value a class in the last dimension."""
+    def inverse(self, logits: Tensor, *, class_dim: int | None = None) -> Tensor:
+        """The features (..., D) that give `logits` (..., K). `class_dim` is as in `forward`."""
         raise NotImplementedError
+
+    def transpose(self, values: Tensor, *, class_dim: int | None = None) -> Tensor:
+        """``values @ frame.vectors()``, from (..., K) to (..., D). `class_dim` is as in `forward`."""
+        raise NotImplementedError
+
+    def device_for(self, rows: Any) -> torch.device:
+        """Where `rows` must be."""
+        return self.device
+
+    def _map(
+        self, linear: Callable[[Tensor], Tensor], name: str, values: Tensor, width: int, class_dim: int | None
+    ) -> Tensor:
+        """Check `values`, and apply `linear`, which works on the last dimension, along `class_dim`."""
+        values = classes_last(name, values, width, class_dim)
+        check_rows(name, values, width, self.device_for(values))
+        return classes_back(linear(values), class_dim)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the frame, its taxonomy and its class names as safetensors, atomically."""
         storage.write(path, self._record, self.dtype)
 
-    def get_extra_state(self) -> Tensor:
-        # One byte tensor passes through `weights_only` loading, safetensors and casts to half.
-        return self._record.as_tensor()
+    def get_extra_state(self, *, ranks: bool = False) -> Tensor:
+        # One byte tensor passes through `weights_only` loading, safetensors and casts to half. It leaves
+        # out rank names, since `torch.distributed.checkpoint` loads only into tensors of the stored size.
+        return self._record.as_tensor(ranks)
 
     def set_extra_state(self, state: Tensor) -> None:
-        record = storage.from_tensor(state)
-        if record.kind != self._record.kind or record.shape != self._record.shape:
+        own, record = self._record, storage.from_tensor(state)
+        if record.kind != own.kind or record.shape != own.shape:
             raise FrameError(
-                f"expected a {self._record.kind} frame of shape {self._record.shape} in the state_dict, "
+                f"expected a {own.kind} frame of shape {own.shape} in the state_dict, "
                 f"got a {record.kind} frame of shape {record.shape}"
             )
+        _warn_of_other_classes(own.names, record.names)
+        if record.method == "vectors" and record.names is None:
+            record = replace(record, taxonomy=own.taxonomy, classes=own.classes)
+        elif record.taxonomy == own.taxonomy:
+            record = replace(record, taxonomy=own.taxonomy)  # with its rank names
         if self.device.type == "meta":  # as with load_state_dict(assign=True)
             self.device = state.device
         self._restore(record)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in super().__getstate__().items() if name != "tables"}
-        return state | {"device": torch.zeros(1, device=self.device)}  # a tensor heeds map_location
+        state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+        # A tensor heeds map_location. It is empty, or a new process would get memory that is freed by then.
+        return state | {"device": torch.empty(0, device=self.device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"device": state["device"].device})
-        self._restore(self._record)
+        # `weights_only` does not trust the state, which so must not replace what rebuilds the tables.
+        kept = {
+            name: value
+            for name, value in state.items()
+            if name == "forward" or not (name in _DERIVED or callable(getattr(type(self), name, None)))
+        }
+        super().__setstate__(kept | {"device": state["device"].device})
+        self._restore(_checked(self._record))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Frame:
         probe = fn(torch.empty(0, device=self.device, dtype=self.dtype))
@@ -137,10 +191,27 @@ class Frame(nn.Module):
         return result
 
     def extra_repr(self) -> str:
-        settings = {
-            "num_classes": self.num_classes,
-            "dim": self.dim,
-            "gamma": self.gamma,
-            "s_min": self.s_min,
-        }
+        settings = {name: getattr(self, name) for name in ("num_classes", "dim", "gamma", "s_min")}
         return ", ".join(f"{name}={value:.7g}" for name, value in settings.items() if value is not None)
+
+
+_DERIVED = ("tables", "_derived")
+
+
+def _checked(record: Any) -> Record:
+    if not isinstance(record, Record):
+        raise TypeError(f"expected a stored frame, got {type(record).__name__}: make one with build_frame")
+    return record
+
+
+def _warn_of_other_classes(own: list[Name] | None, loaded: list[Name] | None) -> None:
+    if own is None or loaded is None or own == loaded:
+        return
+    labels = [label for label, pair in enumerate(zip(own, loaded)) if pair[0] != pair[1]]
+    shown = ", ".join(f"{label} was {own[label]!r} and is now {loaded[label]!r}" for label in labels[:3])
+    warnings.warn(
+        f"the state_dict's frame has other classes than the module's, and replaces it: {len(labels):,} of "
+        f"{len(own):,} labels change their meaning (label {shown}). Take labels from frame.classes, or "
+        "carry a trained FrameLinear to the new taxonomy with with_frame",
+        stacklevel=2,
+    )

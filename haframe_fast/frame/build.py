@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from . import arguments, eigen, storage
 from .arguments import for_each_frame
 from .base import Frame
 from .dense import DenseFrame
+from .limits import HOST
 from .storage import Record
 from .tree import TreeFrame
 
@@ -27,6 +28,24 @@ METHODS = ("tree", "eigen")
 Distances = Taxonomy | Tensor | np.ndarray | Sequence[Sequence[float]]
 
 
+@overload
+def build_frame(
+    taxonomy: Distances, *, gamma: float | None = ..., s_min: float | None = ...,
+    method: Literal["tree"] = ..., dim: int | None = ..., seed: int = ...,
+    device: torch.device | str | None = ..., dtype: torch.dtype = ..., mapping: str = ...,
+) -> TreeFrame: ...  # fmt: skip
+@overload
+def build_frame(
+    taxonomy: Distances, *, gamma: float | None = ..., s_min: float | None = ..., method: Literal["eigen"],
+    dim: int | None = ..., seed: int = ..., device: torch.device | str | None = ..., dtype: torch.dtype = ...,
+    mapping: str = ...,
+) -> DenseFrame: ...  # fmt: skip
+@overload
+def build_frame(
+    taxonomy: Distances, *, gamma: float | None = ..., s_min: float | None = ..., method: str,
+    dim: int | None = ..., seed: int = ..., device: torch.device | str | None = ..., dtype: torch.dtype = ...,
+    mapping: str = ...,
+) -> Frame: ...  # fmt: skip
 def build_frame(
     taxonomy: Distances,
     *,
@@ -53,8 +72,17 @@ def build_frame(
         dtype: The type of `vectors()` and `similarity()`. Construction is always in float64.
         mapping: "linear" takes no gamma, and gives ``S = 1 - (1 - s_min) * d / H``.
 
+    Returns:
+        A `TreeFrame`, or for "eigen" a `DenseFrame`.
+
     Raises:
         FrameError: No frame exists for these settings, or a dense one cannot fit.
+
+    Examples:
+        >>> import haframe_fast as hf
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"])
+        >>> hf.build_frame(taxonomy, gamma=2.0, s_min=0.0).similarity(0)
+        tensor([1.0000, 0.3679, 0.1353])
     """
     request = {"taxonomy": taxonomy, "gamma": gamma, "s_min": s_min, "seed": seed}
     for name in ("gamma", "s_min", "seed"):
@@ -80,6 +108,12 @@ def build_frames(
     Each of `taxonomy`, `gamma`, `s_min` and `seed` is one value for all frames, or a list with one for
     each. With ``method="eigen"``, problems of one size are solved in batches that fit memory, and
     frames of one shape and seed share their QR decomposition, which is most of the work.
+
+    Examples:
+        >>> import haframe_fast as hf
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"])
+        >>> [frame.gamma for frame in hf.build_frames(taxonomy, gamma=[1.0, 2.0], method="eigen")]
+        [1.0, 2.0]
     """
     singles: dict[str, Any] = {"gamma": gamma, "s_min": s_min, "seed": seed}
     lists = {name: list(value) for name, value in singles.items() if arguments.is_many(value)}
@@ -101,6 +135,11 @@ def simplex_etf(
     """The baseline that knows no hierarchy: K unit vectors with all cosines ``-1 / (K - 1)``.
 
     `dim` is K by default and at least K - 1. The other arguments are those of `build_frame`.
+
+    Examples:
+        >>> import haframe_fast as hf
+        >>> hf.simplex_etf(3).similarity(0)
+        tensor([ 1.0000, -0.5000, -0.5000])
     """
     count, seed = as_integer("num_classes", num_classes), arguments.as_seed(seed)
     if count < 2:
@@ -111,7 +150,17 @@ def simplex_etf(
 
 
 def load_frame(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Frame:
-    """Open a file that `Frame.save` wrote."""
+    """Open a file that `Frame.save` wrote, onto `device`, which is torch's default unless given.
+
+    Raises:
+        FrameError: The file is damaged, holds something else, or is from a newer release.
+
+    Examples:
+        >>> import haframe_fast as hf
+        >>> hf.simplex_etf(3).save("frame.safetensors")
+        >>> hf.load_frame("frame.safetensors")
+        DenseFrame(num_classes=3, dim=3, s_min=-0.5)
+    """
     record, dtype = storage.read(path)
     return (TreeFrame if record.kind == "tree" else DenseFrame)(record, device, dtype)
 
@@ -126,7 +175,9 @@ def _build(
     if method == "tree" or not checked:
         return for_each_frame(lambda settings: TreeFrame(_tree_record(*settings), place, dtype), checked)
     problems = for_each_frame(lambda settings: eigen.Problem.of(*settings), checked)
-    return [DenseFrame(record, place, dtype) for record in eigen.solve(problems, place, dtype)]
+    with HOST:  # whatever the default device is
+        records = eigen.solve(problems, place, dtype)
+    return [DenseFrame(record, place, dtype) for record in records]
 
 
 def _checked(

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.checks import check_rows
-from .._core.tensors import FLOAT_TYPES, no_autocast, sum_type
+from .._core.blocks import row_chunks
+from .._core.table_cache import TableCache
+from .._core.tensors import FLOAT_TYPES, no_autocast, sum_type, widest_float
 from ..errors import FrameError
 from ..tables.dense import TINY_NORM, DenseTables
 from ..tables.mapping import Mapping
 from ..tables.spectrum import eigenvalue_bounds
-from ..tables.tree import Branches
+from ..tables.tree import Branches, ancestor_spans
+from ..taxonomy import Name, Taxonomy
+from .arguments import as_class_names
 from .base import Frame
 from .limits import solver_device
 from .storage import Record
@@ -28,86 +32,123 @@ class DenseFrame(Frame):
 
     The vectors keep the precision they were made with, float32 or float64, through every cast:
     ``.half()`` does not degrade them, and ``.double()`` adds no digits.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.DenseFrame.from_vectors(torch.eye(2, 5), classes=["cat", "dog"])
+        >>> frame.classes, frame(torch.arange(5.0))
+        (['cat', 'dog'], tensor([0., 1.]))
     """
 
+    tables: DenseTables
+
     @classmethod
-    def from_vectors(cls, vectors: Tensor) -> DenseFrame:
-        """A frame with a copy of these K x D vectors, which need not have unit length."""
+    def from_vectors(
+        cls, vectors: Tensor, *, taxonomy: Taxonomy | None = None, classes: Iterable[Name] | None = None
+    ) -> DenseFrame:
+        """A frame with a copy of these vectors, whose own cosines are the loss's targets.
+
+        Args:
+            vectors: K x D, one class a row. They need not have unit length.
+            taxonomy: Of the K classes in the rows' order. It gives the frame names and ancestor labels.
+            classes: The rows' names, where there is no taxonomy.
+        """
         check_vectors(vectors)
         if vectors.is_meta:
             raise ValueError("expected class vectors with values, got a tensor on the meta device")
+        names = as_class_names(taxonomy, classes, len(vectors))
         host = vectors.to("cpu", sum_type(vectors.dtype), copy=True).contiguous()
         lengths = torch.linalg.vector_norm(host, dim=1)
         unusable = ~lengths.isfinite() | (lengths < TINY_NORM)
         if unusable.any():
             label = int(unusable.nonzero()[0])
             raise FrameError(f"class vector {label} is zero or not finite: its length is {lengths[label]:g}")
-        return cls(Record("vectors", vectors=host.numpy()), vectors.device, vectors.dtype)
+        return cls(
+            Record("vectors", taxonomy, vectors=host.numpy(), classes=names), vectors.device, vectors.dtype
+        )
 
     def _restore(self, record: Record) -> None:
-        super()._restore(record)
-        self.method = record.method
+        if record.vectors is None:
+            raise FrameError("a dense frame needs vectors")
+        self._record, self.method = record, record.method
         self.num_classes, self.dim = record.shape
-        self._place()
+        self._make_anew()
 
     def _place(self) -> None:
-        self._derived: dict[Any, Any] = {}  # made on first use
-        self.tables = self._make_tables(sum_type(self.dtype))
+        if (self.tables.vectors.device, self.tables.vectors.dtype) != (self.device, sum_type(self.dtype)):
+            self._make_anew()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_derived": {}}
+    def _make_anew(self) -> None:
+        self._derived = TableCache()
+        self.tables = self._derived.get(DenseFrame._make_tables, self, sum_type(self.dtype))
 
     def tables_for(self, dtype: torch.dtype) -> DenseTables:
         """The tables for features of `dtype`. Those of the other precision are made once, not each call."""
-        sum_dtype = sum_type(dtype)
-        if sum_dtype == self.tables.vectors.dtype or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return self.tables
-        if sum_dtype not in self._derived:
-            self._derived[sum_dtype] = self._make_tables(sum_dtype)
-        return self._derived[sum_dtype]
+        return self._derived.get(DenseFrame._make_tables, self, sum_type(dtype))
 
     def _make_tables(self, sum_dtype: torch.dtype) -> DenseTables:
-        with torch.inference_mode(False):
-            tables = DenseTables.of(
-                torch.as_tensor(self._record.vectors, dtype=sum_dtype, device=self.device)
+        tables = DenseTables.of(torch.as_tensor(self._record.vectors, dtype=sum_dtype, device=self.device))
+        if self.taxonomy is not None and self.taxonomy.is_tree:
+            tables = tables._replace(
+                positions=torch.tensor(self.taxonomy.tree.positions, device=self.device),
+                ancestor_spans=torch.tensor(ancestor_spans(self.taxonomy.tree), device=self.device),
             )
-            if self.num_classes <= self.dim or self.num_classes**2 <= KEPT_SIMILARITY:
-                tables = tables._replace(similarity=self._cosines(tables, self._labels(None)))
-            return tables
+        if self.num_classes <= self.dim or self.num_classes**2 <= KEPT_SIMILARITY:
+            tables = tables._replace(similarity=self._cosines(tables, self._labels(None)))
+        return tables
 
     def _cosines(self, tables: DenseTables, labels: Tensor) -> Tensor:
         """Rows of S: exact where a formula gives them, and else the vectors' own cosines."""
-        if tables.similarity is None and self.device.type != "meta":
-            if self.method == "eigen":
-                return self._taxonomy_similarity(labels, tables.vectors.dtype)
-            if self.method == "etf":
-                rows = tables.vectors.new_full((len(labels), self.num_classes), -1 / (self.num_classes - 1))
-                return rows.scatter_(1, labels[:, None], 1.0)
+        if tables.similarity is not None:
+            return tables.similarity[labels]
+        if self.method == "eigen" and self.device.type != "meta":
+            return self._taxonomy_similarity(labels, tables.vectors.dtype)
+        result = tables.vectors.new_empty(len(labels), self.num_classes)
+        if self.method == "etf":
+            return result.fill_(-1 / (self.num_classes - 1)).scatter_(1, labels[:, None], 1.0)
+        # In float64, because a float32 product may be set to run in TF32 or bfloat16.
+        wide = DenseTables.of(tables.vectors.to(widest_float(self.device)))
         with no_autocast(self.device):
-            return tables.similarity_rows(labels)
+            for rows in row_chunks(len(labels), self.num_classes):
+                result[rows] = wide.similarity_rows(labels[rows])
+        return result
 
-    def forward(self, features: Tensor) -> Tensor:
-        check_rows("features", features, self.dim, self.device)
-        return _product(features, self.tables_for(features.dtype).vectors.T)
+    def forward(self, features: Tensor, *, class_dim: int | None = None) -> Tensor:
+        return self._map(
+            lambda rows: _product(rows, self.tables_for(rows.dtype).vectors.T),
+            "features",
+            features,
+            self.dim,
+            class_dim,
+        )
 
-    def transpose(self, values: Tensor) -> Tensor:
-        check_rows("values", values, self.num_classes, self.device)
-        return _product(values, self.tables_for(values.dtype).vectors)
+    def transpose(self, values: Tensor, *, class_dim: int | None = None) -> Tensor:
+        return self._map(
+            lambda rows: _product(rows, self.tables_for(rows.dtype).vectors),
+            "values",
+            values,
+            self.num_classes,
+            class_dim,
+        )
 
-    def inverse(self, logits: Tensor) -> Tensor:
+    def inverse(self, logits: Tensor, *, class_dim: int | None = None) -> Tensor:
         """The shortest features whose logits are nearest to these, by least squares.
 
         The first call computes the pseudo-inverse, and the frame keeps it.
         """
-        check_rows("logits", logits, self.num_classes, self.device)
-        key = ("inverse", sum_type(logits.dtype))
-        if key not in self._derived:
-            with torch.inference_mode(False):
-                stored = torch.as_tensor(self._record.vectors, device="cpu")
-                cutoff = torch.finfo(stored.dtype).eps * max(stored.shape) ** 0.5  # what rounding leaves
-                inverse = torch.linalg.pinv(stored.to(solver_device(self.device), torch.float64), rtol=cutoff)
-                self._derived[key] = inverse.to(self.device, key[1])
-        return _product(logits, self._derived[key].T)
+
+        def solve(rows: Tensor) -> Tensor:
+            return _product(rows, self._derived.get(DenseFrame._make_inverse, self, sum_type(rows.dtype)).T)
+
+        return self._map(solve, "logits", logits, self.num_classes, class_dim)
+
+    def _make_inverse(self, sum_dtype: torch.dtype) -> Tensor:
+        stored = torch.as_tensor(self._record.vectors, device="cpu")
+        cutoff = torch.finfo(stored.dtype).eps * max(stored.shape) ** 0.5  # what rounding leaves
+        inverse = torch.linalg.pinv(stored.to(solver_device(self.device), torch.float64), rtol=cutoff)
+        return inverse.to(self.device, sum_dtype)
 
     def vectors(self, labels: Any = None) -> Tensor:
         return self.tables.vectors[self._labels(labels)].to(self.dtype)

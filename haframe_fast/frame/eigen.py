@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._core.blocks import row_chunks
 from .._core.tensors import sum_type
+from ..errors import FrameError
 from ..tables.mapping import Mapping
 from ..tables.tree import Branches
 from ..taxonomy import Taxonomy
@@ -105,7 +106,7 @@ def solve(problems: Sequence[Problem], device: torch.device, dtype: torch.dtype)
 
     records: dict[Problem, Record] = {}
     rotations: dict[tuple[int, int, int], Tensor] = {}  # the latest only
-    for batch in _batches(problems, spare):
+    for batch in _batches(problems, spare, solver):
         roots = _symmetric_roots(batch, solver)
         for index, problem in enumerate(batch):
             if (key := _rotation_key(problem)) not in rotations:
@@ -120,10 +121,10 @@ def _rotation_key(problem: Problem) -> tuple[int, int, int]:
     return problem.seed, len(problem.group), problem.dim
 
 
-def _batches(problems: Iterable[Problem], spare: float) -> Iterable[list[Problem]]:
+def _batches(problems: Iterable[Problem], spare: float, device: torch.device) -> Iterable[list[Problem]]:
     ordered = sorted(problems, key=lambda problem: (problem.size.solver_rows, _rotation_key(problem)))
     for rows, run in itertools.groupby(ordered, key=lambda problem: problem.size.solver_rows):
-        while batch := list(itertools.islice(run, limits.batch_length(rows, spare))):
+        while batch := list(itertools.islice(run, limits.batch_length(rows, spare, device))):
             yield batch
 
 
@@ -132,10 +133,20 @@ def _symmetric_roots(batch: list[Problem], device: torch.device) -> Tensor:
     matrices = torch.empty(len(batch), rows, rows, dtype=torch.float64, device=device)
     for problem, matrix in zip(batch, matrices):
         problem.fill(matrix)
+    probe = torch.arange(1, rows + 1, dtype=torch.float64, device=device).square().sin()[:, None]
+    expected = matrices @ probe
     values, vectors = torch.linalg.eigh(matrices)
     # S is known to be positive definite, so a value below 0 is rounding.
     half = vectors.mul_(values.clamp_min(0).pow(0.25)[:, None, :])
-    return torch.matmul(half, half.mT, out=matrices)
+    roots = torch.matmul(half, half.mT, out=matrices)
+    # A solver can fail on a large problem without saying so.
+    error = (roots @ (roots @ probe) - expected).norm(dim=(1, 2)) / (values[:, -1].abs() * probe.norm())
+    if not (error < 1e-9).all():
+        raise FrameError(
+            f"the eigensolver on {device} gave a wrong result for {rows:,} rows (relative error "
+            f"{error.max():.1g}): build the frame on another device and move it, or use method='tree'"
+        )
+    return roots
 
 
 def simplex_vectors(count: int, dim: int, seed: int, device: torch.device, dtype: torch.dtype) -> np.ndarray:

@@ -15,6 +15,7 @@ from .memory import free_memory
 HOST = torch.device("cpu")
 # LAPACK counts its workspace of 2 n^2 + 6 n + 1 in 32 bits. cuSOLVER is reported to fail sooner.
 SOLVER_ROWS = {"cpu": 32_766, "cuda": 23_000}
+SOLVER_WORKSPACE = {"cpu": 2, "cuda": 4}  # of `eigh`, in matrices of the problem's size
 SOLVER_ENTRIES = 2**31 - 1  # of the matrix that QR factors
 SMALL_SCRATCH = 10 * 8 * CHUNK_ELEMENTS  # bytes, for chunks of rows and the solvers' panels
 BATCH_BYTES = 2**30  # a larger batch of eigenproblems is no faster
@@ -40,7 +41,7 @@ def bytes_needed(sizes: Sequence[Size], device: torch.device, dtype: torch.dtype
     rotation = max(8 * size.num_classes * size.dim for size in sizes)
     # Beside a rotation lie, in turn: the eigenproblem, the root and QR's input, the root and two products.
     solving = rotation + max(
-        max(_eigenproblem_bytes(rows), 8 * rows**2 + 8 * dim * max(count, 2 * rows))
+        max(_eigenproblem_bytes(rows, device), 8 * rows**2 + 8 * dim * max(count, 2 * rows))
         for count, dim, rows, _ in sizes
     )
     if device.type != "cuda":
@@ -79,14 +80,14 @@ def check_limits(sizes: Sequence[Size], device: torch.device, dtype: torch.dtype
     return spare[solver]
 
 
-def batch_length(solver_rows: int, spare: float) -> int:
+def batch_length(solver_rows: int, spare: float, device: torch.device) -> int:
     """How many eigenproblems of this size to solve in one call."""
-    return 1 + int(min(spare, BATCH_BYTES) // _eigenproblem_bytes(solver_rows))
+    return 1 + int(min(spare, BATCH_BYTES) // _eigenproblem_bytes(solver_rows, device))
 
 
-def _eigenproblem_bytes(rows: int) -> int:
-    """The matrix, its eigenvectors, twice that as workspace, and a margin for a batched solver."""
-    return 4 * 8 * rows**2 + 2**21
+def _eigenproblem_bytes(rows: int, device: torch.device) -> int:
+    """The matrix, its eigenvectors, the workspace, and a margin for a batched solver."""
+    return (2 + SOLVER_WORKSPACE[solver_device(device).type]) * 8 * rows**2 + 2**21
 
 
 def _gigabytes(count: float) -> str:

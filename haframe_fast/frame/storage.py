@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,25 +19,27 @@ from .._core.envelope import Envelope
 from .._core.files import write_atomically
 from .._core.tensors import FLOAT_TYPES
 from ..errors import FrameError
-from ..taxonomy import Taxonomy
-from .stored_checks import check_signs, check_vectors, checked_tree, require
+from ..taxonomy import Name, Taxonomy
+from ..taxonomy.arrays import Arrays, json_array, names_from, require
+from ..taxonomy.taxonomy import taxonomy_arrays, taxonomy_from
 
-ENVELOPE = Envelope("frame", 1, safetensors.numpy, FrameError)
+ENVELOPE = Envelope("frame", 2, safetensors.numpy, FrameError)
 METHODS = ("tree", "eigen", "etf", "vectors")
 SETTINGS_BYTES = 256  # padded, so that a state_dict's shape does not depend on the seed or on gamma
 
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """All that defines a frame. A tree frame has `signs`, and a dense one `vectors`."""
+    """All that defines a frame. A tree frame has `signs`, and a dense one `vectors`. It never changes."""
 
     method: str
     taxonomy: Taxonomy | None = None
-    gamma: float | None = None  # None beside a taxonomy means the linear mapping
+    gamma: float | None = None  # None beside an s_min and a taxonomy means the linear mapping
     s_min: float | None = None
     seed: int | None = None
     signs: np.ndarray | None = None  # int8 [K]
     vectors: np.ndarray | None = None  # float32 or float64 [K, D]
+    classes: tuple[Name, ...] | None = None  # of vectors that have names but no taxonomy
 
     @property
     def kind(self) -> str:
@@ -47,38 +49,48 @@ class Record:
     def shape(self) -> tuple[int, ...]:
         return np.asarray(self.signs).shape * 2 if self.vectors is None else self.vectors.shape
 
-    def as_tensor(self) -> Tensor:
+    @property
+    def names(self) -> list[Name] | None:
+        """The class names, where there are any."""
+        if self.taxonomy is not None:
+            return self.taxonomy.classes
+        return None if self.classes is None else list(self.classes)
+
+    def as_tensor(self, ranks: bool) -> Tensor:
         # Weight averaging asks for a state_dict at every step. Dense vectors are too large to keep twice.
-        data = self._encoded if self.kind == "tree" else encode(self)
+        data = self._state if self.kind == "tree" and not ranks else encode(self, ranks=ranks)
         return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
     @cached_property
-    def _encoded(self) -> bytes:
-        return encode(self)
+    def _state(self) -> bytes:
+        return encode(self, ranks=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+        return unpickle_record, (encode(self),)
+
+    def __deepcopy__(self, memo: Any) -> Record:
+        return self
 
 
-def encode(record: Record, dtype: torch.dtype = torch.float32) -> bytes:
+def unpickle_record(data: bytes) -> Record:
+    """Pickles name this function, so it cannot move."""
+    return decode(data, "the pickled frame")[0]
+
+
+def encode(record: Record, dtype: torch.dtype = torch.float32, *, ranks: bool = True) -> bytes:
     settings = {name: getattr(record, name) for name in ("method", "gamma", "s_min", "seed")}
     settings["dtype"] = str(dtype).removeprefix("torch.")
-    arrays = {"settings": _json_array(settings, SETTINGS_BYTES)}
+    arrays = {"settings": json_array(settings, SETTINGS_BYTES)}
     if record.signs is not None:
         arrays["signs"] = record.signs
     if record.vectors is not None:
-        arrays["vectors"] = record.vectors
-    if (taxonomy := record.taxonomy) is not None and taxonomy.is_tree:
-        tree = taxonomy.tree
-        arrays |= {"parents": tree.parents, "heights": tree.heights, "class_nodes": tree.class_nodes}
-        arrays["names"] = _json_array(tree.names)
-    elif taxonomy is not None:
-        labels = torch.arange(taxonomy.num_classes, device="cpu")
-        arrays |= {
-            "distances": taxonomy.distance_matrix(labels).numpy(),
-            "names": _json_array(taxonomy.classes),
-        }
-    return ENVELOPE.pack(1, {name: np.ascontiguousarray(array) for name, array in arrays.items()})
+        arrays["vectors"] = np.ascontiguousarray(record.vectors)
+    if record.taxonomy is not None:
+        arrays |= taxonomy_arrays(record.taxonomy, ranks)
+    if record.classes is not None:
+        arrays["classes"] = json_array(record.classes)
+    named_vectors = record.method == "vectors" and record.names is not None
+    return ENVELOPE.pack(2 if named_vectors or "ranks" in arrays else 1, arrays)
 
 
 def decode(data: bytes, source: str) -> tuple[Record, torch.dtype]:
@@ -99,7 +111,7 @@ def write(path: str | os.PathLike[str], record: Record, dtype: torch.dtype) -> N
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Record, torch.dtype]:
-    return decode(Path(path).read_bytes(), os.fspath(path))
+    return decode(Path(path).expanduser().read_bytes(), os.fspath(path))
 
 
 def from_tensor(state: Tensor) -> Record:
@@ -115,40 +127,26 @@ def from_tensor(state: Tensor) -> Record:
         ) from None
 
 
-def _record(arrays: dict[str, np.ndarray]) -> tuple[Record, torch.dtype]:
+def _record(arrays: Arrays) -> tuple[Record, torch.dtype]:
     settings = json.loads(arrays["settings"].tobytes())
-    method, gamma, s_min, dtype = (
-        settings["method"],
-        settings["gamma"],
-        settings["s_min"],
-        getattr(torch, settings["dtype"]),
-    )
-    taxonomy = _taxonomy(arrays)
+    method, gamma, s_min, seed = (settings[name] for name in ("method", "gamma", "s_min", "seed"))
+    dtype = getattr(torch, settings["dtype"])
     require(method in METHODS and dtype in FLOAT_TYPES, f"a method among {METHODS} and a float type")
-    require(
-        (taxonomy is not None) == (method in ("tree", "eigen")),
-        "a taxonomy with the tree and eigen methods alone",
-    )
-    count = None if taxonomy is None else taxonomy.num_classes
-    if count is not None:
+    taxonomy = taxonomy_from(arrays) if "names" in arrays else None
+    if method in ("tree", "eigen"):
+        require(taxonomy is not None, "a taxonomy")
         require(-math.inf < s_min < 1 and (gamma is None or 0 < gamma < math.inf), "s_min < 1 and gamma > 0")
+    else:
+        require(taxonomy is None or s_min is None, "no s_min beside the taxonomy of given vectors")
     if method == "tree":
-        require("parents" in arrays, "a tree")
-        check_signs(arrays["signs"], count or 0)
-        return Record(method, taxonomy, gamma, s_min, settings["seed"], signs=arrays["signs"]), dtype
-    check_vectors(arrays["vectors"], count)
-    return Record(method, taxonomy, gamma, s_min, settings["seed"], vectors=arrays["vectors"]), dtype
-
-
-def _taxonomy(arrays: dict[str, np.ndarray]) -> Taxonomy | None:
-    if "names" not in arrays:
-        return None
-    names = json.loads(arrays["names"].tobytes())
-    require(isinstance(names, list) and set(map(type, names)) <= {str, int}, "a list of names")
-    if "distances" in arrays:
-        return Taxonomy.from_distances(arrays["distances"], classes=names)
-    return Taxonomy(checked_tree(arrays, names))
-
-
-def _json_array(value: Any, width: int = 0) -> np.ndarray:
-    return np.frombuffer(json.dumps(value, separators=(",", ":")).ljust(width).encode(), dtype=np.uint8)
+        signs, count = arrays["signs"], len(arrays["class_nodes"])
+        holds = signs.dtype == np.int8 and signs.shape == (count,) and (np.abs(signs) == 1).all()
+        require(holds and "distances" not in arrays, f"a tree and {count} signs of +1 or -1")
+        return Record(method, taxonomy, gamma, s_min, seed, signs=signs), dtype
+    vectors = arrays["vectors"]
+    require(vectors.dtype in (np.float32, np.float64) and vectors.ndim == 2, "a matrix of vectors")
+    require(vectors.size > 0 and np.isfinite(vectors).all(), "finite vectors")
+    classes = tuple(names_from(arrays["classes"])) if "classes" in arrays else None
+    record = Record(method, taxonomy, gamma, s_min, seed, vectors=vectors, classes=classes)
+    require((names := record.names) is None or len(names) == len(vectors), "one vector a class")
+    return record, dtype

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import check_rows
 from .._core.tensors import sum_type
-from ..backends import reference
 from ..errors import FrameError
-from ..ops.product import tree_product
+from ..ops.product import tree_inverse, tree_product
 from ..tables.mapping import Mapping
 from ..tables.spectrum import eigenvalue_bounds
 from ..tables.tree import TreeTables
@@ -21,13 +19,21 @@ from .storage import Record
 
 
 class TreeFrame(Frame):
-    """A frame whose rotation follows the tree. Make one with `build_frame`.
+    """A frame whose rotation follows the tree, with D = K. Make one with `build_frame`.
 
     Its coefficients stay in float64 whatever `dtype` is; that sets only the type of `vectors`
-    and `similarity`. Logits have the type of the features.
+    and `similarity`. `forward` and `transpose` also take the loss's ``backend=``.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> features = torch.randn(8, frame.dim)
+        >>> torch.allclose(frame.inverse(frame(features)), features, atol=1e-5)
+        True
     """
 
     method = "tree"
+    tables: TreeTables
 
     def _restore(self, record: Record) -> None:
         if record.taxonomy is None or record.signs is None:
@@ -36,7 +42,7 @@ class TreeFrame(Frame):
             record.taxonomy.tree, Mapping(record.gamma), record.s_min, record.signs
         )
         self.num_classes = self.dim = self.tables.num_classes
-        super()._restore(replace(record, s_min=self.tables.s_min))
+        self._record = replace(record, s_min=self.tables.s_min)
 
     def device_for(self, rows: Any) -> torch.device:
         """Where `rows` must be. For a frame on a GPU any GPU will do, as `nn.DataParallel` needs."""
@@ -44,23 +50,27 @@ class TreeFrame(Frame):
             return rows.device
         return self.device
 
-    def forward(self, features: Tensor, *, backend: str = "auto") -> Tensor:
-        check_rows("features", features, self.dim, self.device_for(features))
-        return tree_product(self.tables, features, False, backend)
+    def forward(self, features: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
+        return self._map(
+            lambda rows: tree_product(self.tables, rows, False, backend),
+            "features",
+            features,
+            self.dim,
+            class_dim,
+        )
 
-    def transpose(self, values: Tensor, *, backend: str = "auto") -> Tensor:
-        check_rows("values", values, self.num_classes, self.device_for(values))
-        return tree_product(self.tables, values, True, backend)
+    def transpose(self, values: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
+        return self._map(
+            lambda rows: tree_product(self.tables, rows, True, backend), "values", values, self.dim, class_dim
+        )
 
-    def inverse(self, logits: Tensor) -> Tensor:
-        check_rows("logits", logits, self.num_classes, self.device_for(logits))
-        layout = self.tables.layout(reference.prepare_tree, logits.device)
-        return reference.tree_inverse(layout, logits.reshape(-1, self.num_classes)).reshape(logits.shape)
+    def inverse(self, logits: Tensor, *, class_dim: int | None = None) -> Tensor:
+        return self._map(lambda rows: tree_inverse(self.tables, rows), "logits", logits, self.dim, class_dim)
 
     def vectors(self, labels: Any = None) -> Tensor:
         rows = self._labels(labels)
         picks = torch.zeros(*rows.shape, self.num_classes, dtype=sum_type(self.dtype), device=self.device)
-        return self.transpose(picks.scatter_(-1, rows[..., None], 1.0)).to(self.dtype)
+        return self.transpose(picks.scatter_(-1, rows[..., None], 1.0), class_dim=-1).to(self.dtype)
 
     def bounds(self) -> tuple[float, float]:
         return self.tables.layout(_bounds)

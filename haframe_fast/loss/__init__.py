@@ -1,4 +1,4 @@
-"""The loss: module, functional form, autograd Function and operators."""
+"""The loss as users call it: modules, the functional form, and their argument checks."""
 
 from .functional import LossDetails, fixed_frame_loss
 from .linear import FrameLinear

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._core.checks import as_integer, as_real
 from .._core.tensors import INTEGER_TYPES, sum_type
+from ..ops.dispatch import Tables
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -74,6 +75,16 @@ def flat_target(target: Tensor, features: Tensor, num_classes: int) -> Tensor:
             f"{tuple(leading)}, got {target.dtype} of shape {tuple(target.shape)}"
         )
     return target.reshape(-1, num_classes).to(sum_type(features.dtype))
+
+
+def check_partial_labels(partial_labels: Any, tables: Tables) -> None:
+    if not isinstance(partial_labels, bool):
+        raise TypeError(f"expected partial_labels to be True or False, got {partial_labels!r:.60}")
+    if partial_labels and tables.ancestor_spans is None:
+        raise ValueError(
+            "partial_labels=True needs a frame whose taxonomy is a tree: use build_frame, or "
+            "DenseFrame.from_vectors(vectors, taxonomy=taxonomy)"
+        )
 
 
 def check_weight(weight: Tensor, num_classes: int, device: torch.device) -> None:

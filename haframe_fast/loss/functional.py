@@ -7,22 +7,34 @@ from typing import Literal, NamedTuple, cast, overload
 import torch
 from torch import Tensor
 
-from .._core.checks import check_rows
+from .._core.checks import check_rows, classes_back, classes_last
 from .._core.tensors import sum_type, widest_float
-from ..backends import choose
 from ..frame import DenseFrame, Frame, TreeFrame
 from ..frame.dense import check_vectors
-from ..interface.backend import LossOptions, LossResult
-from ..ops.loss import Call, apply_fused_loss, num_classes, run
-from ..ops.operator import run_operator
-from ..ops.product import choose_while_tracing
+from ..interface.backend import LossOptions
+from ..ops.dispatch import Tables, backend_for
+from ..ops.loss import Call, frame_shape, fused_loss
 from ..tables.dense import DenseTables
-from ..tables.tree import TreeTables
 from . import checks
 
 
 class LossDetails(NamedTuple):
-    """``loss == beta * cross_entropy + alpha * cosine``. Only `loss` carries a gradient."""
+    """What the loss returns with ``details=True``. Only `loss` carries a gradient.
+
+    Attributes:
+        loss: ``beta * cross_entropy + alpha * cosine``.
+        cross_entropy: The first term, reduced like the loss.
+        cosine: The second term, reduced like the loss.
+        logits: ``frame(features)``.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> labels = torch.tensor([2, 0])
+        >>> details = hf.FixedFrameLoss(frame)(frame.vectors(labels), labels, details=True)
+        >>> details.logits.argmax(-1), bool(details.cosine < 1e-6)
+        (tensor([2, 0]), True)
+    """
 
     loss: Tensor
     cross_entropy: Tensor
@@ -36,19 +48,23 @@ class Settings(NamedTuple):
     reduction: str = "mean"
     label_smoothing: float = 0.0
     backend: str = "auto"
+    partial_labels: bool = False
+    class_dim: int | None = None
 
 
 @overload
 def fixed_frame_loss(
     features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float = ..., *, beta: float | None = ...,
     weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ..., label_smoothing: float = ...,
-    backend: str = ..., details: Literal[False] = ...,
+    partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
+    details: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def fixed_frame_loss(
     features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float = ..., *, beta: float | None = ...,
     weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ..., label_smoothing: float = ...,
-    backend: str = ..., details: Literal[True],
+    partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
+    details: Literal[True],
 ) -> LossDetails: ...  # fmt: skip
 def fixed_frame_loss(
     features: Tensor,
@@ -61,13 +77,21 @@ def fixed_frame_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    partial_labels: bool = False,
+    class_dim: int | None = None,
     backend: str = "auto",
     details: bool = False,
 ) -> Tensor | LossDetails:
     """``beta * cross_entropy + alpha * cosine loss`` of `features` against a fixed frame.
 
-    See `FixedFrameLoss` for the arguments. A bare K x D tensor is read afresh on each call, which
-    costs a third matrix product; the module and `DenseFrame.from_vectors` keep its cosines instead.
+    See `FixedFrameLoss` for the arguments and the result. A bare K x D tensor is read afresh on each
+    call, which costs a third matrix product; the module and `DenseFrame.from_vectors` keep its cosines.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> hf.fixed_frame_loss(torch.zeros(4, frame.dim), torch.tensor([0, 1, 2, 0]), frame, alpha=0.0)
+        tensor(1.0986)
     """
     tables, device = tables_of(frame, features)
     term_weights = term_weights_tensor(
@@ -79,11 +103,13 @@ def fixed_frame_loss(
         reduction,
         checks.as_number("label_smoothing", label_smoothing),
         backend,
+        partial_labels,
+        class_dim,
     )
     return evaluate(features, target, tables, device, term_weights, settings, details)
 
 
-def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[TreeTables | DenseTables, torch.device]:
+def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[Tables, torch.device]:
     """The tables that suit `features`, which are not checked yet, and the device that they must be on."""
     if isinstance(frame, TreeFrame):
         return frame.tables, frame.device_for(features)
@@ -105,61 +131,54 @@ def term_weights_tensor(alpha: float, beta: float | None, device: torch.device) 
     return (1 - second) * alpha + second * beta
 
 
+def prepare(
+    features: Tensor,
+    target: Tensor,
+    tables: Tables,
+    device: torch.device,
+    term_weights: Tensor,
+    settings: Settings,
+    details: bool,
+) -> Call:
+    """Check the arguments, whose classes come last, and choose a back end. `device` is the frame's."""
+    weight, ignore_index, reduction, label_smoothing, backend, partial_labels, _ = settings
+    classes, dim = frame_shape(tables)
+    check_rows("features", features, dim, device)
+    checks.check_settings(reduction, label_smoothing, ignore_index)
+    target = checks.flat_target(target, features, classes)
+    if partial_labels is not False:
+        checks.check_partial_labels(partial_labels, tables)
+        partial_labels = target.dim() == 1
+    if weight is not None:
+        checks.check_weight(weight, classes, device)
+        weight = weight.to(sum_type(features.dtype))
+    need_grad = features.requires_grad and torch.is_grad_enabled()
+    options = LossOptions(ignore_index, reduction, float(label_smoothing), need_grad, details, partial_labels)
+    return Call(tables, target, weight, term_weights, options, backend_for(backend, tables, features))
+
+
 def evaluate(
     features: Tensor,
     target: Tensor,
-    tables: TreeTables | DenseTables,
+    tables: Tables,
     device: torch.device,
     term_weights: Tensor,
     settings: Settings,
     details: bool,
 ) -> Tensor | LossDetails:
-    """Check the arguments, flatten the leading dimensions, and run a back end. `device` is the frame's."""
-    weight, ignore_index, reduction, label_smoothing, backend = settings
-    classes = num_classes(tables)
-    key, dim = (tables.key, classes) if isinstance(tables, TreeTables) else (None, tables.vectors.shape[1])
-    check_rows("features", features, dim, device)
-    checks.check_settings(reduction, label_smoothing, ignore_index)
-    target = checks.flat_target(target, features, classes)
-    if weight is not None:
-        checks.check_weight(weight, classes, device)
-        weight = weight.to(sum_type(features.dtype))
-
+    """Move the classes last, flatten the other dimensions, run a back end, and shape its results."""
+    (classes, dim), class_dim = frame_shape(tables), settings.class_dim
+    features = classes_last("features", features, dim, class_dim)
+    if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
+        target = classes_last("probabilities", target, classes, class_dim)
+    call = prepare(features, target, tables, device, term_weights, settings, details)
     rows = features if features.dim() == 2 else features.reshape(-1, dim)
-    need_grad = features.requires_grad and torch.is_grad_enabled()
-    options = LossOptions(ignore_index, reduction, float(label_smoothing), need_grad, details)
-    if torch.compiler.is_compiling():
-        name = choose_while_tracing(backend, device, features.dtype, key)
-        result = run_operator(rows, Call(tables, target, weight, term_weights, options, name))
-        loss = result.loss
-    elif torch._C._are_functorch_transforms_active():
-        raise RuntimeError("the fused loss does not run under torch.func; write it with frame(x), which does")
-    else:
-        call = Call(
-            tables,
-            target,
-            weight,
-            term_weights,
-            options,
-            choose(backend, device, features.dtype, key is None),
-        )
-        if need_grad:
-            results: list[LossResult] = []
-            loss, result = apply_fused_loss(rows, call, results), results.pop()
-        else:
-            result = run(_without_tangent(rows), call)
-            loss = result.loss
+    loss, terms, _, _, logits = fused_loss(rows, call)
 
-    shape = features.shape[:-1] if reduction == "none" else ()
-    if reduction == "none" and rows is not features:
+    shape = features.shape[:-1] if settings.reduction == "none" else ()
+    if settings.reduction == "none" and rows is not features:
         loss = loss.reshape(shape)
-    if not details or result.logits is None:
+    if logits is None:
         return loss
-    terms, logits = result.terms.reshape((2, *shape)), result.logits.reshape(*features.shape[:-1], classes)
-    return LossDetails(loss, terms[0], terms[1], logits)
-
-
-def _without_tangent(rows: Tensor) -> Tensor:
-    if torch.autograd.forward_ad.unpack_dual(rows).tangent is not None:
-        raise RuntimeError("the fused loss has no forward-mode derivative")
-    return rows
+    terms, logits = terms.reshape((2, *shape)), logits.reshape(*features.shape[:-1], classes)
+    return LossDetails(loss, terms[0], terms[1], classes_back(logits, class_dim))

@@ -12,12 +12,7 @@ from torch import Tensor, nn
 from .._core.checks import as_integer, check_rows
 from .._core.tensors import sum_type
 from ..frame import Frame, TreeFrame
-from ..interface.backend import LossOptions
 from ..ops.linear import default_chunk_size, even_chunks, linear_loss
-from ..ops.loss import Call
-from ..ops.product import choose_while_tracing
-from . import checks
-from .functional import tables_of
 from .module import FixedFrameLoss
 
 _OPTIONS = ("alpha", "beta", "ignore_index", "reduction", "label_smoothing", "backend")
@@ -190,22 +185,12 @@ class FrameLinear(nn.Module):
 
     def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
         dtype = self._product_type(hidden)
-        call = self._call(
+        call = self.criterion._prepare(
             hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], self.frame.dim), target
         )
         rows = hidden.reshape(-1, self.in_features)
         loss = linear_loss(rows, self.feature_weight, self.feature_bias, dtype, self._chunk_size(dtype), call)
         return loss.reshape(hidden.shape[:-1]) if call.options.reduction == "none" else loss
-
-    def _call(self, features: Tensor, target: Tensor) -> Call:
-        loss = self.criterion
-        tables, device = tables_of(loss.frame, features)
-        checks.check_settings(loss.reduction, loss.label_smoothing, loss.ignore_index)
-        weight = None if loss.weight is None else loss.weight.to(sum_type(features.dtype))
-        options = LossOptions(loss.ignore_index, loss.reduction, loss.label_smoothing, False, False)
-        name = choose_while_tracing(loss.backend, device, features.dtype, getattr(tables, "key", None))
-        target = checks.flat_target(target, features, self.out_features)
-        return Call(tables, target, weight, loss._term_weights.to(device), options, name)
 
     def _top_k(self, rows: Tensor, k: int) -> TopK:
         dtype = self._product_type(rows)

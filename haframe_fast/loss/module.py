@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
+from .._core import private
+from .._core.checks import as_integer
 from ..backends import check_name
 from ..frame import DenseFrame, Frame
+from ..ops.dispatch import Tables
+from ..ops.loss import Call
 from . import checks
-from .functional import LossDetails, Settings, evaluate, tables_of, term_weights_tensor
+from .functional import LossDetails, Settings, evaluate, prepare, tables_of, term_weights_tensor
 
 
 class FixedFrameLoss(nn.Module):
     """The HAFrame loss: ``beta * cross_entropy(frame(x), y) + alpha * |cos(x, frame) - S[y]|^2``.
 
-    Call it as ``criterion(features, target)``, with features of shape (..., frame.dim) and a
-    target of labels (...) or of probabilities (..., frame.num_classes). With ``details=True`` the
-    same pass returns `LossDetails`: also the two terms and the logits. The loss is float32, or
-    float64 for float64 features.
+    It takes features, which are not logits, although they have their shape: predict from
+    ``frame(features)``.
 
     Args:
         frame: A frame, or a K x D tensor of class vectors. The tensor is copied, and copied
@@ -31,11 +33,27 @@ class FixedFrameLoss(nn.Module):
         ignore_index: Rows with this label count for nothing.
         reduction: "mean", "sum" or "none", as in `torch.nn.CrossEntropyLoss`.
         label_smoothing: Applied to the cross-entropy term alone.
+        partial_labels: Also take labels from K upwards, which `Taxonomy.encode` gives to inner nodes.
+            Such a row scores minus the log of its node's probability, with no cosine term. Its
+            weight is the mean of those of the classes below the node.
+        class_dim: The dimension of the features, and of probabilities, such as 1 for (N, D, H, W).
+            By default the last.
         backend: "auto", "reference", "cpu", "triton" or "cuda".
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"])
+        >>> criterion = hf.FixedFrameLoss(hf.build_frame(taxonomy, gamma=2.0), partial_labels=True)
+        >>> features = torch.randn(2, 3, requires_grad=True)
+        >>> criterion(features, taxonomy.encode(["oak", "pet"])).backward()
+        >>> features.grad.shape
+        torch.Size([2, 3])
     """
 
     weight: Tensor | None
     _beta: float | None
+    partial_labels: bool = False  # a pickle of release 0.1.0 lacks these two
+    class_dim: int | None = None
 
     def __init__(
         self,
@@ -47,6 +65,8 @@ class FixedFrameLoss(nn.Module):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        partial_labels: bool = False,
+        class_dim: int | None = None,
         backend: str = "auto",
     ) -> None:
         super().__init__()
@@ -59,10 +79,13 @@ class FixedFrameLoss(nn.Module):
         checks.check_settings(reduction, label_smoothing, ignore_index)
         if weight is not None:
             checks.check_weight(weight, self.frame.num_classes, getattr(weight, "device", self.frame.device))
+        checks.check_partial_labels(partial_labels, self.frame.tables)
         self.register_buffer("weight", weight)
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
+        self.partial_labels = partial_labels
+        self.class_dim = None if class_dim is None else as_integer("class_dim", class_dim)
         self.backend = check_name(backend)
         self._alpha, self._beta = 0.0, None
         self._place_term_weights()
@@ -107,7 +130,7 @@ class FixedFrameLoss(nn.Module):
     def _follow(self, frame: Frame | Tensor) -> None:
         self._source: tuple[Tensor, int] | None = None
         if isinstance(frame, Tensor) and not frame.is_inference():
-            self._source = (frame.detach(), frame._version)
+            self._source = (frame.detach(), private.change_mark(frame))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_source": None}
@@ -116,22 +139,54 @@ class FixedFrameLoss(nn.Module):
         super().__setstate__({name: value for name, value in state.items() if name != "_mix"})  # of 0.1.0
         self._place_term_weights()  # a shallow copy must not share it
 
+    @overload
+    def forward(self, features: Tensor, target: Tensor, *, details: Literal[False] = ...) -> Tensor: ...
+    @overload
+    def forward(self, features: Tensor, target: Tensor, *, details: Literal[True]) -> LossDetails: ...
+    @overload
+    def forward(self, features: Tensor, target: Tensor, *, details: bool) -> Tensor | LossDetails: ...
     def forward(self, features: Tensor, target: Tensor, *, details: bool = False) -> Tensor | LossDetails:
+        """The loss, in float32, or in float64 for float64 features.
+
+        Args:
+            features: (..., frame.dim), of any float type.
+            target: Integer labels (...), or probabilities (..., frame.num_classes).
+            details: Return `LossDetails`, with the two terms and the logits from the same pass.
+
+        Returns:
+            A scalar, or (...) with ``reduction="none"``.
+        """
+        return evaluate(features, target, *self._arguments(features), details)
+
+    if TYPE_CHECKING:
+        __call__ = forward
+
+    def _prepare(self, features: Tensor, target: Tensor) -> Call:
+        """The checked call, for a layer that runs it. The classes come last; no feature is read."""
+        return prepare(features, target, *self._arguments(features), False)
+
+    def _arguments(self, features: Tensor) -> tuple[Tables, torch.device, Tensor, Settings]:
         eager = not torch.compiler.is_compiling()
-        if eager and self._source is not None and self._source[0]._version != self._source[1]:
+        if eager and self._source is not None and private.change_mark(self._source[0]) != self._source[1]:
             self.frame = DenseFrame.from_vectors(self._source[0]).to(self.frame.device, self.frame.dtype)
             self._follow(self._source[0])
         # `self.frame` and `self.weight` would each be a failed look-up first, which shows at small K.
         frame: Any = self._modules["frame"]
         (tables, device), term_weights = tables_of(frame, features), self._term_weights
         if term_weights.device != device:  # the frame is shared, and was moved with a model
-            if eager:
+            if eager and not private.dispatch_modes():
                 self._place_term_weights()
             term_weights = self._term_weights.to(device)
         settings = Settings(
-            self._buffers["weight"], self.ignore_index, self.reduction, self.label_smoothing, self.backend
+            self._buffers["weight"],
+            self.ignore_index,
+            self.reduction,
+            self.label_smoothing,
+            self.backend,
+            self.partial_labels,
+            self.class_dim,
         )
-        return evaluate(features, target, tables, device, term_weights, settings, details)
+        return tables, device, term_weights, settings
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}"

@@ -7,12 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import private
 from .._core.tensors import no_autocast, sum_type
 from ..backends import load
 from ..interface.backend import LossResult
 from ..interface.common import grad_factor, mean_divisor
-from .loss import Call, _graph_is_kept, refuse_second_derivative, run
-from .operator import _call, operator_arguments
+from .ancestors import label_weights
+from .loss import (
+    CALL_SCHEMA,
+    Call,
+    flatten_call,
+    refuse_export,
+    refuse_second_derivative,
+    run,
+    unflatten_call,
+)
 
 # Each chunk reads the weight twice and rewrites its gradient, so fewer rows wait for memory.
 CHUNK_BYTES = 2**26
@@ -24,10 +33,7 @@ _OPERATOR = "haframe_fast::linear_loss"
 torch.library.define(
     _OPERATOR,
     "(Tensor hidden, Tensor matrix, Tensor? bias, Tensor? row_factors, bool[3] wanted, ScalarType dtype, "
-    "SymInt chunk_size, Tensor target, Tensor? weight, Tensor term_weights, str? tree, Tensor? vectors, "
-    "Tensor? inv_norms, Tensor? similarity, Tensor? cosine_targets, int ignore_index, str reduction, "
-    "float label_smoothing, bool need_grad, bool need_logits, bool partial_labels, str backend) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"SymInt chunk_size, {CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 
 
@@ -46,13 +52,14 @@ def linear_loss(
     hidden: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, chunk_size: int, call: Call
 ) -> Tensor:
     """The loss of the features ``F.linear(hidden, matrix, bias)``, for [rows, width] `hidden`."""
+    refuse_export()
     # With "none" each row's factor is known only in backward, which therefore makes the features again.
     early = torch.is_grad_enabled() and call.options.reduction != "none"
     wanted = [early and leaf is not None and leaf.requires_grad for leaf in (hidden, matrix, bias)]
     if call.options.reduction == "none":  # alpha may be assigned before backward
         call = call._replace(term_weights=call.term_weights.clone())
     return torch.ops.haframe_fast.linear_loss(
-        hidden, matrix, bias, None, wanted, dtype, chunk_size, *operator_arguments(hidden, call)[1:]
+        hidden, matrix, bias, None, wanted, dtype, chunk_size, *flatten_call(call)
     )[0]
 
 
@@ -104,7 +111,9 @@ def _operator(
     chunk_size: int,
     *arguments: Any,
 ) -> tuple[Tensor, ...]:
-    call = _call(*arguments)
+    call = unflatten_call(*arguments)
+    if call.weight is not None and call.options.partial_labels:
+        call = call._replace(weight=label_weights(call.weight, call.tables))
     options = call.options._replace(reduction="none", need_grad=any(wanted))
     hidden_grad, matrix_grad, bias_grad = grads = _zero_gradients((hidden, matrix, bias), wanted, dtype)
     losses = hidden.new_empty(len(hidden), dtype=sum_type(dtype))
@@ -146,7 +155,7 @@ def _operator(
 @torch.library.register_fake(_OPERATOR)
 def _fake(hidden: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
     _, wanted, dtype, _, *arguments = rest
-    shape = hidden.shape[:1] if _call(*arguments).options.reduction == "none" else ()
+    shape = hidden.shape[:1] if unflatten_call(*arguments).options.reduction == "none" else ()
     loss = hidden.new_empty(shape, dtype=sum_type(dtype))
     return loss, loss.new_empty(()), *_zero_gradients((hidden, matrix, bias), wanted, dtype)
 
@@ -154,7 +163,7 @@ def _fake(hidden: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any) -> tu
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    call = _call(*inputs[7:])
+    call = unflatten_call(*inputs[7:])
     ctx.tables = call.tables  # which live as long as the graph
     ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
     ctx.repeats = call.options.reduction == "none"
@@ -171,7 +180,7 @@ def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tenso
     else:
         # The mean's divisor and a loss scale meet here, in float32, before autograd rounds to a half type.
         factor = upstream * saved[0]
-        in_place = type(factor) is Tensor and not _graph_is_kept()  # a tracer's tensors are subclasses
+        in_place = type(factor) is Tensor and not private.graph_is_kept()  # a tracer's tensors are subclasses
         grads = [grad.mul_(factor) if in_place else grad * factor for grad in saved[1:]]
     leaf_grads = [grad if is_wanted else None for grad, is_wanted in zip(grads, wanted)]
     return *leaf_grads, *[None] * (len(ctx.constants) - 3)

@@ -1,4 +1,4 @@
-"""The autograd Function. Forward computes the gradient too; backward applies the upstream factor."""
+"""The loss. Forward computes the gradient too; backward applies the upstream factor."""
 
 from __future__ import annotations
 
@@ -7,20 +7,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core import private
 from .._core.tensors import packed, sum_type
 from ..backends import load
+from ..interface import common
 from ..interface.backend import LossOptions, LossResult
 from ..tables.dense import DenseTables
 from ..tables.tree import TreeTables
+from . import dispatch
+from .ancestors import explain_label_error, label_weights
+from .dispatch import Tables
 
-# Private to torch, hence the default: without it, backward always makes a copy.
-_graph_is_kept = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+CALL_SCHEMA = (
+    f"Tensor target, Tensor? weight, Tensor term_weights, {dispatch.TABLES_SCHEMA}, int ignore_index, "
+    "str reduction, float label_smoothing, bool need_grad, bool need_logits, bool partial_labels, str backend"
+)
 
 
 class Call(NamedTuple):
     """Everything of a loss call but the features. No part of it gets a gradient."""
 
-    tables: TreeTables | DenseTables
+    tables: Tables
     target: Tensor
     weight: Tensor | None
     term_weights: Tensor
@@ -28,39 +35,44 @@ class Call(NamedTuple):
     backend: str
 
 
+def fused_loss(features: Tensor, call: Call) -> LossResult:
+    """The loss of [rows, D] features. Only its `loss` carries a gradient."""
+    refuse_export()
+    if torch.compiler.is_compiling():
+        return _through_operator(features, call)
+    if private.under_torch_func():
+        raise RuntimeError("the fused loss does not run under torch.func; write it with frame(x), which does")
+    if call.options.need_grad:
+        results: list[LossResult] = []
+        loss, result = _apply(features, call, results), results.pop()
+        return result if loss is result.loss else result._replace(loss=loss)
+    if torch.autograd.forward_ad.unpack_dual(features).tangent is not None:
+        raise RuntimeError("the fused loss has no forward-mode derivative")
+    return run(features, call)
+
+
 def run(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
     """The loss without autograd. `out` is a contiguous buffer for the gradient, like the features."""
-    tables, target, weight, term_weights, options, name = call
-    if not features.shape[0]:
-        return _empty_batch(features, call)
-    backend = load(name)
-    features, target = packed(features), packed(target)
-    weight = None if weight is None else packed(weight)
-    if isinstance(tables, TreeTables):
-        layout = tables.layout(backend.prepare_tree, features.device)
-        return backend.tree_loss(layout, features, target, weight, term_weights, options, out)
-    sum_dtype = sum_type(features.dtype)
-    if any(part is not None and (part.dtype != sum_dtype or packed(part) is not part) for part in tables[:4]):
-        floats = (None if part is None else packed(part.to(sum_dtype)) for part in tables[:4])
-        tables = DenseTables(*floats, *tables[4:])  # type: ignore[arg-type]
-    return backend.dense_loss(tables, features, target, weight, term_weights, options, out)
+    dense = () if isinstance(call.tables, TreeTables) else call.tables
+    if dispatch.is_direct(features, call.target, call.weight, call.term_weights, out, *dense):
+        return _launch(features, call, out)
+    dispatch.refuse_dtensors(features, call.target, call.weight, *dense)
+    result = _through_operator(features, call)
+    return result if out is None or result.grad is None else result._replace(grad=out.copy_(result.grad))
 
 
-def num_classes(tables: TreeTables | DenseTables) -> int:
-    return tables.num_classes if isinstance(tables, TreeTables) else tables.vectors.shape[0]
+def frame_shape(tables: Tables) -> tuple[int, ...]:
+    """K and D."""
+    return (tables.num_classes,) * 2 if isinstance(tables, TreeTables) else tables.vectors.shape
 
 
-def _empty_batch(features: Tensor, call: Call) -> LossResult:
-    options, sum_dtype = call.options, sum_type(features.dtype)
-    shape = (0,) if options.reduction == "none" else ()
-    value = torch.nan if options.reduction == "mean" else 0.0
-    return LossResult(
-        features.new_full(shape, value, dtype=sum_dtype),
-        features.new_full((2, *shape), value, dtype=sum_dtype),
-        features.new_empty(features.shape) if options.need_grad else None,
-        None,
-        features.new_empty(0, num_classes(call.tables)) if options.need_logits else None,
-    )
+@private.constant_while_tracing
+def refuse_export() -> None:
+    if dispatch.is_exporting():
+        raise RuntimeError(
+            "the fused loss cannot be exported or traced, since its tables exist only in this process; "
+            "export the logits, frame(x), which become plain operators"
+        )
 
 
 def refuse_second_derivative() -> None:
@@ -73,7 +85,48 @@ def refuse_second_derivative() -> None:
         )
 
 
-class FusedLoss(torch.autograd.Function):
+def _launch(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    tables, target, weight, term_weights, options, name = call
+    if not features.shape[0]:
+        return _empty_batch(features, call)
+    backend = load(name)
+    features, target = packed(features), packed(target)
+    if weight is not None:
+        weight = packed(label_weights(weight, tables) if options.partial_labels else weight)
+    try:
+        if isinstance(tables, TreeTables):
+            layout = tables.layout(backend.prepare_tree, features.device)
+            return backend.tree_loss(layout, features, target, weight, term_weights, options, out)
+        tables = _packed_tables(tables, sum_type(features.dtype))
+        return backend.dense_loss(tables, features, target, weight, term_weights, options, out)
+    except IndexError as error:
+        if not options.partial_labels:
+            explain_label_error(error, target, tables, frame_shape(tables)[0])
+        raise
+
+
+def _packed_tables(tables: DenseTables, sum_dtype: torch.dtype) -> DenseTables:
+    floats = tables[:4]
+    if all(part is None or (part.dtype == sum_dtype and packed(part) is part) for part in floats):
+        return tables
+    parts: list[Any] = [None if part is None else packed(part.to(sum_dtype)) for part in floats]
+    return DenseTables(*parts, *tables[4:])
+
+
+def _empty_batch(features: Tensor, call: Call) -> LossResult:
+    options, sum_dtype = call.options, sum_type(features.dtype)
+    shape = (0,) if options.reduction == "none" else ()
+    value = torch.nan if options.reduction == "mean" else 0.0
+    return LossResult(
+        features.new_full(shape, value, dtype=sum_dtype),
+        features.new_full((2, *shape), value, dtype=sum_dtype),
+        features.new_empty(features.shape) if options.need_grad else None,
+        None,
+        features.new_empty(0, frame_shape(call.tables)[0]) if options.need_logits else None,
+    )
+
+
+class _FusedLoss(torch.autograd.Function):
     """Returns the loss alone, which is cheapest; the whole result is appended to `results`."""
 
     @staticmethod
@@ -88,12 +141,74 @@ class FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         refuse_second_derivative()
         grad, grad_scale = ctx.saved_tensors
-        if grad.shape[0]:
-            grad = load(ctx.backend).scale_grad(
-                packed(grad), grad_scale, packed(upstream), not _graph_is_kept()
-            )
-        return grad, None, None
+        if not grad.shape[0] or not dispatch.is_direct(grad, upstream):
+            return common.scale_grad(grad, grad_scale, upstream, False), None, None
+        reuse = not private.graph_is_kept()
+        return load(ctx.backend).scale_grad(packed(grad), grad_scale, packed(upstream), reuse), None, None
 
 
-# `Function.apply` without its Python wrapper, which only serves `torch.func`.
-apply_fused_loss = super(torch.autograd.Function, FusedLoss).apply
+_apply = private.bare_apply(_FusedLoss)
+
+
+def flatten_call(call: Call) -> tuple[Any, ...]:
+    """An operator's arguments for `CALL_SCHEMA`."""
+    tables = dispatch.tables_arguments(call.tables)
+    return (call.target, call.weight, call.term_weights, *tables, *call.options, call.backend)
+
+
+def unflatten_call(target: Tensor, weight: Tensor | None, term_weights: Tensor, *rest: Any) -> Call:
+    tables, options = rest[: dispatch.TABLES_ARGUMENTS], rest[dispatch.TABLES_ARGUMENTS : -1]
+    return Call(dispatch.tables_from(*tables), target, weight, term_weights, LossOptions(*options), rest[-1])
+
+
+def _through_operator(features: Tensor, call: Call) -> LossResult:
+    loss, terms, grad, grad_scale, logits = torch.ops.haframe_fast.fixed_frame_loss(
+        features, *flatten_call(call)
+    )
+    if not call.options.need_grad:
+        grad = grad_scale = None
+    return LossResult(loss, terms, grad, grad_scale, logits if call.options.need_logits else None)
+
+
+def _operator(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """An output that was not asked for is empty."""
+    loss, terms, grad, grad_scale, logits = _launch(features, unflatten_call(*arguments))
+    if grad_scale is None:
+        grad_scale = loss.new_ones(0 if grad is None else len(grad))
+    grad, logits = (features.new_empty(0) if part is None else part for part in (grad, logits))
+    return loss, terms.contiguous(), grad, grad_scale.contiguous(), logits
+
+
+def _fake(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    call, rows, sum_dtype = unflatten_call(*arguments), features.shape[0], sum_type(features.dtype)
+    shape = (rows,) if call.options.reduction == "none" else ()
+    return (
+        features.new_empty(shape, dtype=sum_dtype),
+        features.new_empty((2, *shape), dtype=sum_dtype),
+        features.new_empty(features.shape if call.options.need_grad else 0),
+        features.new_empty(rows if call.options.need_grad else 0, dtype=sum_dtype),
+        features.new_empty((rows, frame_shape(call.tables)[0]) if call.options.need_logits else 0),
+    )
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[2], output[3])
+    ctx.constants = len(inputs) - 1
+
+
+def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative()
+    grad, grad_scale = ctx.saved_tensors
+    return common.scale_grad(grad, grad_scale, upstream, False), *[None] * ctx.constants
+
+
+dispatch.define_operator(
+    "fixed_frame_loss",
+    f"(Tensor features, {CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _operator,
+    _fake,
+    _remember,
+    _backward,
+)

@@ -1,4 +1,4 @@
-"""A tree frame's two linear maps, with gradients. Each is the other's backward."""
+"""A tree frame's linear maps, with gradients. The product and its transpose are each other's backward."""
 
 from __future__ import annotations
 
@@ -7,74 +7,79 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import private
 from .._core.tensors import packed
-from ..backends import choose, load, reference
+from ..backends import load, reference
 from ..tables.tree import TreeTables
-
-
-def choose_while_tracing(name: str, device: torch.device, dtype: torch.dtype, key: str | None) -> str:
-    """Choose a back end and lay out its tables now, so that the graph allocates nothing that outlives it."""
-    chosen = choose(name, device, dtype, key is None)
-    if key is not None and torch._guards.active_fake_mode() is None:
-        TreeTables.find(key).layout(load(chosen).prepare_tree, device)
-    return chosen
-
-
-def _is_exporting() -> bool:
-    # Asked outside the trace: in torch 2.11, Dynamo answers True under `torch.compile` too.
-    return torch.compiler.is_exporting()
-
-
-# All that `torch.compiler.assume_constant_result` does, but for importing Dynamo and with it Triton.
-for _function in (choose_while_tracing, _is_exporting):
-    _function._dynamo_marked_constant = True  # type: ignore[union-attr]
+from . import dispatch
 
 
 def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:
-    rows = values.reshape(-1, tables.num_classes)
-    if _is_exporting() or torch.jit.is_tracing():
-        # An exported program must run without this package, so it gets plain operators.
-        result = reference.tree_product(reference.prepare_tree(tables, rows.device), rows, transpose)
+    """``values @ W.T``, or with `transpose`, ``values @ W``, over the last dimension."""
+    rows = values if values.dim() == 2 else values.reshape(-1, tables.num_classes)
+    if dispatch.is_exporting():
+        result = reference.tree_product(_reference_layout(tables, rows.device), rows, transpose)
     elif torch.compiler.is_compiling():
-        name = choose_while_tracing(backend, rows.device, rows.dtype, tables.key)
-        result = torch.ops.haframe_fast.tree_product(rows, tables.key, transpose, name)
+        result = _through_operator(rows, tables, transpose, dispatch.backend_for(backend, tables, rows))
     else:
-        function = _Transformable if torch._C._are_functorch_transforms_active() else _TreeProduct
-        result = function.apply(rows, tables, transpose, choose(backend, rows.device, rows.dtype, False))
+        apply = _Transformable.apply if private.under_torch_func() else _apply
+        result = apply(rows, tables, transpose, dispatch.backend_for(backend, tables, rows))
     return result if values.dim() == 2 else result.reshape(values.shape)
 
 
-def _run(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:
+def tree_inverse(tables: TreeTables, logits: Tensor) -> Tensor:
+    """The features that give `logits`, in plain PyTorch."""
+    rows = logits.reshape(-1, tables.num_classes)
+    return reference.tree_inverse(_reference_layout(tables, rows.device), rows).reshape(logits.shape)
+
+
+def _reference_layout(tables: TreeTables, device: torch.device) -> Any:
+    if not torch.compiler.is_dynamo_compiling() and private.dispatch_modes():
+        return reference.prepare_tree(tables, device)  # a fake mode takes only tensors of its own making
+    return tables.layout(reference.prepare_tree, device)
+
+
+def run(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
+    """The product of [rows, K] values without autograd, on a back end that is already chosen."""
+    if dispatch.is_direct(rows):
+        return _launch(rows, tables, transpose, backend)
+    dispatch.refuse_dtensors(rows)
+    return _through_operator(rows, tables, transpose, backend)
+
+
+def _launch(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:
     if not rows.shape[0]:
         return rows.new_empty(rows.shape)
     backend = load(name)
-    layout = tables.layout(backend.prepare_tree, rows.device)
-    return backend.tree_product(layout, packed(rows), transpose)
+    return backend.tree_product(tables.layout(backend.prepare_tree, rows.device), packed(rows), transpose)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+    tables, transpose, backend = ctx.product
+    return tree_product(tables, upstream, not transpose, backend), None, None, None
 
 
 class _TreeProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, *product: Any) -> Tensor:
         ctx.product = product
-        return _run(rows, *product)
+        return run(rows, *product)
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        tables, transpose, name = ctx.product
-        return tree_product(tables, upstream, not transpose, name), None, None, None
+    backward = staticmethod(_backward)
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *unused: None) -> Tensor:
-        tables, transpose, name = ctx.product
-        return tree_product(tables, tangent, transpose, name)
+        tables, transpose, backend = ctx.product
+        return tree_product(tables, tangent, transpose, backend)
+
+
+_apply = private.bare_apply(_TreeProduct)
 
 
 class _Transformable(_TreeProduct):
     """The same in the style that `torch.func` needs, which costs more for each call."""
 
-    @staticmethod
-    def forward(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:  # type: ignore[override]
-        return _run(rows, tables, transpose, name)
+    forward = staticmethod(run)  # type: ignore[assignment]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -82,32 +87,32 @@ class _Transformable(_TreeProduct):
 
     @staticmethod
     def vmap(
-        info: Any, dims: tuple[Any, ...], rows: Tensor, tables: TreeTables, transpose: bool, name: str
+        info: Any, dims: tuple[Any, ...], rows: Tensor, tables: TreeTables, transpose: bool, backend: str
     ) -> tuple[Tensor, int]:
-        return tree_product(tables, rows.movedim(dims[0], 0), transpose, name), 0
+        return tree_product(tables, rows.movedim(dims[0], 0), transpose, backend), 0
 
 
-_OPERATOR = "haframe_fast::tree_product"
-torch.library.define(_OPERATOR, "(Tensor rows, str tables, bool transpose, str backend) -> Tensor")
+def _through_operator(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
+    return torch.ops.haframe_fast.tree_product(rows, dispatch.tree_key(tables), transpose, backend)
 
 
-@torch.library.impl(_OPERATOR, "default")
-def _operator(rows: Tensor, key: str, transpose: bool, name: str) -> Tensor:
-    return _run(rows, TreeTables.find(key), transpose, name)
+def _operator(rows: Tensor, key: str, transpose: bool, backend: str) -> Tensor:
+    return _launch(rows, TreeTables.find(key), transpose, backend)
 
 
-@torch.library.register_fake(_OPERATOR)
-def _fake(rows: Tensor, key: str, transpose: bool, name: str) -> Tensor:
+def _fake(rows: Tensor, key: str, transpose: bool, backend: str) -> Tensor:
     return rows.new_empty(rows.shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, key, transpose, name = inputs
-    ctx.adjoint = (key, not transpose, name)
+    ctx.product = (TreeTables.find(inputs[1]), *inputs[2:])
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-    return torch.ops.haframe_fast.tree_product(upstream, *ctx.adjoint), None, None, None
-
-
-torch.library.register_autograd(_OPERATOR, _backward, setup_context=_remember)
+dispatch.define_operator(
+    "tree_product",
+    "(Tensor rows, str tree, bool transpose, str backend) -> Tensor",
+    _operator,
+    _fake,
+    _remember,
+    _backward,
+)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .._core.table_cache import TableCache
 from ..taxonomy.tree import Ints
 from .tree import Branches, TreeTables
 
@@ -69,10 +70,8 @@ class ShardTables:
         self.signs = tables.signs[begin:end]
         self.labels = self.positions = np.arange(size)
         self.begin, self.end, self.num_classes, self.total_classes = begin, end, size, tables.num_classes
-        self._layouts: dict[Any, Any] = {}
+        self._layouts = TableCache()
 
     def layout(self, make: Callable[..., Layout], *args: Any) -> Layout:
         """As `TreeTables.layout`."""
-        if (key := (make, *args)) not in self._layouts:
-            self._layouts[key] = make(self, *args)
-        return self._layouts[key]
+        return self._layouts.get(make, self, *args)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from .._core.table_cache import TableCache
 from ..errors import FrameError
 from ..taxonomy.tree import Floats, Ints, Tree, path_sums
 from .mapping import Mapping, check_floor, floor_range, lowest_grid_floor
@@ -126,9 +127,7 @@ class TreeTables:
         self.labels = tree.labels  # the label at each position
         self.positions = tree.positions  # the position of each label
 
-        # One row for each ancestor label: the positions below the taxonomy's inner nodes, in their order.
-        inner = np.flatnonzero(tree.heights > 0)
-        self.ancestor_spans = np.stack([tree.begins[inner], tree.ends[inner]], 1)
+        self.ancestor_spans = ancestor_spans(tree)
 
         # Operators in a compiled graph take no Python object, so they name the tables by this key.
         # It depends on the content alone, which lets equal frames share graphs and the compiler's cache.
@@ -136,11 +135,11 @@ class TreeTables:
         for array in (nodes.parent, nodes.leaves, nodes.height, signs, self.labels, self.ancestor_spans):
             digest.update(np.ascontiguousarray(array).data)
         self.key = digest.hexdigest()
-        self._layouts: dict[Any, Any] = {}
+        self._layouts = TableCache()
 
     @classmethod
     def shared(cls, tree: Tree, mapping: Mapping, s_min: float | None, signs: np.ndarray) -> TreeTables:
-        """One object for all equal frames, so a captured graph's layout lives while any of them does."""
+        """One object for all equal frames, which so share their layouts."""
         tables = cls(tree, mapping, s_min, signs)
         return cls._by_key.setdefault(tables.key, tables)
 
@@ -149,7 +148,9 @@ class TreeTables:
         try:
             return cls._by_key[key]
         except KeyError:
-            raise FrameError("this compiled graph's frame was deleted or replaced; keep it alive") from None
+            raise FrameError(
+                "this graph names a frame that does not exist in this process: build it first"
+            ) from None
 
     @cached_property
     def ancestor_nodes(self) -> Ints:
@@ -168,10 +169,13 @@ class TreeTables:
 
     def layout(self, make: Callable[..., Layout], *args: Any) -> Layout:
         """``make(self, *args)``, computed once: a back end's own arrangement of these tables."""
-        key = (make, *args)
-        if (found := self._layouts.get(key)) is None:
-            found = self._layouts.setdefault(key, make(self, *args))
-        return found
+        return self._layouts.get(make, self, *args)
+
+
+def ancestor_spans(tree: Tree) -> Ints:
+    """One row for each ancestor label: the positions below the taxonomy's inner nodes, in their order."""
+    inner = np.flatnonzero(tree.heights > 0)
+    return np.stack([tree.begins[inner], tree.ends[inner]], 1)
 
 
 def draw_signs(seed: int, count: int) -> np.ndarray:

@@ -9,12 +9,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import Tensor
 
+from .._core.envelope import Envelope
+from .._core.table_cache import TableCache
 from .._core.tensors import as_labels, widest_float
 from ..errors import TaxonomyError, TaxonomyWarning
 from . import inputs, loading, ultrametric
+from .arrays import Arrays, json_array, names_from, tree_arrays, tree_from
 from .assemble import assemble_matrix, assemble_tree
 from .codes import Codes
 from .distances import MatrixDistances, TreeDistances
@@ -40,7 +44,7 @@ class Taxonomy:
         if isinstance(source, Tree):
             classes = pick(source.names, source.class_nodes)
         self._classes = list(classes)
-        self._distances: dict[torch.device, TreeDistances | MatrixDistances] = {}
+        self._distances = TableCache()
 
     @classmethod
     def read(
@@ -219,14 +223,8 @@ class Taxonomy:
         return self._lookup(rows.device).rows(rows.reshape(-1)).reshape(*rows.shape, self.num_classes)
 
     def _lookup(self, device: torch.device) -> TreeDistances | MatrixDistances:
-        if device not in self._distances:
-            source, dtype = self._source, widest_float(device)
-            self._distances[device] = (
-                TreeDistances(source, device, dtype)
-                if isinstance(source, Tree)
-                else MatrixDistances(source, device, dtype)
-            )
-        return self._distances[device]
+        kind = TreeDistances if isinstance(self._source, Tree) else MatrixDistances
+        return self._distances.get(kind, self._source, device, widest_float(device))  # type: ignore[return-value]
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Taxonomy):
@@ -245,10 +243,37 @@ class Taxonomy:
         return hash((self.num_classes, *self._classes[:8], *self._classes[-8:]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._source, () if self.is_tree else self._classes)
+        if type(self) is not Taxonomy:
+            return type(self), (self._source, () if self.is_tree else self._classes)
+        return unpickle_taxonomy, (_PICKLED.pack(1, taxonomy_arrays(self)),)
+
+    def __deepcopy__(self, memo: Any) -> Taxonomy:
+        return self
 
     def __repr__(self) -> str:
         return f"Taxonomy(num_classes={self.num_classes}, height={self.height:g})"
+
+
+def taxonomy_arrays(taxonomy: Taxonomy, ranks: bool = True) -> Arrays:
+    source = taxonomy._source
+    if isinstance(source, Tree):
+        return {name: np.ascontiguousarray(array) for name, array in tree_arrays(source, ranks).items()}
+    return {"distances": np.ascontiguousarray(source), "names": json_array(taxonomy.classes)}
+
+
+def taxonomy_from(arrays: Arrays) -> Taxonomy:
+    if "distances" in arrays:
+        return Taxonomy.from_distances(arrays["distances"], classes=names_from(arrays["names"]))
+    return Taxonomy(tree_from(arrays))
+
+
+def unpickle_taxonomy(data: bytes) -> Taxonomy:
+    """Pickles name this function, so it cannot move. It checks all that it reads."""
+    return taxonomy_from(_PICKLED.unpack(data, "the pickled taxonomy").arrays)
+
+
+_PICKLED = Envelope("taxonomy", 1, safetensors.numpy, TaxonomyError)
+torch.serialization.add_safe_globals([unpickle_taxonomy])
 
 
 def _warn(reading: Reading, prefix: str) -> None:

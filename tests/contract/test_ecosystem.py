@@ -8,9 +8,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import haframe_fast as hf
 from haframe_fast.interface.backend import LossOptions
-from haframe_fast.loss.functional import mix_tensor
-from haframe_fast.ops.loss import Call
-from haframe_fast.ops.operator import operator_arguments
+from haframe_fast.loss.functional import term_weights_tensor
+from haframe_fast.ops.loss import Call, flatten_call
 from tests.contract.cases import HALF_TYPES
 from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
 
@@ -108,9 +107,11 @@ def test_changing_alpha_does_not_recompile(case, functional):
 def test_opcheck(case, reduction):
     features, target = case.batch(5)
     frame, options = case.frame(), LossOptions(-100, reduction, 0.1, True, reduction == "none")
-    call = Call(frame.tables, target, None, mix_tensor(0.4, None, features.device), options, case.backend)
+    call = Call(
+        frame.tables, target, None, term_weights_tensor(0.4, None, features.device), options, case.backend
+    )
     checks = torch.library.opcheck(
-        torch.ops.haframe_fast.fixed_frame_loss, operator_arguments(features.requires_grad_(), call)
+        torch.ops.haframe_fast.fixed_frame_loss, (features.requires_grad_(), *flatten_call(call))
     )
     if case.kind == "tree":
         arguments = (features, frame.tables.key, reduction == "none", case.backend)

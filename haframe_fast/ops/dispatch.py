@@ -1,0 +1,99 @@
+"""How a call reaches a back end: directly, or through an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core import private
+from .._core.table_cache import keep_for_graphs
+from ..backends import choose
+from ..tables.dense import DenseTables
+from ..tables.tree import TreeTables
+
+Tables = TreeTables | DenseTables
+
+# An operator takes no Python object, so its frame is the key of a tree's tables, or the dense tensors.
+TABLES_SCHEMA = ", ".join(["str? tree", *(f"Tensor? {name}" for name in DenseTables._fields)])
+TABLES_ARGUMENTS = 1 + len(DenseTables._fields)
+_PLAIN_TYPES = frozenset({Tensor, nn.Parameter, type(None)})
+
+
+def define_operator(
+    name: str,
+    schema: str,
+    launch: Callable[..., Any],
+    fake: Callable[..., Any],
+    remember: Callable[..., None],
+    backward: Callable[..., Any],
+) -> None:
+    """Register ``torch.ops.haframe_fast.<name>``."""
+    name = f"haframe_fast::{name}"
+    torch.library.define(name, schema)
+    torch.library.impl(name, "default", launch)
+    torch.library.register_fake(name, fake)
+    torch.library.register_autograd(name, backward, setup_context=remember)
+
+
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Whether an eager call may hand these tensors' addresses to a kernel.
+
+    A subclass may have no memory, or none that is filled yet, and a mode such as `FakeTensorMode` must
+    see the call. Both know what to do with an operator.
+    """
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES:
+            return False
+    return not private.dispatch_modes()
+
+
+def refuse_dtensors(*tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if hasattr(tensor, "to_local"):
+            raise TypeError(
+                "expected ordinary tensors, got a DTensor: pass tensor.to_local() for this rank's rows, "
+                "or tensor.full_tensor()"
+            )
+
+
+def backend_for(name: str, tables: Tables, rows: Tensor) -> str:
+    """The back end that serves a request for `name`, in eager and in compiled code."""
+    return _choose(name, rows.device, rows.dtype, not isinstance(tables, TreeTables))
+
+
+def tree_key(tables: TreeTables) -> str:
+    """The name of `tables` in an operator's call. A graph that records it keeps them alive."""
+    if torch.compiler.is_compiling() or private.dispatch_modes():
+        _keep(tables.key)
+    return tables.key
+
+
+def tables_arguments(tables: Tables) -> tuple[Any, ...]:
+    """An operator's arguments for `TABLES_SCHEMA`."""
+    if isinstance(tables, TreeTables):
+        return tree_key(tables), *[None] * (TABLES_ARGUMENTS - 1)
+    return None, *tables
+
+
+def tables_from(tree: str | None, *dense: Any) -> Tables:
+    return DenseTables(*dense) if tree is None else TreeTables.find(tree)
+
+
+@private.constant_while_tracing
+def is_exporting() -> bool:
+    """Whether a program is being recorded that is to run without this package."""
+    # Asked outside the trace: in torch 2.11, Dynamo answers True under `torch.compile` too.
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+@private.constant_while_tracing
+def _choose(name: str, device: torch.device, dtype: torch.dtype, dense: bool) -> str:
+    return choose(name, device, dtype, dense)
+
+
+@private.constant_while_tracing
+def _keep(key: str) -> None:
+    keep_for_graphs(TreeTables.find(key))

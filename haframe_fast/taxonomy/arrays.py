@@ -1,0 +1,62 @@
+"""A tree as named arrays, for frame files and pickles.
+
+A right checksum rules out damage, but not a faulty writer, and the kernels trust these arrays.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .tree import Name, Tree, build_tree
+
+Arrays = dict[str, np.ndarray]
+
+
+def require(holds: bool | np.bool_, what: str) -> None:
+    if not holds:
+        raise ValueError(f"expected {what}")
+
+
+def json_array(value: Any, width: int = 0) -> np.ndarray:
+    return np.frombuffer(json.dumps(value, separators=(",", ":")).ljust(width).encode(), dtype=np.uint8)
+
+
+def names_from(array: np.ndarray) -> list[Name]:
+    names = json.loads(array.tobytes())
+    require(isinstance(names, list) and set(map(type, names)) <= {str, int}, "a list of names")
+    return names
+
+
+def tree_arrays(tree: Tree, ranks: bool) -> Arrays:
+    arrays = {"parents": tree.parents, "heights": tree.heights, "class_nodes": tree.class_nodes}
+    if ranks and tree.node_ranks is not None:
+        arrays |= {"ranks": json_array(tree.ranks), "node_ranks": tree.node_ranks}
+    return arrays | {"names": json_array(tree.names)}
+
+
+def tree_from(arrays: Arrays) -> Tree:
+    """Raises ValueError or KeyError unless they hold a canonical tree."""
+    parents, heights, leaves = arrays["parents"], arrays["heights"], arrays["class_nodes"]
+    count = len(names := names_from(arrays["names"]))
+    require(parents.shape == heights.shape == (count,), "one parent, height and name a node")
+    require(parents.dtype == leaves.dtype == np.int64, "int64 nodes")
+    require(heights.dtype == np.float64, "float64 heights")
+    require(((parents >= -1) & (parents < np.arange(count))).all(), "every parent before its children")
+    require((parents[1:] >= 0).all(), "one root")
+    require(leaves.ndim == 1 and ((leaves >= 0) & (leaves < count)).all(), "classes that are nodes")
+    require(not np.isin(leaves, parents).any(), "classes that are leaves")
+    tree = build_tree(parents, names, leaves, heights)
+    same = np.array_equal(tree.parents, parents) and np.array_equal(tree.class_nodes, leaves)
+    require(same, "nodes in canonical order")
+    grows = (heights[parents[1:]] > heights[1:]).all() and np.isfinite(heights[0])
+    require(grows and not heights[leaves].any(), "heights that grow from 0 to the root")
+    if "ranks" not in arrays:
+        return tree
+    ranks, node_ranks = tuple(map(str, names_from(arrays["ranks"]))), arrays["node_ranks"]
+    require(node_ranks.dtype == np.int64 and node_ranks.shape == (count,), "one int64 rank a node")
+    require(((node_ranks >= -1) & (node_ranks < len(ranks))).all(), "ranks that have names")
+    return replace(tree, ranks=ranks, node_ranks=node_ranks)
