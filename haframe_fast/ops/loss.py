@@ -110,7 +110,7 @@ def _packed_tables(tables: DenseTables, sum_dtype: torch.dtype) -> DenseTables:
     if all(part is None or (part.dtype == sum_dtype and packed(part) is part) for part in floats):
         return tables
     parts: list[Any] = [None if part is None else packed(part.to(sum_dtype)) for part in floats]
-    return DenseTables(*parts, *tables[4:])
+    return DenseTables._make([*parts, *tables[4:]])
 
 
 def _empty_batch(features: Tensor, call: Call) -> LossResult:
