@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -51,41 +52,67 @@ std::vector<T> values(const py::handle& source) {
   return {array.data(), array.data() + array.size()};
 }
 
-Plan make_plan(const py::object& tables, int32_t piece_size) {
+Plan make_plan(const py::object& tables, int32_t piece_size, bool is_shard) {
   const py::object nodes = tables.attr("nodes");
-  const auto ints = [&](const char* name) { return values<int32_t>(nodes.attr(name)); };
-  const auto reals = [&](const char* name) { return values<double>(tables.attr(name)); };
-  Tree tree{ints("parent"), ints("begin"),  ints("end"),     ints("leaves"),      reals("rho"),
-            reals("theta"), reals("level"), reals("weight"), reals("leaf_weight")};
-  return Plan(std::move(tree), values<int8_t>(tables.attr("signs")),
-              values<int32_t>(tables.attr("positions")), piece_size);
+  const auto ints = [&](const py::object& owner, const char* name) {
+    return values<int32_t>(owner.attr(name));
+  };
+  const auto floats = [&](const char* name) { return values<double>(tables.attr(name)); };
+  return Plan({ints(nodes, "parent"), ints(nodes, "begin"), ints(nodes, "end"), ints(nodes, "leaves"),
+               floats("rho"), floats("theta"), floats("weight"), floats("leaf_weight"), ints(tables, "signs"),
+               ints(tables, "positions"), is_shard ? std::vector<int32_t>() : ints(tables, "ancestor_spans"),
+               tables.attr(is_shard ? "total_classes" : "num_classes").cast<int32_t>(), is_shard},
+              piece_size);
 }
 
-// target, whether it is probabilities, weight, mix, smoothing, ignore_index
-using ObjectiveArguments = std::tuple<Address, bool, Address, Address, double, int64_t>;
+// target, whether it is probabilities, weight, alpha and beta, smoothing, ignore_index, partial_labels
+using ObjectiveArguments = std::tuple<Address, bool, Address, Address, double, int64_t, bool>;
 
-Objective checked_objective(const ObjectiveArguments& arguments, int64_t rows, int64_t classes) {
-  const auto [target, soft, weight, mix, smoothing, ignore_index] = arguments;
+Objective checked_objective(const ObjectiveArguments& arguments, int64_t rows, int64_t classes,
+                            int64_t ancestors = 0) {
+  const auto [target, soft, weight, factors, smoothing, ignore_index, partial_labels] = arguments;
   const int64_t* labels = soft ? nullptr : required<int64_t>(target);
+  const int64_t count = classes + (partial_labels ? ancestors : 0);
   for (int64_t row = 0; labels && row < rows; ++row) {
-    if (labels[row] != ignore_index && (labels[row] < 0 || labels[row] >= classes)) {
+    if (labels[row] != ignore_index && (labels[row] < 0 || labels[row] >= count)) {
       throw py::index_error("label " + std::to_string(labels[row]) + " is out of range: expected 0 to " +
-                            std::to_string(classes - 1));
+                            std::to_string(count - 1));
     }
   }
-  const double* alpha_beta = required<double>(mix);
+  const double* alpha_beta = required<double>(factors);
   return {labels,          soft ? required(target) : nullptr,
           pointer(weight), alpha_beta[0],
           alpha_beta[1],   smoothing,
-          ignore_index};
+          ignore_index,    partial_labels};
 }
 
 void tree_loss(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address features,
                const ObjectiveArguments& objective, int reduction, Address loss, Address terms, Address grad,
                Address grad_scale, Address logits, int threads) {
   kernels.tree_loss({&plan, DType(dtype), rows, required(features),
-                     checked_objective(objective, rows, plan.classes), Reduction(reduction), required(loss),
-                     required(terms), pointer(grad), pointer<float>(grad_scale), pointer(logits), threads});
+                     checked_objective(objective, rows, plan.classes, plan.ancestor_spans.size() / 2),
+                     Reduction(reduction), required(loss), required(terms), pointer(grad),
+                     pointer<float>(grad_scale), pointer(logits), threads});
+}
+
+// Fills `output` with the summaries, or given coefficients, with the gradient.
+void shard_pass(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address features,
+                Address target, bool soft, Address weight, double smoothing,
+                std::optional<Address> coefficients, Address output, int threads) {
+  TreeLossCall call{&plan, DType(dtype), rows, required(features)};
+  call.objective = {soft ? nullptr : required<int64_t>(target),
+                    soft ? required(target) : nullptr,
+                    pointer(weight),
+                    0,
+                    0,
+                    smoothing};
+  call.reduction = Reduction::kNone, call.threads = threads;
+  if (coefficients) {
+    call.coefficients = required<double>(*coefficients), call.grad = required(output);
+  } else {
+    call.summaries = required<double>(output);
+  }
+  kernels.tree_loss(call);
 }
 
 void tree_product(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address input,
@@ -111,10 +138,13 @@ void scale_rows(const Kernels& kernels, int dtype, int64_t rows, int64_t dim, Ad
 
 PYBIND11_MODULE(_cpu, module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
-  module.attr("INTERFACE_VERSION") = 1;
-  py::class_<Plan>(module, "Plan", py::module_local()).def(py::init(&make_plan));
+  module.attr("INTERFACE_VERSION") = 2;
+  py::class_<Plan>(module, "Plan", py::module_local())
+      .def(py::init(&make_plan))
+      .def_readonly("parts", &Plan::parts);
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("tree_loss", &tree_loss, unlocked)
+      .def("shard_pass", &shard_pass, unlocked)
       .def("tree_product", &tree_product, unlocked)
       .def("dense_rows", &dense_rows, unlocked)
       .def("scale_rows", &scale_rows, unlocked);

@@ -9,16 +9,18 @@ namespace haframe {
 
 enum class DType { kFloat32, kBFloat16, kFloat16, kFloat64 };
 enum class Reduction { kMean, kSum, kNone };
+enum LabelKind { kIgnored, kClass, kAncestor };  // on a shard
 
 constexpr double kTinyNorm = 1e-8;  // a shorter row has cosine 0
 
 // Pointers marked "real" are double where the features are, and float otherwise.
 struct Objective {
-  const int64_t* labels;      // [rows], all in range or ignored; or null
+  const int64_t* labels;      // [rows], in range or ignored; on a shard [rows, 3]; or null
   const void* probabilities;  // real [rows, K] where there are no labels
-  const void* weight;         // real [K], or null
+  const void* weight;         // real, for each label; or null
   double alpha, beta, smoothing;
   int64_t ignore_index;
+  bool partial_labels;
 };
 
 struct TreeLossCall {
@@ -34,6 +36,9 @@ struct TreeLossCall {
   float* grad_scale;  // [rows], beside a float16 grad
   void* logits;       // like the features, or null
   int threads;
+  // On a shard one of these stands in place of the loss: [rows, parts, ...], to write or to read.
+  double* summaries = nullptr;
+  const double* coefficients = nullptr;
 };
 
 struct TreeProductCall {
@@ -46,7 +51,7 @@ struct TreeProductCall {
   int threads;
 };
 
-// The row kernel between the dense loss's two matrix products: `Chunk` in backends/dense.py.
+// The row kernel between the dense loss's two matrix products: `Chunk` in interface/dense.py.
 struct DenseRowsCall {
   DType dtype;  // float32 or float64
   int64_t rows, classes, dim;

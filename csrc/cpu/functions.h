@@ -10,24 +10,20 @@ HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
   // Adding `round` leaves the nearest integer, plus the exponent's bias, in the low bits.
   constexpr Real log2e = 1.4426950408889634, round = single ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
   V power[N], p[N];
-  const auto each = [](auto step) HAFRAME_LAMBDA {
-#pragma GCC unroll 8
-    for (int i = 0; i < N; ++i) step(i);
-  };
   const auto horner = [&](Real coefficient) HAFRAME_LAMBDA {
-    each([&](int i) HAFRAME_LAMBDA { p[i] = p[i] * x[i] + coefficient; });
+    unrolled<N>([&](int i) HAFRAME_LAMBDA { p[i] = p[i] * x[i] + coefficient; });
   };
 
-  each([&](int i) HAFRAME_LAMBDA { x[i] = larger(splat<V>(Real(single ? -88 : -709)), x[i]); });
-  each([&](int i) HAFRAME_LAMBDA { power[i] = x[i] * log2e + round; });
+  unrolled<N>([&](int i) HAFRAME_LAMBDA { x[i] = larger(splat<V>(Real(single ? -88 : -709)), x[i]); });
+  unrolled<N>([&](int i) HAFRAME_LAMBDA { power[i] = x[i] * log2e + round; });
   if constexpr (single) {
     // 2^x on [-1/2, 1/2], to a relative error of 1e-7.
-    each([&](int i) HAFRAME_LAMBDA { x[i] = x[i] * log2e - (power[i] - round); });
-    each([&](int i) HAFRAME_LAMBDA { p[i] = x[i] * 1.3264727e-3f + 9.6715130e-3f; });
+    unrolled<N>([&](int i) HAFRAME_LAMBDA { x[i] = x[i] * log2e - (power[i] - round); });
+    unrolled<N>([&](int i) HAFRAME_LAMBDA { p[i] = x[i] * 1.3264727e-3f + 9.6715130e-3f; });
     horner(5.5507336e-2f), horner(0.24022242f), horner(0.69314698f), horner(1);
   } else {
     // ln 2 in two parts, then the Taylor series.
-    each([&](int i) HAFRAME_LAMBDA {
+    unrolled<N>([&](int i) HAFRAME_LAMBDA {
       x[i] = x[i] - (power[i] - round) * 6.93147180369123816490e-01 -
              (power[i] - round) * 1.90821492927058770002e-10;
       p[i] = x[i] * (1 / 479001600.0) + 1 / 39916800.0;
@@ -35,7 +31,8 @@ HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
 #pragma GCC unroll 11
     for (double factorial : {3628800, 362880, 40320, 5040, 720, 120, 24, 6, 2, 1, 1}) horner(1 / factorial);
   }
-  each([&](int i) HAFRAME_LAMBDA { x[i] = p[i] * bits<V>(bits<Bits>(power[i]) << (single ? 23 : 52)); });
+  unrolled<N>([&](int i)
+                  HAFRAME_LAMBDA { x[i] = p[i] * bits<V>(bits<Bits>(power[i]) << (single ? 23 : 52)); });
 }
 
 template <class Real, int L>
@@ -43,25 +40,6 @@ HAFRAME_INLINE Vec<Real, L> exp_negative(Vec<Real, L> x) {
   Vec<Real, L> one[] = {x};
   exp_negative<Real, L, 1>(one);
   return one[0];
-}
-
-// values = exp(values - top) over an array, with `top` repeating along it.
-template <class Real>
-__attribute__((noinline)) void exp_below(Real* values, int64_t count, const Vec<Real, kLanes<Real>>& shift) {
-  constexpr int L = kLanes<Real>, N = 4;
-  using V = Vec<Real, L>;
-  const V top = shift;
-  int64_t at = 0;
-  for (; at + N * L <= count; at += N * L) {
-    V x[N];
-#pragma GCC unroll 8
-    for (int i = 0; i < N; ++i) x[i] = read<V>(values + at + i * L) - top;
-    exp_negative<Real, L, N>(x);
-#pragma GCC unroll 8
-    for (int i = 0; i < N; ++i) write(values + at + i * L, x[i]);
-  }
-  for (; at + L <= count; at += L) write(values + at, exp_negative<Real, L>(read<V>(values + at) - top));
-  for (; at < count; ++at) values[at] = exp_negative<Real, 1>(values[at] - top[at % L]);
 }
 
 // log(1 + x) for x > -1/4, with every digit also where x is tiny.

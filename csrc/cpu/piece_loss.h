@@ -1,235 +1,321 @@
-// The steps of the fused loss within one piece of one tile. tree_loss.h puts them in order.
-//
-// With s = sign * x, a leaf under node p has z = a[p] + theta * s. So all that a leaf needs from
-// the tree is a few constants of its parent, and only exp(z) is work of its own.
+// The two passes of the loss within one piece of one tile. Here z is the logits that the piece's
+// features would give with nothing above it, and s is S @ (w * q) over the piece's own nodes.
 
-enum class Target { kLabel, kSmoothed, kProbabilities };
-
-// What is known of a tile's rows. It grows from pass to pass.
+// What the rows of a tile are scored on. A row names the positions begin:end, which are none for an
+// ignored row. A single one is its pivot: the label, or the likeliest class of a probability target.
 template <class Real, int L>
-struct RowState {
+struct Targets {
   using V = Vec<Real, L>;
-  Vec<IntLike<Real>, L> pivot;  // a position
-  V inv_norm;
-  V inv_mass;                     // 1 / sum(w * q), for probabilities
-  V pull;                         // 2 * alpha * mass / |x|: the gradient in z per unit of r
-  V gain;                         // the mean's factor, over the row's storage scale
-  V per_exp, pivot_grad, shrink;  // these three include the gain; dx has a term -shrink * x
+  int32_t begin[L], end[L];
+  Real pivot_mass[L];    // w * q, which is 0 for an ancestor label
+  V* masses;             // w * q of the other positions, or null for labels
+  const Real* smoothed;  // smoothing * w / K by position, or null where that and `masses` add no tau
+  Real kept;             // 1 - smoothing
 };
 
-// Values on the slots of a piece or of the top.
+// What the pass that reads leaves for the pass that writes.
 template <class V>
-struct Slots {
-  V* logit;    // t on the way up, a on the way down
-  V* similar;  // the target's mass on the way up, S[y] on the way down
-  V* exps;     // the sum of exp(z - top) below
-  V* rest;     // the sum below of the gradient in z without the exps, and later b
+struct Kept {
+  V *x, *others, *named;  // by leaf: the features, and exp(z - top) of either kind
+  V *a, *similar;         // by slot: the share of its leaves' z and s that comes from above them
 
-  static Slots from(Arena& arena, size_t count) {
-    return {take<V>(arena, count), take<V>(arena, count), take<V>(arena, count), take<V>(arena, count)};
-  }
-  Slots operator+(size_t offset) const {
-    return {logit + offset, similar + offset, exps + offset, rest + offset};
+  Kept from(size_t leaf, size_t slot) const {
+    return {x + leaf, others + leaf, named + leaf, a + slot, similar + slot};
   }
 };
 
-// What a piece adds to its rows' sums, pivot aside. Its exps are relative to its own greatest logit.
-template <class Real, int L>
+// Room that each piece uses afresh.
+template <class V>
+struct Spare {
+  V *z, *s;                  // by leaf
+  V *sums, *second, *third;  // by slot
+};
+
+// A summary as float32 can hold it. Near collapse z is a multiple of s plus a constant, and the loss is what
+// little remains. So with c = s - s_mean, the sums are those of d = z - z_mean - slope * c.
+template <class V>
 struct PieceSums {
-  using V = Vec<Real, L>;
-  V squares, mass, heaviest;
-  Vec<IntLike<Real>, L> heaviest_at;
-  V top, exps, residuals, alignment;   // sums of r^2 and of r * z
-  V other_mass, other_logits, spread;  // sums of tau and of tau * z
-  V rescale;                           // exp(top - the row's top)
+  V upward, norm_squared, others_top, named_top, others, named, mass, each, pairs;
+  V z_mean, s_mean, slope, d, dd, dc, c, cc, tau, tau_deviation;
+
+  // `wide` converts a field to float64.
+  template <class D, class Wide>
+  HAFRAME_INLINE void widen(double size, const Wide& wide, Summary<D>& out) const {
+    const D times = wide(slope), s = wide(c), ss = wide(cc), ds = wide(dc), zs = ds + times * ss;
+    out = Summary<D>{};
+    out.z = wide(d) + times * s, out.zz = wide(dd) + times * (ds + zs), out.s = s, out.ss = ss, out.zs = zs;
+    out.tau = wide(tau), out.tau_z = wide(tau_deviation);
+    out.shift(size, 0, wide(z_mean), wide(s_mean));
+    out.upward = wide(upward), out.norm_squared = wide(norm_squared), out.mass = wide(mass);
+    out.others_top = wide(others_top), out.named_top = wide(named_top);
+    out.others = wide(others), out.named = wide(named), out.each = wide(each), out.pairs = wide(pairs);
+  }
 };
 
-// The top is a piece too, with no leaves. Its sums start from what the ports sent, not from 0.
-template <class Real, int L, Target kTarget>
-struct PieceLoss {
+template <class Real, int L>
+class PieceLoss {
+ public:
   using V = Vec<Real, L>;
   using Ints = Vec<IntLike<Real>, L>;
-  using Sums = PieceSums<Real, L>;
-  static constexpr bool kSoft = kTarget == Target::kProbabilities;
-  static constexpr bool kSpread = kTarget != Target::kLabel;  // tau is not 0 off the pivot
+  using Flat = Columns<Real, L>;
+  using Full = typename Flat::Full;
 
-  const Walker<Real>& walk;
-  const Piece& piece;
-  Slots<V> at;
-  // Indexed from the piece's begin.
-  V* features;           // s
-  V* values;             // z, and then exp(z - top)
-  const V* masses;       // w * q, for probabilities
-  const Real* smoothed;  // smoothing * w / K
-  Real kept;             // 1 - smoothing
-  Real beta;
-
-  // Each sweep copies this struct first. A store through a vector pointer could alias its fields,
-  // which would then be read again for every node.
-
-  // t of each slot, the sum of squares, and for probabilities the mass below each slot.
-  void features_up(Sums& sums) const {
-    const PieceLoss self = *this;
-    V squares{}, mass{}, heaviest = splat<V>(-kInfinity<Real>);
-    Ints heaviest_at{};
-    walk.up(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto is_upper) HAFRAME_LAMBDA {
-      const V* leaf = self.features + node.first;
-      V sum = empty_sum<V>(), square = empty_sum<V>();
-      repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA { sum += leaf[j], square += leaf[j] * leaf[j]; });
-      squares += square;
-      const V t = is_upper ? sum * node.leaf_rho + self.at.logit[slot] : sum * node.leaf_rho;
-      self.at.logit[slot] = t;
-      self.at.logit[node.parent] += t * node.rho;
-      if constexpr (kSoft) {
-        V below = empty_sum<V>();
-        repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA {
-          const V value = self.masses[node.first + j];
-          below += value;
-          heaviest_at = value > heaviest ? splat<Ints>(IntLike<Real>(node.first + j)) : heaviest_at;
-          heaviest = larger(value, heaviest);
-        });
-        mass += below;
-        if constexpr (is_upper) below += self.at.similar[slot];
-        self.at.similar[slot] = below;
-        self.at.similar[node.parent] += below;
-      }
-    });
-    sums.squares = squares;
-    if constexpr (kSoft)
-      sums.mass = mass, sums.heaviest = heaviest, sums.heaviest_at = heaviest_at + piece.begin;
-  }
-
-  // From a and S[y] at the ports: z of each leaf, and all sums that need no exp.
-  void logits_down(const RowState<Real, L>& rows, Sums& sums) const {
-    const PieceLoss self = *this;
-    const V inv_norm = rows.inv_norm, inv_mass = rows.inv_mass, pull = rows.pull;
-    const Ints pivot = rows.pivot - piece.begin;
-    V top = splat<V>(-kInfinity<Real>), residuals{}, alignment{}, other_mass{}, other_logits{}, spread{};
-    walk.down(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto) HAFRAME_LAMBDA {
-      const V above = self.at.logit[slot] * node.theta + self.at.logit[node.parent];
-      Ints to_pivot = pivot - node.first;
-      V similar = self.at.similar[node.parent], variance{};
-      if constexpr (kSoft) {
-        // The variance of S[k] over the target, node by node: as E|S|^2 - |E S|^2 it would cancel.
-        const V rise = self.at.similar[slot] * inv_mass * node.weight;
-        variance = Real(node.size) * rise * (2 * (node.level - similar) - node.weight - rise);
-        similar += rise;
-      } else {
-        similar = within(to_pivot, node.size) ? splat<V>(node.level) : similar;
-      }
-      self.at.logit[slot] = above;
-      self.at.similar[slot] = similar;
-
-      V r_sum = empty_sum<V>(), r_squares = r_sum, r_times_z = r_sum, tau_sum = r_sum, tau_times_z = r_sum;
-      repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA {
-        const int64_t leaf = node.first + j;
-        const auto is_pivot = to_pivot == 0;
-        to_pivot -= 1;
-        const V z = self.features[leaf] * node.leaf_theta + above;
-        self.values[leaf] = z;
-        top = larger(top, z);
-        V r = z * inv_norm - similar;
-        if constexpr (kSoft) {
-          const Real weight = node.leaf_theta * node.leaf_theta;
-          const V rise = self.masses[leaf] * (inv_mass * weight);
-          variance += rise * (2 * (node.level - similar) + weight - rise);
-          r -= rise;
-        }
-        r = is_pivot ? V{} : r;
-        r_sum += r;
-        r_squares += r * r;
-        r_times_z += r * z;
-        if constexpr (kSpread) {
-          const V tau = is_pivot ? V{} : self.tau(leaf);
-          tau_sum += tau;
-          tau_times_z += tau * z;
-        }
-      });
-      self.at.rest[slot] = kSpread ? r_sum * pull - tau_sum * self.beta : r_sum * pull;
-      residuals += r_squares;
-      alignment += r_times_z;
-      if constexpr (kSpread) other_mass += tau_sum, other_logits += tau_times_z;
-      if constexpr (kSoft) spread += variance;
-    });
-    sums.top = top, sums.residuals = residuals, sums.alignment = alignment;
-    sums.other_mass = other_mass, sums.other_logits = other_logits, sums.spread = spread;
-  }
-
-  // From z to exp(z - top), and to 0 at the pivot.
-  void take_exps(const RowState<Real, L>& rows, V top) const {
-    pivots(rows,
-           [&](int l, int64_t leaf, int32_t) HAFRAME_LAMBDA { set_lane(values[leaf], l, -kInfinity<Real>); });
-    exp_below(reinterpret_cast<Real*>(values), int64_t{piece.end - piece.begin} * L,
-              splat<Vec<Real, kLanes<Real>>>(top));
-  }
-
-  // The gradient in z, summed below each slot. The exps stay apart, as the softmax's total is not known yet.
-  void gradient_up() const {
-    const PieceLoss self = *this;
-    walk.up(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto is_upper) HAFRAME_LAMBDA {
-      V sum = sum_of(self.values + node.first, leaves);
-      if constexpr (is_upper) sum += self.at.exps[slot];
-      self.at.exps[slot] = sum;
-      self.at.exps[node.parent] += sum;
-      self.at.rest[node.parent] += self.at.rest[slot];
-    });
-  }
-
-  // From b at the ports: the gradient in s of each leaf.
-  void gradient_down(const RowState<Real, L>& rows, V rescale, V* grad) const {
-    const PieceLoss self = *this;
-    const Ints pivot = rows.pivot - piece.begin;
-    const V gain = rows.gain, per_exp = rows.per_exp * rescale, pivot_grad = rows.pivot_grad,
-            shrink = rows.shrink;
-    const V pull = rows.pull * gain, per_z = pull * rows.inv_norm, per_tau = gain * beta,
-            per_mass = pull * rows.inv_mass;
-    walk.down(piece, [&](int64_t slot, const Node<Real> node, auto leaves, auto) HAFRAME_LAMBDA {
-      const V of_pivot = within(pivot - node.first, node.size) ? pivot_grad : V{};
-      const V below = self.at.exps[slot] * per_exp + (self.at.rest[slot] * gain + of_pivot);
-      const V b = below * node.theta + self.at.rest[node.parent] * node.rho;
-      self.at.rest[slot] = b;
-
-      const V theta = splat<V>(node.leaf_theta), weight = theta * theta;
-      const V constant =
-          b * node.leaf_rho + (self.at.logit[slot] * per_z - self.at.similar[slot] * pull) * theta;
-      const V of_exp = per_exp * theta, of_s = per_z * weight - shrink;
-      repeat(leaves, [&](int64_t j) HAFRAME_LAMBDA {
-        const int64_t leaf = node.first + j;
-        V value = self.values[leaf] * of_exp + (self.features[leaf] * of_s + constant);
-        if constexpr (kSpread) value -= self.tau(leaf) * (per_tau * theta);
-        if constexpr (kSoft) value -= self.masses[leaf] * (per_mass * theta * weight);
-        grad[leaf] = value;
-      });
-    });
-    pivots(rows, [&](int l, int64_t leaf, int32_t slot) HAFRAME_LAMBDA {
-      const Real from_tree = node_at(slot).leaf_theta * lane(rows.pivot_grad, l) +
-                             node_at(slot).leaf_rho * lane(at.rest[slot], l);
-      set_lane(grad[leaf], l, from_tree - lane(rows.shrink, l) * lane(features[leaf], l));
-    });
-  }
-
-  // visit(lane, leaf, its parent's slot) for each row whose pivot is in this piece.
-  template <class Visit>
-  HAFRAME_INLINE void pivots(const RowState<Real, L>& rows, const Visit& visit) const {
+  PieceLoss(const Plan& plan, const Piece& piece, const Targets<Real, L>& targets, Kept<V> kept,
+            Spare<V> spare)
+      : tree_(plan, piece),
+        flat_{tree_.size},
+        targets_(targets),
+        kept_(kept),
+        spare_(spare),
+        span_begin_(tree_.size) {
     for (int l = 0; l < L; ++l) {
-      const auto position = lane(rows.pivot, l);
-      if (within(position - piece.begin, piece.end - piece.begin))
-        visit(l, position - piece.begin, walk.plan.leaf_slots[position]);
+      const int32_t begin = std::max(targets.begin[l], piece.begin) - piece.begin;
+      const int32_t end = std::min(targets.end[l], piece.end) - piece.begin;
+      if (begin >= end) continue;
+      if (targets.end[l] - targets.begin[l] == 1) {
+        pivots_[pivot_count_++] = {l, begin};
+      } else {
+        span_begin_ = std::min<int64_t>(span_begin_, begin), span_end_ = std::max<int64_t>(span_end_, end);
+      }
     }
   }
 
-  HAFRAME_INLINE const Node<Real>& node_at(int32_t slot) const {
-    return walk.coefficients.nodes[piece.first_slot + slot];
+  // The pass that reads. Without `summarise` it only refills what is kept. It copies z to `logits`, if given.
+  PieceSums<V> read(const Tile<Real, L>& tile, DType dtype, const void* features, bool summarise,
+                    V* logits) const {
+    PieceSums<V> sums{};
+    tree_.read_features(tile, dtype, features, kept_.x, spare_.sums);
+    sums.upward = spare_.sums[0];
+    tree_.template down<false>(spare_.sums, V{}, kept_.a);
+    sums.z_mean = fill(spare_.z, [tree = tree_, kept = kept_](int64_t j)
+                                     HAFRAME_LAMBDA { return tree.logit(j, kept.x, kept.a); }) /
+                  Real(tree_.size);
+    if (logits) std::copy_n(spare_.z, tree_.size, logits);
+    if (has_mass()) targets_.masses ? spread_masses(sums) : spread_label(sums);
+    if (summarise) {
+      sum_squares(sums);
+      if (targets_.smoothed) sum_tau(sums);
+    }
+    sum_exponentials(sums);
+    return sums;
   }
 
-  HAFRAME_INLINE V tau(int64_t leaf) const {
-    if constexpr (kSoft) return masses[leaf] * kept + smoothed[leaf];
-    return splat<V>(smoothed[leaf]);
+  // The pass that writes.
+  void write(const Tile<Real, L>& tile, DType dtype, void* grad, const Coefficients<V>& coefficients) const {
+    const Sweeps<Real, L> tree = tree_;
+    const Kept<V> kept = kept_;
+    const V others = coefficients.others, of_z = coefficients.of_z, of_s = coefficients.of_s,
+            of_tau = coefficients.of_tau, constant = coefficients.constant, of_x = coefficients.of_x;
+    V *g = spare_.z, *sums = spare_.sums, *shared = spare_.second;
+
+    for (int64_t slot = 0; slot < tree.slots; ++slot) shared[slot] = kept.a[slot] * of_z + constant;
+    for (int64_t slot = 0; has_mass() && slot < tree.slots; ++slot) shared[slot] += kept.similar[slot] * of_s;
+    const auto plain = [&](int64_t j) HAFRAME_LAMBDA {
+      return kept.others[j] * others +
+             (kept.x[j] * tree.leaves[j].scale * of_z + shared[tree.leaves[j].parent]);
+    };
+    if (targets_.masses) {
+      const V *masses = targets_.masses + tree.begin, of_mass = of_tau * targets_.kept;
+      const Real* smoothed = targets_.smoothed + tree.begin;
+      tree.sum_leaves(sums, [&](int64_t j) HAFRAME_LAMBDA {
+        return g[j] = plain(j) + of_tau * smoothed[j] + masses[j] * (of_s * leaf_weight(j) + of_mass);
+      });
+    } else if (targets_.smoothed) {
+      const Real* smoothed = targets_.smoothed + tree.begin;
+      tree.sum_leaves(sums, [&](int64_t j) HAFRAME_LAMBDA { return g[j] = plain(j) + of_tau * smoothed[j]; });
+    } else {
+      tree.sum_leaves(sums, [&](int64_t j) HAFRAME_LAMBDA { return g[j] = plain(j); });
+    }
+    if (span_begin_ < span_end_) {
+      for (int64_t j = span_begin_; j < span_end_; ++j) g[j] += kept.named[j] * coefficients.named;
+      tree.sum_leaves(sums, [&](int64_t j) HAFRAME_LAMBDA { return g[j]; });
+    }
+    for_each_pivot([&](int l, int64_t j) HAFRAME_LAMBDA {
+      const Real own =
+          lane(coefficients.named, l) + lane(coefficients.of_s, l) * leaf_weight(j) * targets_.pivot_mass[l];
+      at_lane(g[j], l) += own;
+      at_lane(sums[tree.leaves[j].parent], l) += own;
+    });
+
+    tree.template up<true>(sums);
+    tree.template down<true>(sums, coefficients.downward, sums);
+    tile.write_columns(dtype, grad, tree.begin, tree.size, [&](int64_t j) HAFRAME_LAMBDA {
+      return kept.x[j] * of_x + tree.transposed(j, g, sums);
+    });
   }
 
-  // 0 <= offset < size, in one comparison.
-  template <class Offset>
-  static HAFRAME_INLINE auto within(Offset offset, int32_t size) {
-    return (offset & std::numeric_limits<int32_t>::max()) < size;
+ private:
+  bool has_mass() const { return targets_.masses || pivot_count_; }
+  HAFRAME_INLINE Real leaf_weight(int64_t j) const { return tree_.leaves[j].scale * tree_.leaves[j].scale; }
+  static HAFRAME_INLINE Real& at_lane(V& vector, int l) { return reinterpret_cast<Real*>(&vector)[l]; }
+
+  // visit(lane, leaf)
+  template <class Visit>
+  HAFRAME_INLINE void for_each_pivot(const Visit& visit) const {
+    for (int i = 0; i < pivot_count_; ++i) visit(pivots_[i].lane, pivots_[i].leaf);
   }
+
+  // out[j] = value(j) in order, and their sum.
+  template <class Value>
+  HAFRAME_INLINE V fill(V* out, const Value& value) const {
+    V sums[4] = {};
+    int64_t j = 0;
+    for (const int64_t last = tree_.size - 4; j <= last; j += 4)
+      unrolled<4>([&](int i) HAFRAME_LAMBDA { sums[i] += out[j + i] = value(j + i); });
+    for (; j < tree_.size; ++j) sums[0] += out[j] = value(j);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  // s on the nodes, where all mass is on the pivots.
+  void spread_label(PieceSums<V>& sums) const {
+    Ints pivot{};
+    V mass{};
+    for_each_pivot([&](int l, int64_t j)
+                       HAFRAME_LAMBDA { set_lane(pivot, l, j), set_lane(mass, l, targets_.pivot_mass[l]); });
+    const Node<Real>* nodes = tree_.nodes;
+    V* similar = kept_.similar;
+    similar[0] = V{};
+    for (int64_t slot = 1; slot < tree_.slots; ++slot) {
+      const auto on_path =
+          ((pivot - nodes[slot].first) & std::numeric_limits<int32_t>::max()) < nodes[slot].size;
+      similar[slot] = (on_path ? mass : V{}) * nodes[slot].weight + similar[nodes[slot].parent];
+    }
+    sums.mass = mass;
+  }
+
+  // The same for probabilities, with the `mass`, `s` and `each` of a summary for every slot.
+  void spread_masses(PieceSums<V>& sums) const {
+    const Sweeps<Real, L> tree = tree_;
+    const V* masses = targets_.masses + tree.begin;
+    V *mass = spare_.sums, *s = spare_.second, *each = spare_.third, *similar = kept_.similar, running{};
+    std::fill_n(mass, tree.slots, V{});
+    V pairs = fill(spare_.s, [&](int64_t j) HAFRAME_LAMBDA {
+      const V before = running * tree.leaves[j].joins;
+      mass[tree.leaves[j].parent] = running = before + masses[j];
+      return before * masses[j] * (2 * leaf_weight(j) * leaf_weight(j));
+    });
+    for_each_pivot([&](int l, int64_t j) HAFRAME_LAMBDA {
+      Real& siblings = at_lane(mass[tree.leaves[j].parent], l);
+      set_lane(pairs, l,
+               lane(pairs, l) + siblings * targets_.pivot_mass[l] * (2 * leaf_weight(j) * leaf_weight(j)));
+      siblings += targets_.pivot_mass[l];
+    });
+    for (int64_t slot = 0; slot < tree.slots; ++slot) {
+      s[slot] = mass[slot] * tree.nodes[slot].leaf_weight;
+      each[slot] = s[slot] * tree.nodes[slot].leaf_weight;
+    }
+    for (int64_t slot = tree.slots - 1; slot > 0; --slot) {
+      const Node<Real> node = tree.nodes[slot];
+      const V below = mass[slot], own_s = s[slot] + below * (node.weight * Real(node.size));
+      const V own_each = each[slot] + (s[slot] + own_s) * node.weight;
+      pairs += mass[node.parent] * own_each + each[node.parent] * below;
+      mass[node.parent] += below, s[node.parent] += own_s, each[node.parent] += own_each;
+    }
+    similar[0] = V{};
+    for (int64_t slot = 1; slot < tree.slots; ++slot)
+      similar[slot] = mass[slot] * tree.nodes[slot].weight + similar[tree.nodes[slot].parent];
+    sums.mass = mass[0], sums.each = each[0], sums.pairs = pairs;
+  }
+
+  // s on the leaves, and its mean.
+  HAFRAME_INLINE V fill_s() const {
+    const auto inherited = [similar = kept_.similar, leaves = tree_.leaves](int64_t j)
+                               HAFRAME_LAMBDA { return similar[leaves[j].parent]; };
+    V total = targets_.masses
+                  ? fill(spare_.s, [&, masses = targets_.masses + tree_.begin](int64_t j)
+                                       HAFRAME_LAMBDA { return inherited(j) + masses[j] * leaf_weight(j); })
+                  : fill(spare_.s, inherited);
+    for_each_pivot([&](int l, int64_t j) HAFRAME_LAMBDA {
+      at_lane(spare_.s[j], l) += leaf_weight(j) * targets_.pivot_mass[l];
+      set_lane(total, l, lane(total, l) + leaf_weight(j) * targets_.pivot_mass[l]);
+    });
+    return total / Real(tree_.size);
+  }
+
+  // The sums of x^2, and of z and s and their products.
+  void sum_squares(PieceSums<V>& out) const {
+    V *x = kept_.x, *z = spare_.z, *s = spare_.s;
+    flat_.pad(x, V{});
+    out.norm_squared = flat_.template sums<1>(
+        [=](int64_t j, Full* sum) HAFRAME_LAMBDA { sum[0] += Flat::get(x, j) * Flat::get(x, j); })[0];
+
+    flat_.pad(z, out.z_mean);
+    const Full z_mean = splat<Full>(out.z_mean);
+    if (!has_mass()) {
+      const auto sums = flat_.template sums<2>([=](int64_t j, Full* sum) HAFRAME_LAMBDA {
+        const Full d = Flat::get(z, j) - z_mean;
+        sum[0] += d, sum[1] += d * d;
+      });
+      out.d = sums[0], out.dd = sums[1];
+      return;
+    }
+    flat_.pad(s, out.s_mean = fill_s());
+    const Full s_mean = splat<Full>(out.s_mean);
+    const auto fit = flat_.template sums<3>([=](int64_t j, Full* sum) HAFRAME_LAMBDA {
+      const Full c = Flat::get(s, j) - s_mean;
+      sum[0] += c, sum[1] += c * c, sum[2] += c * (Flat::get(z, j) - z_mean);
+    });
+    out.c = fit[0], out.cc = fit[1], out.slope = fit[1] > Real(1e-30) ? fit[2] / fit[1] : V{};
+    const Full slope = splat<Full>(out.slope);
+    const auto sums = flat_.template sums<3>([=](int64_t j, Full* sum) HAFRAME_LAMBDA {
+      const Full c = Flat::get(s, j) - s_mean, d = (Flat::get(z, j) - z_mean) - slope * c;
+      sum[0] += d, sum[1] += d * d, sum[2] += d * c;
+    });
+    out.d = sums[0], out.dd = sums[1], out.dc = sums[2];
+  }
+
+  void sum_tau(PieceSums<V>& out) const {
+    V *z = spare_.z, *tau = spare_.s;
+    const Real *smoothed = targets_.smoothed + tree_.begin, kept = targets_.kept;
+    if (const V* masses = targets_.masses) {
+      for (int64_t j = 0; j < tree_.size; ++j) tau[j] = masses[tree_.begin + j] * kept + smoothed[j];
+    } else {
+      for (int64_t j = 0; j < tree_.size; ++j) tau[j] = splat<V>(smoothed[j]);
+    }
+    flat_.pad(tau, V{});
+    const auto sums =
+        flat_.template sums<2>([=, mean = splat<Full>(out.z_mean)](int64_t j, Full* sum) HAFRAME_LAMBDA {
+          sum[0] += Flat::get(tau, j), sum[1] += Flat::get(tau, j) * (Flat::get(z, j) - mean);
+        });
+    out.tau = sums[0], out.tau_deviation = sums[1];
+  }
+
+  // Takes the named leaves out of z, and then the exponentials of either kind.
+  void sum_exponentials(PieceSums<V>& out) const {
+    V *z = spare_.z, *named = kept_.named;
+    out.named_top = splat<V>(kNoLogit<Real>);
+    if (span_begin_ < span_end_) {
+      Ints begin{}, end{};
+      for (int l = 0; l < L; ++l) {
+        if (targets_.end[l] - targets_.begin[l] < 2) continue;
+        set_lane(begin, l, targets_.begin[l] - tree_.begin), set_lane(end, l, targets_.end[l] - tree_.begin);
+      }
+      const V none = splat<V>(-kInfinity<Real>);
+      for (IntLike<Real> j = span_begin_; j < span_end_; ++j) {
+        const auto inside = (begin <= j) & (end > j);
+        named[j] = inside ? z[j] : none;
+        z[j] = inside ? none : z[j];
+      }
+      const Flat span{span_end_ - span_begin_};
+      out.named_top = span.greatest(named + span_begin_);
+      out.named = span.exponentials(named + span_begin_, out.named_top, named + span_begin_);
+    }
+    for_each_pivot([&](int l, int64_t j) HAFRAME_LAMBDA {
+      at_lane(out.named_top, l) = std::exchange(at_lane(z[j], l), -kInfinity<Real>);
+      at_lane(out.named, l) = 1;
+    });
+    out.others_top = flat_.greatest(z);
+    out.others = flat_.exponentials(z, out.others_top, kept_.others);
+  }
+
+  Sweeps<Real, L> tree_;
+  Flat flat_;
+  const Targets<Real, L>& targets_;
+  Kept<V> kept_;
+  Spare<V> spare_;
+  int64_t span_begin_, span_end_ = 0;  // around all that ancestor labels name here
+  struct {
+    int32_t lane, leaf;
+  } pivots_[L];
+  int pivot_count_ = 0;
 };

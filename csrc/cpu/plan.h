@@ -1,8 +1,7 @@
 // The tree, cut into pieces that fit the cache.
 //
-// A piece is a run of whole subtrees, so its features are contiguous. The nodes above the pieces
-// form the top, which has no leaves of its own. A piece talks to the top through ports: local
-// stand-ins for the top nodes from which its subtrees hang. A small tree is one piece.
+// A piece is a run of sibling subtrees, so its features are contiguous. It hangs from the top, the
+// tree above the pieces, by a node of its own that changes no value. A small tree is one piece.
 #pragma once
 
 #include <cstdint>
@@ -10,62 +9,70 @@
 
 namespace haframe {
 
-// The branching nodes in depth-first order, as in frame/tables.py.
+// `TreeTables` or `ShardTables`, as in haframe_fast/tables.
 struct Tree {
-  std::vector<int32_t> parent, begin, end, leaves;
-  std::vector<double> rho, theta, level, weight, leaf_weight;
+  std::vector<int32_t> parent, begin, end, leaves;  // by node, in depth-first order
+  std::vector<double> rho, theta, weight, leaf_weight;
+  std::vector<int32_t> signs, positions, ancestor_spans;
+  int32_t total_classes;
+  bool is_shard;
 };
 
+template <class Real>
+struct Leaf {
+  int32_t parent;  // a slot of its piece
+  Real scale;      // sign * theta, whose square is the leaf's weight
+  Real joins;      // 1 where the leaf before has the same parent, and else 0
+};
+
+// A node with leaves keeps t times their weight, and b over it. Its rho and theta allow for that,
+// so the sweeps need no other factor.
 template <class Real>
 struct Node {
-  int32_t parent;       // an earlier slot of the same piece
+  int32_t parent;       // an earlier slot of the same piece, or of the top
   int32_t first, size;  // the positions below, counted from the piece's begin
-  int32_t leaves;       // the first so many of them are this node's own children
-  Real rho, theta, level, weight, leaf_rho, leaf_theta;
+  Real rho, theta, weight, leaf_weight;
 };
 
-// A piece's slots are its ports and then its nodes, parents before children. Most nodes have only
-// leaves below them, and few. Those come last, by size, so that their loops can be unrolled.
 struct Piece {
   int32_t begin, end;  // positions
-  int32_t first_slot, first_port;
-  // Where each kind of slot ends: ports, nodes above other nodes, nodes of many leaves, and of 4, 3 and 2.
-  int32_t ports, uppers, wide, fours, threes, slots;
+  int32_t first_slot, slots;
 };
 
 template <class Real>
-struct Coefficients {
-  std::vector<Node<Real>> nodes;  // by slot
-  std::vector<Real> signs;        // by position
+struct Tables {
+  std::vector<Leaf<Real>> leaves;  // by position
+  std::vector<Node<Real>> nodes;   // by slot: the top's, and then each piece's
 };
 
 class Plan {
  public:
-  Plan(Tree tree, const std::vector<int8_t>& signs, std::vector<int32_t> positions, int32_t piece_size);
+  Plan(Tree tree, int32_t piece_size);
 
   template <class Real>
-  const Coefficients<Real>& coefficients() const;
+  const Tables<Real>& tables() const {
+    if constexpr (sizeof(Real) == 8) {
+      return wide_;
+    } else {
+      return narrow_;
+    }
+  }
 
-  int32_t classes, depth;
-  Piece top{};  // its one port is the root's parent, where every downward sum is 0
+  // The top's last slots stand for the pieces.
+  int32_t top_slot(int64_t piece) const { return static_cast<int32_t>(top.slots - pieces.size() + piece); }
+
+  int32_t classes, total_classes;
+  int32_t parts = 0;  // of a shard, which are the top's slots from 1
+  int32_t depth = 0, piece_depth = 0;
+  int32_t most_slots = 0, most_leaves = 0;  // of any piece
+  Piece top{};
   std::vector<Piece> pieces;
-  std::vector<int32_t> port_targets;  // the slot in the top that each port stands for
-  std::vector<int32_t> positions;     // of each label
-  std::vector<int32_t> leaf_slots;    // the slot of each position's parent within its piece
-  int32_t total_slots = 0, most_slots = 0, most_leaves = 0;
+  std::vector<int32_t> positions;       // of each class
+  std::vector<int32_t> ancestor_spans;  // the begin and end of each ancestor label
 
  private:
-  Coefficients<double> wide_;
-  Coefficients<float> narrow_;
+  Tables<double> wide_;
+  Tables<float> narrow_;
 };
-
-template <>
-inline const Coefficients<double>& Plan::coefficients<double>() const {
-  return wide_;
-}
-template <>
-inline const Coefficients<float>& Plan::coefficients<float>() const {
-  return narrow_;
-}
 
 }  // namespace haframe

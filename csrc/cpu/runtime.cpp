@@ -22,14 +22,23 @@ namespace {
 constexpr size_t kMiB = 1 << 20;
 
 // Tiny probabilities would otherwise turn subnormal, which many x86 cores take a hundred cycles over.
+// With `flush` false, the caller's own mode holds again, even inside a scope that flushes.
 class FlushSubnormals {
 #ifdef __x86_64__
  public:
-  FlushSubnormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
-  ~FlushSubnormals() { _mm_setcsr(saved_); }
+  explicit FlushSubnormals(bool flush) : mode_(_mm_getcsr()), outer_(added_) {
+    const unsigned own = mode_ & ~added_;
+    added_ = flush ? 0x8040 & ~own : 0;
+    _mm_setcsr(own | added_);
+  }
+  ~FlushSubnormals() { _mm_setcsr(mode_), added_ = outer_; }
 
  private:
-  unsigned saved_;
+  static inline thread_local unsigned added_ = 0;  // the bits of the mode that are ours
+  unsigned mode_, outer_;
+#else
+ public:
+  explicit FlushSubnormals(bool) {}
 #endif
 };
 
@@ -45,14 +54,15 @@ void run_tasks(int64_t tasks, int threads, void (*work)(const void*, int64_t, in
   };
   const int team = static_cast<int>(std::min<int64_t>(threads, tasks));
   if (team <= 1) {  // never enters OpenMP, which hangs in a forked child
-    [[maybe_unused]] FlushSubnormals flush;
+    const FlushSubnormals flush(true);
     for (int64_t task = 0; task < tasks; ++task) work(context, task, 0);
     return;
   }
+  const FlushSubnormals inherited(false);  // a new thread starts in this one's mode, and torch keeps it
   std::vector<Share> shares(team);
   for (int i = 0; i < team; ++i) shares[i].next = tasks * i / team;
   const auto member = [&](int thread) {
-    [[maybe_unused]] FlushSubnormals flush;
+    const FlushSubnormals flush(true);
     for (int turn = 0; turn < team && thread < team; ++turn) {
       const int share = (thread + turn) % team;
       const int64_t end = tasks * (share + 1) / team;

@@ -34,10 +34,11 @@ class Arena {
   explicit Arena(char* block = nullptr) : block_(block) {}
   size_t used() const { return used_; }
 
-  void* take(size_t bytes) {
+  template <class T>
+  T* take(size_t count) {
     char* start = block_ ? block_ + used_ : nullptr;
-    used_ += (bytes + 63) / 64 * 64;
-    return start;
+    used_ += (count * sizeof(T) + 63) / 64 * 64;
+    return reinterpret_cast<T*>(start);
   }
 
  private:

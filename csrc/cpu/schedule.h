@@ -10,6 +10,15 @@ void parallel_for(int64_t tasks, int threads, const Work& work) {
   run_tasks(tasks, threads, Call::run, &work);
 }
 
+// visit(piece, its index, thread)
+template <class Visit>
+HAFRAME_INLINE void for_each_piece(const Plan& plan, int threads, const Visit& visit) {
+  const auto work = [&](int64_t at, int thread)
+                        __attribute__((noinline)) { visit(plan.pieces[at], at, thread); };
+  if (threads > 1) return parallel_for(plan.pieces.size(), threads, work);
+  for (size_t at = 0; at < plan.pieces.size(); ++at) work(at, 0);
+}
+
 // Each thread takes whole tiles, or, where tiles are few and long, every tile's
 // pieces. `Worker` sums in one order either way, so the result does not depend on the threads.
 //
@@ -41,7 +50,7 @@ void for_each_tile(const Job& job, int64_t rows, int64_t columns, int threads) {
 
 // Calls work(Real{}, lanes). A row or two would leave a vector nearly empty, so they go one by one.
 template <class Work>
-void with_tile_shape(const Plan& plan, DType dtype, int64_t rows, const Work& work) {
+void with_tile_shape(int32_t depth, DType dtype, int64_t rows, const Work& work) {
   const auto with_real = [&](auto real) {
     if (rows <= 2) {
       work(real, std::integral_constant<int, 1>());
@@ -50,5 +59,5 @@ void with_tile_shape(const Plan& plan, DType dtype, int64_t rows, const Work& wo
     }
   };
   // Rounding errors add up along a path: at 5,000 levels, float32 was 2e-5 off in the gradient.
-  dtype == DType::kFloat64 || plan.depth > 64 ? with_real(double{}) : with_real(float{});
+  dtype == DType::kFloat64 || depth > 64 ? with_real(double{}) : with_real(float{});
 }

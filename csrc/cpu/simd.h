@@ -15,6 +15,9 @@ template <class Real>
 constexpr int kLanes = HAFRAME_VECTOR_BYTES / sizeof(Real);
 template <class Real>
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+// The greatest of no logits. It is finite, so that differences from it are never NaN.
+template <class Real>
+constexpr Real kNoLogit = -0x1p120;
 // Integers as wide as Real, so that comparing them selects between vectors of Real.
 template <class Real>
 using IntLike = std::conditional_t<sizeof(Real) == 8, int64_t, int32_t>;
@@ -80,4 +83,43 @@ HAFRAME_INLINE V larger(V a, V b) {
 template <class V>
 HAFRAME_INLINE V magnitude(V value) {
   return larger(value, -value);
+}
+
+template <class T, int L>
+HAFRAME_INLINE Vec<T, L> concatenate(Vec<T, L / 2> low, Vec<T, L / 2> high) {
+#if defined(HAFRAME_AVX2) || defined(HAFRAME_AVX512)
+  if constexpr (sizeof(T) * L == 32)
+    return bits<Vec<T, L>>(
+        _mm256_insertf128_ps(_mm256_castps128_ps256(bits<__m128>(low)), bits<__m128>(high), 1));
+#endif
+#ifdef HAFRAME_AVX512
+  if constexpr (sizeof(T) * L == 64)
+    return bits<Vec<T, L>>(
+        _mm512_insertf32x8(_mm512_castps256_ps512(bits<__m256>(low)), bits<__m256>(high), 1));
+#endif
+  const Vec<T, L / 2> both[] = {low, high};
+  return read<Vec<T, L>>(both);
+}
+
+// The vector whose lanes from `first` on are run(first), of R lanes each.
+template <class T, int L, int R, class Run>
+HAFRAME_INLINE Vec<T, L> from_runs(const Run& run, int first = 0) {
+  if constexpr (L == R) {
+    return run(first);
+  } else {
+    return concatenate<T, L>(from_runs<T, L / 2, R>(run, first), from_runs<T, L / 2, R>(run, first + L / 2));
+  }
+}
+
+// R lanes of `vector`, from `first` on.
+template <class T, int R, class V>
+HAFRAME_INLINE Vec<T, R> run_of(const V& vector, int first) {
+  return read<Vec<T, R>>(reinterpret_cast<const char*>(&vector) + first * sizeof(T));
+}
+
+// visit(i) for i below N, unrolled so that arrays indexed by i stay in registers.
+template <int N, class Visit>
+HAFRAME_INLINE void unrolled(const Visit& visit) {
+#pragma GCC unroll 16
+  for (int i = 0; i < N; ++i) visit(i);
 }

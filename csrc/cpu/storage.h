@@ -33,6 +33,7 @@ HAFRAME_INLINE Vec<float, L> read_float16(const void* source) {
   using V = Vec<float, L>;
 #if defined(HAFRAME_AVX2) || defined(HAFRAME_AVX512)
   if constexpr (L == 1) return _cvtsh_ss(read<uint16_t>(source));
+  if constexpr (L == 4) return bits<V>(_mm_cvtph_ps(_mm_cvtsi64_si128(read<int64_t>(source))));
   if constexpr (L == 8) return bits<V>(_mm256_cvtph_ps(read<__m128i>(source)));
 #endif
 #ifdef HAFRAME_AVX512
@@ -50,6 +51,9 @@ HAFRAME_INLINE Vec<uint16_t, L> to_float16(Vec<float, L> value) {
   using Words = Vec<uint32_t, L>;
 #if defined(HAFRAME_AVX2) || defined(HAFRAME_AVX512)
   if constexpr (L == 1) return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+  if constexpr (L == 4)
+    return bits<Vec<uint16_t, L>>(
+        _mm_cvtsi128_si64(_mm_cvtps_ph(bits<__m128>(value), _MM_FROUND_TO_NEAREST_INT)));
   if constexpr (L == 8)
     return bits<Vec<uint16_t, L>>(_mm256_cvtps_ph(bits<__m256>(value), _MM_FROUND_TO_NEAREST_INT));
 #endif

@@ -1,94 +1,73 @@
-// Ways to walk a plan, shared by the loss and the two linear maps.
+// The steps of z = W x and of its transpose, within a piece or the top.
+//
+// No loop here depends on the tree's shape: leaves go in the order of their positions, and nodes in
+// that of their slots. So no branch is mispredicted, and the processor sees each stream coming.
 
-template <class T>
-T* take(Arena& arena, size_t count) {
-  return static_cast<T*>(arena.take(count * sizeof(T)));
-}
+template <class Real, int L>
+struct Sweeps {
+  using V = Vec<Real, L>;
 
-template <int N>
-using Exactly = std::integral_constant<int, N>;
+  Sweeps(const Plan& plan, const Piece& piece)
+      : leaves(plan.tables<Real>().leaves.data() + piece.begin),
+        nodes(plan.tables<Real>().nodes.data() + piece.first_slot),
+        begin(piece.begin),
+        size(piece.end - piece.begin),
+        slots(piece.slots) {}
 
-// visit(j) for j below `count`.
-template <class Count, class Visit>
-HAFRAME_INLINE void repeat(Count count, const Visit& visit) {
-  if constexpr (std::is_same_v<Count, int>) {
-    for (int64_t j = 0; j < count; ++j) visit(j);
-  } else {
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < Count::value; ++j) visit(j);
-  }
-}
-
-// -0, not 0: the compiler may drop the first addition to it.
-template <class V>
-HAFRAME_INLINE V empty_sum() {
-  return -V{};
-}
-
-template <class V, class Count>
-HAFRAME_INLINE V sum_of(const V* values, Count count) {
-  V sum = empty_sum<V>();
-  repeat(count, [&](int64_t j) HAFRAME_LAMBDA { sum += values[j]; });
-  return sum;
-}
-
-template <class Real>
-struct Walker {
-  explicit Walker(const Plan& tree) : plan(tree), coefficients(tree.coefficients<Real>()) {}
-
-  // visit(slot, node, leaves, is_upper) for each node, parents before children. `leaves` is a
-  // constant where it is small, and `is_upper` always is: whether other nodes lie below this one.
-  template <class Visit>
-  HAFRAME_INLINE void down(const Piece& piece, const Visit& visit) const {
-    const Node<Real>* nodes = coefficients.nodes.data() + piece.first_slot;
-    int64_t slot = piece.ports;
-    for (const int64_t end = piece.uppers; slot < end; ++slot)
-      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
-    for (const int64_t end = piece.wide; slot < end; ++slot)
-      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
-    for (const int64_t end = piece.fours; slot < end; ++slot)
-      visit(slot, nodes[slot], Exactly<4>(), std::false_type());
-    for (const int64_t end = piece.threes; slot < end; ++slot)
-      visit(slot, nodes[slot], Exactly<3>(), std::false_type());
-    for (const int64_t end = piece.slots; slot < end; ++slot)
-      visit(slot, nodes[slot], Exactly<2>(), std::false_type());
+  // Called for each leaf in order, this leaves the sum of each node's own leaves in `sums`.
+  HAFRAME_INLINE void add_to_parent(int64_t j, V value, V& running, V* sums) const {
+    running = running * leaves[j].joins + value;
+    sums[leaves[j].parent] = running;
   }
 
-  template <class Visit>
-  HAFRAME_INLINE void up(const Piece& piece, const Visit& visit) const {
-    const Node<Real>* nodes = coefficients.nodes.data() + piece.first_slot;
-    int64_t slot = piece.slots - 1;
-    for (const int64_t end = piece.threes; slot >= end; --slot)
-      visit(slot, nodes[slot], Exactly<2>(), std::false_type());
-    for (const int64_t end = piece.fours; slot >= end; --slot)
-      visit(slot, nodes[slot], Exactly<3>(), std::false_type());
-    for (const int64_t end = piece.wide; slot >= end; --slot)
-      visit(slot, nodes[slot], Exactly<4>(), std::false_type());
-    for (const int64_t end = piece.uppers; slot >= end; --slot)
-      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::false_type());
-    for (const int64_t end = piece.ports; slot >= end; --slot)
-      visit(slot, nodes[slot], int{nodes[slot].leaves}, std::true_type());
+  // The same for value(j), and with 0 for a node without leaves.
+  template <class Value>
+  HAFRAME_INLINE void sum_leaves(V* sums, const Value& value) const {
+    std::fill_n(sums, slots, V{});
+    V running{};
+#pragma GCC unroll 2
+    for (int64_t j = 0; j < size; ++j) add_to_parent(j, value(j), running, sums);
   }
 
-  // visit(port within the piece, port among all, slot in the top)
-  template <class Visit>
-  HAFRAME_INLINE void ports(const Piece& piece, const Visit& visit) const {
-    for (int32_t port = 0; port < piece.ports; ++port) {
-      visit(port, piece.first_port + port, plan.port_targets[piece.first_port + port]);
-    }
+  // Copies the piece's features to `x`, and finds t of each slot.
+  void read_features(const Tile<Real, L>& tile, DType dtype, const void* features, V* x, V* sums) const {
+    const Sweeps self = *this;
+    std::fill_n(sums, slots, V{});
+    V running{};
+    tile.read_columns(dtype, features, begin, size, [&](int64_t j, V value) HAFRAME_LAMBDA {
+      x[j] = value;
+      self.add_to_parent(j, value * self.leaves[j].scale, running, sums);
+    });
+    up<false>(sums);
   }
 
-  // visit(piece, index, thread)
-  template <class Visit>
-  HAFRAME_INLINE void pieces(int threads, const Visit& visit) const {
-    if (threads == 1) {
-      for (size_t index = 0; index < plan.pieces.size(); ++index) visit(plan.pieces[index], index, 0);
-    } else {
-      parallel_for(plan.pieces.size(), threads,
-                   [&](int64_t index, int thread) { visit(plan.pieces[index], index, thread); });
-    }
+  // t, or for the transpose u, from the sums of the leaves.
+  template <bool kTranspose>
+  HAFRAME_INLINE void up(V* sums) const {
+    for (int64_t slot = slots - 1; slot > 0; --slot)
+      sums[nodes[slot].parent] += kTranspose ? sums[slot] : sums[slot] * nodes[slot].rho;
   }
 
-  const Plan& plan;
-  const Coefficients<Real>& coefficients;
+  // a from t, or b from u. `above` is that of the parent of slot 0, and `out` may be `sums`.
+  template <bool kTranspose>
+  HAFRAME_INLINE void down(const V* sums, V above, V* out) const {
+    const auto step = [&](int64_t slot, V from) HAFRAME_LAMBDA {
+      const V own = sums[slot] * nodes[slot].theta;
+      out[slot] = kTranspose ? from * nodes[slot].rho + own : from + own;
+    };
+    step(0, above);
+    for (int64_t slot = 1; slot < slots; ++slot) step(slot, out[nodes[slot].parent]);
+  }
+
+  HAFRAME_INLINE V logit(int64_t j, const V* x, const V* a) const {
+    return x[j] * leaves[j].scale + a[leaves[j].parent];
+  }
+
+  HAFRAME_INLINE V transposed(int64_t j, const V* g, const V* b) const {
+    return (g[j] + b[leaves[j].parent]) * leaves[j].scale;
+  }
+
+  const Leaf<Real>* leaves;
+  const Node<Real>* nodes;
+  int64_t begin, size, slots;
 };

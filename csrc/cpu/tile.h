@@ -1,6 +1,86 @@
 // A tile is L rows of a matrix, turned so that each vector holds one column and each lane one row.
 // The tree is then walked once for all L rows, with no gathers and no horizontal sums.
 
+// Interleaves the low or high halves of each run of R lanes.
+template <class T, int L, int R, int High, size_t... I>
+HAFRAME_INLINE Vec<T, L> zip(Vec<T, L> a, Vec<T, L> b, std::index_sequence<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (I % 2 * L + I / R * R + High * R / 2 + I % R / 2)...);
+#else
+  return __builtin_shuffle(a, b, Vec<IntLike<T>, L>{(I % 2 * L + I / R * R + High * R / 2 + I % R / 2)...});
+#endif
+}
+
+// Transposes each R x R square of R vectors.
+template <class T, int L, int R>
+HAFRAME_INLINE void transpose_squares(Vec<T, L>* v) {
+  if constexpr (R > 1) {
+    unrolled<R / 2>([&](int) HAFRAME_LAMBDA {  // log2(R) rounds, as R is 2 or 4
+      Vec<T, L> next[R];
+      unrolled<R / 2>([&](int i) HAFRAME_LAMBDA {
+        next[2 * i] = zip<T, L, R, 0>(v[i], v[i + R / 2], std::make_index_sequence<L>());
+        next[2 * i + 1] = zip<T, L, R, 1>(v[i], v[i + R / 2], std::make_index_sequence<L>());
+      });
+      unrolled<R>([&](int i) HAFRAME_LAMBDA { v[i] = next[i]; });
+    });
+  }
+}
+
+// A few columns of L rows. Each row moves 128 bits at a time, so no shuffle crosses such a run.
+template <class Real, int L, class Stored>
+struct Block {
+  using V = Vec<Real, L>;
+  using Word = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+  using Words = Vec<Word, L>;
+  using Bits = Vec<uint32_t, L>;
+  static constexpr int R = std::min<int>(L, 16 / sizeof(Word));
+  static constexpr bool kPairs = std::is_same_v<Stored, BFloat16> && L > 1;  // two columns move as one word
+  static constexpr int kColumns = kPairs ? 2 * R : R;
+
+  template <class Visit>
+  static HAFRAME_INLINE void read_at(const Stored* const* rows, int64_t column, const Visit& visit) {
+    Words words[R];
+    unrolled<R>([&](int i) HAFRAME_LAMBDA {
+      words[i] = from_runs<Word, L, R>([&](int first) HAFRAME_LAMBDA {
+        const Stored* source = rows[first + i] + column;
+        return kPairs ? read<Vec<Word, R>>(source) : load<Word, R>(source);
+      });
+    });
+    transpose_squares<Word, L, R>(words);
+    unrolled<R>([&](int i) HAFRAME_LAMBDA {
+      if constexpr (kPairs) {
+        visit(column + 2 * i, convert<V>(bits<Words>(bits<Bits>(words[i]) << 16)));
+        visit(column + 2 * i + 1, convert<V>(bits<Words>(bits<Bits>(words[i]) & 0xffff0000)));
+      } else {
+        visit(column + i, convert<V>(words[i]));
+      }
+    });
+  }
+
+  template <class Value>
+  static HAFRAME_INLINE void write_at(Stored* const* rows, int64_t column, const Value& value) {
+    Words words[R];
+    unrolled<R>([&](int i) HAFRAME_LAMBDA {
+      if constexpr (kPairs) {
+        words[i] = bits<Words>(rounded(value(column + 2 * i)) >> 16 | rounded(value(column + 2 * i + 1)));
+      } else {
+        words[i] = convert<Words>(value(column + i));
+      }
+    });
+    transpose_squares<Word, L, R>(words);
+    unrolled<L>([&](int l) HAFRAME_LAMBDA {
+      const auto run = run_of<Word, R>(words[l % R], l / R * R);
+      kPairs ? write(rows[l] + column, run) : store<Word, R>(rows[l] + column, run);
+    });
+  }
+
+  // To the nearest bfloat16, by the rounding of a sum 2^16 times as large. Above 5e33 that is not finite.
+  static HAFRAME_INLINE Bits rounded(V value) {
+    const auto single = convert<Vec<float, L>>(value);
+    return bits<Bits>((single * 0x1p16f + single) - single * 0x1p16f);
+  }
+};
+
 template <class Real, int L>
 class Tile {
  public:
@@ -13,116 +93,58 @@ class Tile {
 
   int64_t row(int l) const { return rows_[l]; }
 
-  // out[j] = signs[begin + j] * column (begin + j)
-  void load_signed(DType dtype, const void* matrix, int32_t begin, int32_t end, const Real* signs,
-                   V* out) const {
-    load_columns(dtype, matrix, begin, end, signs,
-                 [=](int32_t column) HAFRAME_LAMBDA { return out + (column - begin); });
+  // visit(j, column begin + j) for j below `count`, in order.
+  template <class Visit>
+  HAFRAME_INLINE void read_columns(DType dtype, const void* matrix, int64_t begin, int64_t count,
+                                   const Visit& visit) const {
+    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
+      using Stored = std::remove_pointer_t<decltype(type)>;
+      using Step = Block<Real, L, Stored>;
+      const Stored* rows[L];
+      unrolled<L>([&](int l) HAFRAME_LAMBDA {
+        rows[l] = static_cast<const Stored*>(matrix) + rows_[l] * columns_ + begin;
+      });
+      int64_t j = 0;
+      for (; j + Step::kColumns <= count; j += Step::kColumns) Step::read_at(rows, j, visit);
+      for (; L > 1 && j < count; ++j) {
+        V value{};
+        unrolled<L>([&](int l) HAFRAME_LAMBDA { set_lane(value, l, load<Real, 1>(rows[l] + j)); });
+        visit(j, value);
+      }
+    });
   }
 
-  void store_signed(DType dtype, void* matrix, int32_t begin, int32_t end, const Real* signs,
-                    const V* in) const {
-    store_columns(dtype, matrix, begin, end, signs,
-                  [=](int32_t column) HAFRAME_LAMBDA { return in + (column - begin); });
+  // Column begin + j becomes value(j), which may be asked for twice.
+  template <class Value>
+  HAFRAME_INLINE void write_columns(DType dtype, void* matrix, int64_t begin, int64_t count,
+                                    const Value& value) const {
+    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
+      using Stored = std::remove_pointer_t<decltype(type)>;
+      using Step = Block<Real, L, Stored>;
+      Stored* rows[L];
+      unrolled<L>([&](int l) HAFRAME_LAMBDA {
+        rows[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_ + begin;
+      });
+      if (const int64_t last = count - Step::kColumns; last >= 0) {
+        for (int64_t j = 0; j < count; j += Step::kColumns) Step::write_at(rows, std::min(j, last), value);
+        return;
+      }
+      for (int64_t j = 0; L > 1 && j < count; ++j) {
+        const V column = value(j);
+        unrolled<L>([&](int l) HAFRAME_LAMBDA { store<Real, 1>(rows[l] + j, lane(column, l)); });
+      }
+    });
   }
 
-  // out[positions[k]] = column k, for a matrix in class order.
-  void load_classes(DType dtype, const void* matrix, int32_t begin, int32_t end, const int32_t* positions,
-                    V* out) const {
-    load_columns(dtype, matrix, begin, end, nullptr,
-                 [=](int32_t label) HAFRAME_LAMBDA { return out + positions[label]; });
-  }
-
-  void store_classes(DType dtype, void* matrix, int32_t begin, int32_t end, const int32_t* positions,
-                     const V* in) const {
-    store_columns(dtype, matrix, begin, end, nullptr,
-                  [=](int32_t label) HAFRAME_LAMBDA { return in + positions[label]; });
+  // The columns `span` of a matrix in class order, from values by position.
+  void write_classes(DType dtype, void* matrix, const Piece& span, const int32_t* positions,
+                     const V* values) const {
+    positions += span.begin;
+    write_columns(dtype, matrix, span.begin, span.end - span.begin,
+                  [=](int64_t j) HAFRAME_LAMBDA { return values[positions[j]]; });
   }
 
  private:
-  static constexpr int kAlong = kLanes<Real>;
-  template <class Signs>
-  static constexpr bool kSigned = !std::is_same_v<Signs, std::nullptr_t>;
-
-  // L rows at once are more streams than the hardware keeps ahead of. A prefetch past the end is harmless.
-  static HAFRAME_INLINE void fetch_ahead(const void* address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + 256));
-  }
-
-  template <class Signs, class Place>
-  void load_columns(DType dtype, const void* matrix, int32_t begin, int32_t end, Signs signs,
-                    Place place) const {
-    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
-      using Stored = std::remove_pointer_t<decltype(type)>;
-      const Stored* row[L];
-      for (int l = 0; l < L; ++l) row[l] = static_cast<const Stored*>(matrix) + rows_[l] * columns_;
-      if constexpr (L == 1 && kSigned<Signs>) {  // nothing to turn, so vectors can run along the row
-        for (; begin + kAlong <= end; begin += kAlong) {
-          write(place(begin), load<Real, kAlong>(row[0] + begin) * load<Real, kAlong>(signs + begin));
-        }
-      }
-      if (L == 1 || end - begin < L) {
-        for (int32_t column = begin; column < end; ++column) {
-          V value;
-          for (int l = 0; l < L; ++l) set_lane(value, l, load<Real, 1>(row[l] + column));
-          if constexpr (kSigned<Signs>) value *= signs[column];
-          *place(column) = value;
-        }
-        return;
-      }
-      for (int32_t next = begin; next < end; next += L) {
-        const int32_t column = std::min(next, end - L);  // the last block overlaps the one before
-        V block[L];
-#pragma GCC unroll 16
-        for (int l = 0; l < L; ++l) {
-          block[l] = load<Real, L>(row[l] + column);
-          fetch_ahead(row[l] + column);
-          if constexpr (kSigned<Signs>) block[l] *= load<Real, L>(signs + column);
-        }
-        transpose<Real, L>(block);
-#pragma GCC unroll 16
-        for (int j = 0; j < L; ++j) *place(column + j) = block[j];
-      }
-    });
-  }
-
-  template <class Signs, class Place>
-  void store_columns(DType dtype, void* matrix, int32_t begin, int32_t end, Signs signs, Place place) const {
-    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
-      using Stored = std::remove_pointer_t<decltype(type)>;
-      Stored* row[L];
-      for (int l = 0; l < L; ++l) row[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_;
-      if constexpr (L == 1 && kSigned<Signs>) {
-        for (; begin + kAlong <= end; begin += kAlong) {
-          store<Real, kAlong>(row[0] + begin,
-                              load<Real, kAlong>(place(begin)) * load<Real, kAlong>(signs + begin));
-        }
-      }
-      if (L == 1 || end - begin < L) {
-        for (int32_t column = begin; column < end; ++column) {
-          V value = *place(column);
-          if constexpr (kSigned<Signs>) value *= signs[column];
-          for (int l = 0; l < L; ++l) store<Real, 1>(row[l] + column, lane(value, l));
-        }
-        return;
-      }
-      for (int32_t next = begin; next < end; next += L) {
-        const int32_t column = std::min(next, end - L);
-        V block[L];
-#pragma GCC unroll 16
-        for (int j = 0; j < L; ++j) block[j] = *place(column + j);
-        transpose<Real, L>(block);
-        V sign = splat<V>(Real(1));
-        if constexpr (kSigned<Signs>) sign = load<Real, L>(signs + column);
-#pragma GCC unroll 16
-        for (int l = 0; l < L; ++l) {
-          fetch_ahead(row[l] + column);
-          store<Real, L>(row[l] + column, kSigned<Signs> ? block[l] * sign : block[l]);
-        }
-      }
-    });
-  }
-
   int64_t rows_[L];
   int64_t columns_;
 };

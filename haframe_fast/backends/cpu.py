@@ -12,14 +12,15 @@ from torch import Tensor
 from .._core.tensors import sum_type
 from ..errors import BackendError
 from ..interface import common
-from ..interface.backend import LossOptions, LossResult
+from ..interface.backend import LossOptions, LossResult, Summary
 from ..interface.dense import Chunk, HostReducer, Reducer, chunked_loss
 from ..interface.extension import load_extension
 from ..tables.dense import DenseTables
+from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 
-INTERFACE_VERSION = 1
-PIECE_SIZE = 2048  # classes; a piece of a tile should stay in the first two cache levels
+INTERFACE_VERSION = 2
+PIECE_SIZE = 1024  # classes; a piece of a tile should stay in the first two cache levels
 
 # The enumerations of csrc/cpu/calls.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
@@ -54,8 +55,20 @@ def why_not(device: torch.device, dtype: torch.dtype, dense: bool) -> str | None
     return None
 
 
+def _piece_size(tables: TreeTables | ShardTables) -> int:
+    """`PIECE_SIZE`, or more for a tree so deep that its top would cost more than its pieces."""
+    size, below = PIECE_SIZE, tables.nodes.end - tables.nodes.begin
+    while 128 * (below > size).sum() > tables.num_classes:
+        size *= 2
+    return size
+
+
 def prepare_tree(tables: TreeTables, device: torch.device) -> Any:
-    return extension().Plan(tables, PIECE_SIZE)
+    return extension().Plan(tables, _piece_size(tables), False)
+
+
+def prepare_shard(shard: ShardTables, device: torch.device) -> Any:
+    return extension().Plan(shard, _piece_size(shard), True)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -73,6 +86,7 @@ def _objective(
         term_weights.data_ptr(),
         options.label_smoothing,
         options.ignore_index,
+        options.partial_labels,
     )
 
 
@@ -120,6 +134,49 @@ def tree_loss(
         torch.get_num_threads(),
     )
     return LossResult(loss, terms, grad, grad_scale, logits)
+
+
+def _shard_pass(
+    layout: Any,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    coefficients: Tensor | None,
+    output: Tensor,
+) -> Tensor:
+    _kernels().shard_pass(
+        layout,
+        _DTYPES[features.dtype],
+        features.shape[0],
+        features.data_ptr(),
+        target.data_ptr(),
+        target.is_floating_point(),
+        _address(weight),
+        options.label_smoothing,
+        None if coefficients is None else coefficients.data_ptr(),
+        output.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return output
+
+
+def shard_summaries(
+    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+) -> Tensor:
+    summaries = features.new_empty(len(features), layout.parts, len(Summary._fields), dtype=torch.float64)
+    return _shard_pass(layout, features, target, weight, options, None, summaries)
+
+
+def shard_gradient(
+    layout: Any,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    coefficients: Tensor,
+) -> Tensor:
+    return _shard_pass(layout, features, target, weight, options, coefficients, torch.empty_like(features))
 
 
 def _dense_rows(chunk: Chunk, options: LossOptions) -> None:

@@ -116,7 +116,6 @@ class TreeTables:
         # One value for each node.
         self.weight, self.leaf_weight = nodes.weights(mapping, self.s_min)
         self.similarity = mapping.similarity(nodes.height, self.s_min)  # S of two classes that meet here
-        self.level = self.similarity  # as csrc/cpu/bindings.cpp names it
         root = np.sqrt(1 + self.weight * nodes.masses(self.weight, self.leaf_weight))
         self.rho = 1 / root
         self.theta = self.weight / (1 + root)

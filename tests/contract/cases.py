@@ -74,4 +74,4 @@ def _cases():
 
 
 CASES = list(_cases())
-READY = {"reference"}  # the back ends that have ancestor labels and shards
+READY = {"reference", "cpu"}  # the back ends that have ancestor labels and shards

@@ -1,6 +1,8 @@
 """What the contract's small cases do not reach: pieces, tiles, threads, depth and size."""
 
 import functools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,7 +13,9 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import cpu
 from haframe_fast.interface import dense
-from tests.support import assert_within_contract, dense_loss, loss_and_grad, shared_file
+from tests.contract.cases import Case
+from tests.contract.test_shards import sharded
+from tests.support import ROOT, assert_within_contract, dense_loss, loss_and_grad, relative_error, shared_file
 
 if reason := cpu.why_not(torch.device("cpu"), torch.float32, False):
     pytest.skip(reason, allow_module_level=True)
@@ -59,57 +63,118 @@ def results(frame, features, target, backend, **options):
     )
 
 
-def hold(frame, features, target, **options):
+def compare(frame, features, target, **options):
     exact = results(frame, features.double(), target, "reference", **options)
     for actual, expected in zip(results(frame, features, target, "cpu", **options), exact):
         assert_within_contract(actual, expected, features.dtype)
 
 
 def batch(frame, rows, dtype=torch.float32, soft=False):
-    features = torch.randn(rows, frame.dim).to(dtype)
-    return features, (4 * torch.randn(rows, frame.dim)).softmax(1) if soft else torch.randint(
-        frame.dim, (rows,)
-    )
+    target = (4 * torch.randn(rows, frame.dim)).softmax(1) if soft else torch.randint(frame.dim, (rows,))
+    return torch.randn(rows, frame.dim).to(dtype), target
+
+
+def with_ancestors(frame, labels):
+    labels[::2] = frame.dim + torch.randint(len(frame.tables.ancestor_spans), labels[::2].shape)
+    return labels
+
+
+ANY_CUT = {
+    "classes": st.integers(8, 400),
+    "depth_bias": st.sampled_from([0.0, 0.5, 0.98]),
+    "piece_size": st.sampled_from([1, 2, 7, 40, 2048]),
+    "rows": st.integers(1, 35),
+    "kind": st.sampled_from(["labels", "ancestors", "probabilities"]),
+    "smoothing": st.sampled_from([0.0, 0.2]),
+}
+
+
+def cut_case(monkeypatch, dtype, classes, depth_bias, piece_size, rows, kind, smoothing):
+    torch.manual_seed(classes)
+    monkeypatch.setattr(cpu, "_piece_size", lambda tables: piece_size)
+    taxonomy = synthetic.ragged_taxonomy(classes, seed=rows, depth_bias=depth_bias)
+    frame = hf.build_frame(taxonomy, gamma=2.0, seed=piece_size)  # equal frames would share one plan
+    features, target = batch(frame, rows, dtype, kind == "probabilities")
+    if kind != "probabilities":
+        (with_ancestors(frame, target) if kind == "ancestors" else target)[1::5] = -100
+    return frame, features, target, {"label_smoothing": smoothing, "partial_labels": kind == "ancestors"}
 
 
 @given(
-    classes=st.integers(8, 400),
-    depth_bias=st.sampled_from([0.0, 0.5, 0.98]),
-    piece_size=st.sampled_from([1, 2, 7, 40, 2048]),
-    rows=st.integers(1, 35),
+    cut=st.fixed_dictionaries(ANY_CUT),
     dtype=st.sampled_from(TYPES),
-    soft=st.booleans(),
-    smoothing=st.sampled_from([0.0, 0.2]),
     weighted=st.booleans(),
     reduction=st.sampled_from(["mean", "sum", "none"]),
 )
-def test_any_cut_of_any_tree(
-    instruction_set,
-    monkeypatch,
-    classes,
-    depth_bias,
-    piece_size,
-    rows,
-    dtype,
-    soft,
-    smoothing,
-    weighted,
-    reduction,
-):
-    torch.manual_seed(classes)
-    monkeypatch.setattr(cpu, "PIECE_SIZE", piece_size)
-    frame = hf.build_frame(synthetic.ragged_taxonomy(classes, seed=rows, depth_bias=depth_bias), gamma=2.0)
-    features, target = batch(frame, rows, dtype, soft)
-    if not soft:
-        target[1::5] = -100
-    weight = torch.rand(classes) + 0.1 if weighted else None
-    hold(frame, features, target, weight=weight, label_smoothing=smoothing, reduction=reduction)
+def test_any_cut_of_any_tree(instruction_set, monkeypatch, cut, dtype, weighted, reduction):
+    frame, features, target, options = cut_case(monkeypatch, dtype, **cut)
+    weight = torch.rand(frame.dim) + 0.1 if weighted else None
+    compare(frame, features, target, weight=weight, reduction=reduction, **options)
+
+
+@given(cut=st.fixed_dictionaries(ANY_CUT), ranks=st.integers(1, 4))
+def test_any_cut_of_any_shard(monkeypatch, cut, ranks):
+    frame, features, target, options = cut_case(monkeypatch, torch.float32, **cut)
+    exact = results(frame, features.double(), target, "reference", reduction="none", **options)
+    actual = sharded(Case("cpu", "tree"), frame, ranks, features, target, smoothing=cut["smoothing"])
+    for ours, theirs in zip(actual, exact):
+        assert_within_contract(ours, theirs, torch.float32)
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-5, 1e-3])
+@pytest.mark.parametrize("stray", [None, 0.0, 1e-7, 1e-4, 0.3], ids=lambda share: f"stray-{share}")
+@pytest.mark.parametrize(("method", "piece_size"), [("tree", 40), ("tree", 1024), ("eigen", 0)])
+def test_near_collapse(monkeypatch, method, piece_size, stray, noise):
+    """Labels, or probabilities with a `stray` share on the nearest class."""
+    monkeypatch.setattr(cpu, "_piece_size", lambda tables: piece_size)
+    frame = hf.build_frame(synthetic.ranked_taxonomy(300), gamma=1.0, method=method, seed=piece_size)
+    vectors = frame(torch.eye(300, dtype=torch.float64)).T
+    target = labels = torch.randint(300, (16,))
+    shares = torch.eye(300)[labels]
+    if stray is not None:
+        nearest = (vectors[labels] @ vectors.T).topk(2).indices[:, 1]
+        target = shares = shares.lerp(torch.eye(300)[nearest], stray)
+    features = (10 * (shares.double() @ vectors + noise * torch.randn(16, 300) / 300**0.5)).float()
+    options = {"alpha": 1.0, "beta": 0.0, "reduction": "none"}
+    loss, grad = loss_and_grad(
+        lambda x: hf.fixed_frame_loss(x, target, frame, backend="cpu", **options), features
+    )
+    exact = loss_and_grad(lambda x: dense_loss(x, target, vectors, **options), features.double())
+
+    def plain_formula(x):
+        unit = vectors.float()
+        cosines = x @ unit.T / x.norm(dim=1, keepdim=True)
+        return (shares * (cosines[:, None] - unit @ unit.T).square().sum(2)).sum(1)
+
+    eager = loss_and_grad(plain_formula, features)
+    assert loss.min() >= 0
+    assert ((loss - exact[0]).abs() <= (1e-5 * exact[0]).clamp_min(1e-7)).all()
+    assert relative_error(grad, exact[1]) <= max(1e-5, 2 * relative_error(eager[1], exact[1]))
+
+
+def test_no_thread_keeps_flushing_subnormals():
+    """A thread that the kernel starts inherits its floating-point mode, and then serves torch."""
+    program = """if True:
+        import torch
+        from haframe_fast import build_frame, synthetic
+        from haframe_fast.backends import cpu
+
+        torch.set_num_threads(1)
+        tables = build_frame(synthetic.flat_taxonomy(20_000), gamma=1.0).tables
+        plan, tiny = cpu.prepare_tree(tables, None), torch.full((1 << 18,), 1e-40)
+        batches = {2: torch.ones(3, 20_000), 3: torch.ones(1, 20_000), 4: torch.ones(200, 20_000)}
+        for threads, rows in batches.items():  # threads share a tile's pieces, or take whole tiles
+            torch.set_num_threads(threads)
+            cpu.tree_product(plan, rows, False)
+            assert (tiny * 2).view(torch.int32).all(), threads
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize("name", TREES)
 @pytest.mark.parametrize(("rows", "soft"), [(1, False), (9, False), (3, True)])
 def test_large_wide_and_deep_trees(name, rows, soft):
-    hold(frame_of(name), *batch(frame_of(name), rows, soft=soft), label_smoothing=0.1 * soft)
+    compare(frame_of(name), *batch(frame_of(name), rows, soft=soft), label_smoothing=0.1 * soft)
 
 
 @pytest.mark.parametrize("name", TREES)
@@ -117,18 +182,18 @@ def test_trained_looking_features(name):
     """Features near their class vector add up along the tree, where noise would cancel."""
     frame = frame_of(name)
     labels = torch.randint(frame.dim, (4,))
-    hold(frame, 12 * frame.vectors(labels) + 4 * torch.randn(4, frame.dim) / frame.dim**0.5, labels)
+    compare(frame, 12 * frame.vectors(labels) + 4 * torch.randn(4, frame.dim) / frame.dim**0.5, labels)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_types_on_a_long_row(dtype):
-    hold(frame_of("long"), *batch(frame_of("long"), 3, dtype))
+    compare(frame_of("long"), *batch(frame_of("long"), 3, dtype))
 
 
 @pytest.mark.parametrize("file", ["inaturalist19_isa.txt", "inat21.csv", "tiered_imagenet_isa.txt"])
 def test_real_taxonomies(instruction_set, file):
     frame = hf.build_frame(hf.Taxonomy.read(shared_file(f"taxonomies/{file}")), gamma=5.0)
-    hold(frame, *batch(frame, 21))
+    compare(frame, *batch(frame, 21))
 
 
 @pytest.mark.parametrize(("name", "rows"), [("ranked", 1), ("ranked", 5), ("ranked", 150), ("long", 3)])
@@ -144,7 +209,7 @@ def test_the_threads_do_not_change_a_bit(threads, name, rows, soft):
 
 def test_a_million_rows():
     frame = hf.build_frame(synthetic.ranked_taxonomy(10), gamma=2.0)
-    hold(frame, *batch(frame, 1_000_000))
+    compare(frame, *batch(frame, 1_000_000))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

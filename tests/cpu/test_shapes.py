@@ -55,7 +55,7 @@ def test_sixteen_lanes(tmp_path, monkeypatch):
     wide = build_wide(tmp_path)
     monkeypatch.setattr(cpu, "extension", lambda: wide)
     monkeypatch.setattr(cpu, "_kernels", lambda: wide.INSTRUCTION_SETS["portable"])
-    monkeypatch.setattr(cpu, "PIECE_SIZE", 50)
+    monkeypatch.setattr(cpu, "_piece_size", lambda tables: 50)
     for classes, method in [(11, "tree"), (203, "tree"), (43, "eigen")]:
         frame = hf.build_frame(
             synthetic.ragged_taxonomy(classes), gamma=2.0, method=method, seed=16, dtype=torch.float64
