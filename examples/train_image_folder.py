@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torchvision
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 from torchvision.datasets import ImageFolder
@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--weights", help="such as DEFAULT, which torchvision downloads (default: random)")
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--gamma", type=float, default=3.0)
-    parser.add_argument("--alpha", type=float, default=0.4, help="with many classes, try 50 / classes")
+    parser.add_argument("--alpha", type=float, help="default: 50 / classes, at most 0.5")
     parser.add_argument("--mixup", type=float, default=0.2, help="0 turns it off")
     parser.add_argument(
         "--autocast",
@@ -68,15 +68,29 @@ def load_images(folder: Path, size: int) -> tuple[ImageFolder, ImageFolder]:
     return train, val
 
 
+class Network(nn.Module):
+    """Gives logits, or with a target the loss. Both pass through `forward`, as DDP needs."""
+
+    def __init__(self, backbone: nn.Module, frame: hf.Frame, alpha: float | None) -> None:
+        super().__init__()
+        width, backbone.fc = backbone.fc.in_features, nn.Identity()
+        self.backbone, self.fc = backbone, hf.FrameLinear(width, frame, alpha=alpha)
+
+    def forward(self, images: Tensor, target: Tensor | None = None) -> Tensor:
+        hidden = self.backbone(images)
+        return self.fc(hidden) if target is None else self.fc(hidden, target)
+
+
 @torch.no_grad()
-def evaluate(
-    model: nn.Module, frame: hf.Frame, val: ImageFolder, args: argparse.Namespace
-) -> dict[str, float]:
+def evaluate(model: Network, val: ImageFolder, args: argparse.Namespace) -> dict[str, float]:
     # Each image counts once: DistributedSampler would repeat some to make the shares equal.
     share = Subset(val, range(RANK, len(val), WORLD_SIZE))
-    model.eval()
+    frame = model.eval().fc.frame
     batches = [
-        (hf.prediction.top_k(frame(model(images.to(frame.device))), frame.taxonomy, 20).labels.cpu(), labels)
+        (
+            model.fc.top_k(model.backbone(images.to(frame.device)), min(20, frame.num_classes)).labels.cpu(),
+            labels,
+        )
         for images, labels in DataLoader(share, args.batch_size, num_workers=args.workers)
     ]
     if dist.is_initialized():
@@ -105,13 +119,11 @@ def main() -> None:
 
     train, val = load_images(args.images, args.image_size)
     taxonomy = hf.Taxonomy.read(args.taxonomy, classes=train.classes)  # the labels' own order
-    frame = hf.build_frame(taxonomy, gamma=args.gamma, device=device)
-    criterion = hf.FixedFrameLoss(frame, alpha=args.alpha)
+    frame = hf.build_frame(taxonomy, gamma=args.gamma)
 
     torch.manual_seed(0)
-    model = torchvision.models.get_model(args.backbone, weights=args.weights)
-    model.fc = hf.NarrowHead(model.fc.in_features, frame.dim)
-    model.to(device)
+    backbone = torchvision.models.get_model(args.backbone, weights=args.weights)
+    model = Network(backbone, frame, args.alpha).to(device)
 
     sampler = DistributedSampler(train, WORLD_SIZE, RANK)
     loader = DataLoader(train, args.batch_size, sampler=sampler, num_workers=args.workers, drop_last=True)
@@ -121,8 +133,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(loader))
 
-    # The frame belongs in the checkpoint: the weights mean nothing against any other.
-    parts = {"model": model, "frame": frame, "optimizer": optimizer, "schedule": schedule}
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}  # the model holds the frame
     checkpoint, done = args.output / "checkpoint.pt", 0
     if checkpoint.exists():
         state = torch.load(checkpoint, map_location="cpu", weights_only=True)
@@ -143,7 +154,7 @@ def main() -> None:
             if mixup:
                 images, target = mixup(images, target)  # the target is now one probability a class
             with torch.autocast(device.type, torch.bfloat16, enabled=args.autocast):
-                loss = criterion(wrapped(images.to(device)), target.to(device))
+                loss = wrapped(images.to(device), target.to(device))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -152,17 +163,16 @@ def main() -> None:
         if WORLD_SIZE > 1:
             for buffer in model.buffers():  # score the BatchNorm statistics that rank 0 saves
                 dist.broadcast(buffer, 0)
-        scores, done = evaluate(model, frame, val, args), epoch + 1
+        scores, done = evaluate(model, val, args), epoch + 1
         if RANK == 0:
             save({"epoch": done, **{name: part.state_dict() for name, part in parts.items()}}, checkpoint)
             print(json.dumps({"epoch": done, "loss": total.item() / len(loader), **scores}), flush=True)
 
     if RANK == 0 and done == args.epochs:
         # A plain model that gives logits, and runs without haframe_fast.
-        model.fc = hf.fold_frame(model.fc, frame)
         example = torch.zeros(2, 3, args.image_size, args.image_size)
         batch = {0: torch.export.Dim("batch")}
-        program = torch.export.export(model.cpu().eval(), (example,), dynamic_shapes=(batch,))
+        program = torch.export.export(hf.fold_frame(model).cpu(), (example,), dynamic_shapes=(batch,))
         torch.export.save(program, args.output / "model.pt2")
         (args.output / "classes.json").write_text(json.dumps(frame.classes))
     if WORLD_SIZE > 1:

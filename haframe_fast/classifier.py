@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from pathlib import Path
@@ -16,12 +17,27 @@ from ._core.files import write_atomically
 from .frame import DenseFrame, Frame, TreeFrame, storage
 from .heads import NarrowHead, PaperHead
 from .loss import FrameLinear
+from .loss.folding import plain_linear
+from .loss.relatives import ClassChanges
 
 ENVELOPE = Envelope("classifier", 1, safetensors.torch, text_names=("head",))
 
 
 class Classifier(nn.Module):
-    """``frame(head(inputs))``: logits in class order, from a model that fits in one file."""
+    """``frame(head(inputs))``: logits in class order, from a model that fits in one file.
+
+    Args:
+        head: Gives ``frame.dim`` features from inputs (..., head.in_features).
+        frame: Turns them into logits (..., K).
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> hf.Classifier(hf.NarrowHead(8, frame.dim), frame)(torch.randn(4, 8)).shape
+        torch.Size([4, 3])
+    """
+
+    class_changes: ClassChanges | None = None
 
     def __init__(self, head: NarrowHead | PaperHead, frame: Frame) -> None:
         super().__init__()
@@ -44,7 +60,30 @@ class Classifier(nn.Module):
         output = self.head.output
         if not isinstance(output, nn.Linear):
             raise TypeError("expected a head that ends in a Linear, as a NarrowHead does")
-        return FrameLinear.from_parameters(output.weight, output.bias, self.frame, **options)
+        return FrameLinear._around(output.weight, output.bias, self.frame, **options)
+
+    def with_frame(self, frame: Frame) -> Classifier:
+        """A copy for another taxonomy, gamma or seed, matched by class name as in `FrameLinear.with_frame`.
+
+        Its `class_changes` names what was kept, added and dropped. A `PaperHead` becomes a `NarrowHead`.
+        """
+        old = self.head
+        if isinstance(old, NarrowHead):
+            layer = self.last_layer()
+        elif old.in_features != old.width:
+            ones = torch.ones_like(old.norm.weight)
+            layer = FrameLinear._around(torch.diag(ones), torch.zeros_like(ones), self.frame)
+        else:
+            raise ValueError(
+                "a PaperHead with as many inputs as features fits no other frame: use a NarrowHead"
+            )
+        layer = layer.with_frame(frame)
+        head = _make_head("narrow", in_features=old.in_features, out_features=frame.dim, width=old.width)
+        head.projection, head.norm, head.blocks = copy.deepcopy((old.projection, old.norm, old.blocks))
+        head.output = plain_linear(layer.feature_weight, layer.feature_bias)
+        model = Classifier(head, layer.frame)
+        model.class_changes = layer.class_changes
+        return model.train(self.training)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the head, the frame and its taxonomy as safetensors, atomically."""
@@ -59,7 +98,22 @@ class Classifier(nn.Module):
 
 
 def load_classifier(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Classifier:
-    """Open a file that `Classifier.save` or ``haframe-fast fit --save`` wrote, in eval mode."""
+    """Open a file that `Classifier.save` or ``haframe-fast fit --save`` wrote, in eval mode.
+
+    Args:
+        path: The file.
+        device: Where the model goes.
+
+    Raises:
+        ValueError: The file is damaged, of another kind, or of a newer format.
+
+    Examples:
+        >>> import haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> hf.Classifier(hf.NarrowHead(8, frame.dim), frame).save("model.safetensors")
+        >>> hf.load_classifier("model.safetensors").frame.classes
+        ['cat', 'dog', 'oak']
+    """
     _, tensors, texts = ENVELOPE.unpack(Path(path).read_bytes(), os.fspath(path))
     try:
         record = storage.from_tensor(tensors.pop("frame"))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._core.tensors import sum_type
 from .frame import Frame
+from .loss import FrameLinear
+from .loss.folding import CONVOLUTIONS, fold, plain_linear, with_parameters
 
 DEFAULT_WIDTH = 512
 
@@ -61,6 +63,15 @@ class PaperHead(Head):
 
     The blocks are `out_features` wide and hold four square matrices, so it suits up to a few
     thousand classes.
+
+    Args:
+        in_features: The size of the backbone's output.
+        out_features: ``frame.dim``.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> hf.PaperHead(16, 10)(torch.randn(4, 16)).shape
+        torch.Size([4, 10])
     """
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -77,6 +88,11 @@ class NarrowHead(Head):
         width: Of the blocks; by default `in_features`, but at most 512. Where it differs from
             `in_features`, a projection comes first.
         blocks: The number of residual blocks.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> hf.NarrowHead(16, 1000, blocks=1)(torch.randn(4, 16)).shape
+        torch.Size([4, 1000])
     """
 
     def __init__(
@@ -87,39 +103,61 @@ class NarrowHead(Head):
         self.output = nn.Linear(width, out_features)
 
 
-def fold_frame(model: nn.Module, frame: Frame) -> nn.Module:
-    """A copy of `model`, in eval mode, that returns ``frame(model(x))`` with plain layers only.
+def fold_frame(model: nn.Module, frame: Frame | None = None) -> nn.Module:
+    """A copy of `model`, in eval mode, that gives logits with plain layers only.
 
-    `model` is a head, an `nn.Linear`, or an `nn.Sequential` that ends in one of these. The frame
-    is multiplied into the last Linear. A `PaperHead` has none, and gains one.
+    Args:
+        model: Without `frame`, any module: each `FrameLinear` in it becomes a Linear. With `frame`, a
+            head, a Linear, a convolution, or an `nn.Sequential` that ends in one of these.
+        frame: The frame whose features `model` gives. It is multiplied into the last layer. A
+            `PaperHead` has no last Linear, and gains one.
+
+    Returns:
+        A module that shares no parameter with `model`, and gives ``model(x)``, or ``frame(model(x))``.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> hf.fold_frame(torch.nn.Sequential(torch.nn.ReLU(), hf.FrameLinear(8, frame)))[1]
+        Linear(in_features=8, out_features=3, bias=True)
     """
+    if frame is not None:
+        folded = _fold_last_layer(model, frame)
+    else:
+        folded = {id(layer): layer.to_linear() for layer in model.modules() if isinstance(layer, FrameLinear)}
+    if not folded:
+        raise ValueError(
+            "the model holds no FrameLinear: if it gives a frame's features, call fold_frame(model, frame)"
+        )
+    # Seeding the memo swaps the layers while copying, so the widest matrix is never duplicated.
+    return copy.deepcopy(model, folded).eval()
+
+
+def _fold_last_layer(model: nn.Module, frame: Frame) -> dict[int, nn.Linear]:
     last = model
     while isinstance(last, Head) or (type(last) is nn.Sequential and len(last)):
         owner, last = last, last.output if isinstance(last, Head) else last[-1]
-    with torch.no_grad():
-        if isinstance(last, nn.Linear):
-            folded = _fold_linear(last.weight, last.bias, frame)
-        elif last is not model and isinstance(owner, PaperHead):
-            like = owner.norm.weight
-            folded = _fold_linear(torch.eye(owner.width, dtype=like.dtype, device=like.device), None, frame)
-        else:
-            raise TypeError(
-                f"expected a head, a Linear, or a Sequential that ends in one, got {type(last).__name__}: "
-                "fold the model's last layer alone, as in model.fc = fold_frame(model.fc, frame)"
-            )
-    # Seeding the memo swaps the layer while copying, so the widest matrix is never duplicated.
-    return copy.deepcopy(model, {id(last): folded}).eval()
-
-
-def _fold_linear(weight: Tensor, bias: Tensor | None, frame: Frame) -> nn.Linear:
-    if len(weight) != frame.dim:
-        raise ValueError(f"expected a model with the frame's {frame.dim} features, got {len(weight)}")
-
-    def through_frame(rows: Tensor) -> Tensor:
-        return frame(rows.to(frame.device, sum_type(rows.dtype))).to(rows)
-
-    folded = nn.Linear(weight.shape[1], frame.num_classes, bias=False, device="meta")
-    folded.weight = nn.Parameter(through_frame(weight.T).T.contiguous())
-    if bias is not None:
-        folded.bias = nn.Parameter(through_frame(bias))
-    return folded
+    if isinstance(last, FrameLinear):
+        raise TypeError(
+            "a FrameLinear gives logits and has its own frame: call fold_frame(model) without one"
+        )
+    if isinstance(last, nn.Linear):
+        return {id(last): plain_linear(*fold(frame, last.weight, last.bias))}
+    if isinstance(last, CONVOLUTIONS) and last.groups == 1:
+        kind: Any = CONVOLUTIONS[len(last.kernel_size) - 1]
+        sizes = (
+            last.in_channels,
+            frame.num_classes,
+            last.kernel_size,
+            last.stride,
+            last.padding,
+            last.dilation,
+        )
+        empty = kind(*sizes, padding_mode=last.padding_mode, device="meta")
+        return {id(last): with_parameters(empty, *fold(frame, last.weight, last.bias))}
+    if last is not model and isinstance(owner, PaperHead):
+        return {id(last): plain_linear(*fold(frame, torch.diag(torch.ones_like(owner.norm.weight)), None))}
+    raise TypeError(
+        "expected a head, a Linear, a convolution with one group, or a Sequential that ends in one, got "
+        f"{type(last).__name__}: fold the last layer alone, as in model.fc = fold_frame(model.fc, frame)"
+    )

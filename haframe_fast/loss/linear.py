@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._core.checks import as_integer, check_rows
+from .._core.checks import as_integer, check_rows, classes_back, classes_last
 from .._core.tensors import sum_type
 from ..frame import Frame, TreeFrame
 from ..ops.linear import default_chunk_size, even_chunks, linear_loss
+from ..ops.loss import Call
+from .folding import CONVOLUTIONS, fold, plain_linear, unfold
 from .module import FixedFrameLoss
+from .relatives import ClassChanges, Relatives
 
-_OPTIONS = ("alpha", "beta", "ignore_index", "reduction", "label_smoothing", "backend")
+_OPTIONS = (
+    "alpha",
+    "beta",
+    "ignore_index",
+    "reduction",
+    "label_smoothing",
+    "partial_labels",
+    "class_dim",
+    "backend",
+)
 
 
 class TopK(NamedTuple):
@@ -30,33 +42,52 @@ def default_alpha(num_classes: int) -> float:
     return float(f"{min(0.5, 50 / num_classes):.2g}")
 
 
-def plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    """An `nn.Linear` whose parameters are these tensors."""
-    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    linear.weight = nn.Parameter(weight)
-    if bias is not None:
-        linear.bias = nn.Parameter(bias)
-    return linear
-
-
-@torch.no_grad()
-def map_columns(function: Any, frame: Frame, values: Tensor, size: int) -> Tensor:
-    """A map of `frame`, applied to a bias or to each column of a weight, which then have `size` rows."""
-    columns = values.reshape(len(values), -1).T
-    result, dtype = values.new_empty(size, len(columns)), sum_type(values.dtype)
-    for chunk in even_chunks(len(columns), max(1, 2**24 // size)):
-        result[:, chunk] = function(columns[chunk].to(frame.device, dtype)).T
-    return result.reshape(size, *values.shape[1:])
-
-
 def _option(name: str) -> Any:
     return property(lambda self: getattr(self.criterion, name))
 
 
 class FrameLinear(nn.Module):
-    """A classifier's last layer: a Linear into a fixed frame, with the HAFrame loss fused in."""
+    """A classifier's last layer: a Linear into a fixed frame, with the HAFrame loss fused in.
 
-    alpha, beta, ignore_index, reduction, label_smoothing, backend = map(_option, _OPTIONS)
+    It replaces ``nn.Linear(in_features, frame.num_classes)``. The options from `alpha` to `backend` are
+    those of `FixedFrameLoss`, and all but `weight` can be assigned later.
+
+    Args:
+        in_features: The width of the input.
+        frame: The frame, which the layer keeps and moves to its own device.
+        bias: Whether the Linear has a bias.
+        alpha: The weight of the cosine term; by default ``50 / classes``, at most 0.5.
+        beta: The weight of cross-entropy; by default ``1 - alpha``, or 1 where alpha > 1.
+        weight: One weight for each class.
+        ignore_index: Rows with this label count for nothing.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: Applied to the cross-entropy term alone.
+        partial_labels: Also take the labels that `Taxonomy.encode` gives to inner nodes.
+        class_dim: The dimension of the input's width and of the classes, such as 1 for (N, C, H, W).
+            By default the last.
+        backend: "auto", "reference", "cpu", "triton" or "cuda".
+        chunk_size: The most rows that the loss and `top_k` work on at once; by default it follows K.
+        device: Of the parameters; by default the frame's, unless torch's default device was changed.
+        dtype: Of the parameters.
+
+    Attributes:
+        feature_weight: (frame.dim, in_features). Its rows are features, not classes.
+        feature_bias: (frame.dim,), or None.
+        class_changes: For a result of `with_frame`, the names that were `kept`, `added` and `dropped`.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+        >>> layer, hidden = hf.FrameLinear(8, frame), torch.randn(4, 8)
+        >>> layer(hidden, torch.tensor([0, 1, 2, 0])).backward()
+        >>> layer(hidden).shape, layer.top_k(hidden, 2).labels.shape
+        (torch.Size([4, 3]), torch.Size([4, 2]))
+    """
+
+    alpha, beta, ignore_index, reduction, label_smoothing, partial_labels, class_dim, backend = map(
+        _option, _OPTIONS
+    )
+    class_changes: ClassChanges | None = None
     weight: Tensor
 
     def __init__(
@@ -66,55 +97,91 @@ class FrameLinear(nn.Module):
         *,
         bias: bool = True,
         alpha: float | None = None,
+        beta: float | None = None,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        partial_labels: bool = False,
+        class_dim: int | None = None,
+        backend: str = "auto",
         chunk_size: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **options: Any,
     ) -> None:
         super().__init__()
-        if not isinstance(frame, Frame):
-            raise TypeError(f"expected a frame, got {type(frame).__name__}: make one with build_frame")
-        self.in_features = _at_least_one("in_features", in_features)
-        self.chunk_size = chunk_size
-        if device is None:
-            device = torch.get_default_device() if torch.get_default_device().type != "cpu" else frame.device
-        alpha = default_alpha(frame.num_classes) if alpha is None else alpha
-        self.criterion = FixedFrameLoss(frame, alpha, **options)
-        if torch.device(device).type != "meta":  # there the frame keeps its place until `to_empty`
-            self.criterion.to(device)
-
-        self.feature_weight = nn.Parameter(
-            torch.empty(frame.dim, self.in_features, device=device, dtype=dtype)
+        _check_frame(frame)
+        self.in_features, self.chunk_size = _at_least_one("in_features", in_features), chunk_size
+        self.criterion = FixedFrameLoss(
+            frame,
+            default_alpha(frame.num_classes) if alpha is None else alpha,
+            beta=beta,
+            weight=weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            partial_labels=partial_labels,
+            class_dim=class_dim,
+            backend=backend,
         )
-        self.feature_bias = nn.Parameter(self.feature_weight.new_empty(frame.dim)) if bias else None
+        if device is None:
+            device = frame.device if torch.get_default_device().type == "cpu" else torch.get_default_device()
+        values = torch.empty(frame.dim, self.in_features, device=device, dtype=dtype)
+        self.feature_weight = nn.Parameter(values)
+        self.feature_bias = nn.Parameter(values.new_empty(frame.dim)) if bias else None
         # A Linear's key with a shape that no Linear has: loading one into the other fails at any `strict`.
-        self.register_buffer("weight", self.feature_weight.new_zeros(()))
+        self.register_buffer("weight", values.new_zeros(()))
+        # On the meta device the frame keeps its place until `to_empty`, which wipes the class weights.
+        self._class_weights = weight.detach() if values.is_meta and weight is not None else None
+        if not values.is_meta:
+            self.criterion.to(values.device)
         self.reset_parameters()
 
     @classmethod
-    def from_parameters(
-        cls, weight: Tensor, bias: Tensor | None, frame: Frame, **options: Any
-    ) -> FrameLinear:
-        """A layer around the weight and bias of a Linear that gives this frame's features. It shares them."""
-        if weight.dim() != 2 or len(weight) != frame.dim:
-            raise ValueError(
-                f"expected a weight of shape ({frame.dim}, in_features), got {tuple(weight.shape)}"
-            )
-        layer = cls(weight.shape[1], frame, bias=False, device="meta", **options)
-        layer.weight = weight.new_zeros(())
-        for name, values in {"feature_weight": weight, "feature_bias": bias}.items():
-            shared = values is None or isinstance(values, nn.Parameter)
-            setattr(layer, name, values if shared else nn.Parameter(values))  # type: ignore[arg-type]
-        layer.criterion.to(weight.device)
+    def from_linear(cls, linear: nn.Module, frame: Frame, **options: Any) -> FrameLinear:
+        """A layer with the logits of a trained classifier.
+
+        Args:
+            linear: A Linear, or a 1 x 1 convolution, whose outputs are `frame.classes` in order.
+            frame: The frame.
+            **options: The layer's, such as `alpha`. A convolution sets ``class_dim=1``.
+
+        Examples:
+            >>> import torch, haframe_fast as hf
+            >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+            >>> linear, hidden = torch.nn.Linear(8, 3), torch.randn(4, 8)
+            >>> torch.allclose(hf.FrameLinear.from_linear(linear, frame)(hidden), linear(hidden), atol=1e-5)
+            True
+        """
+        _check_frame(frame)
+        if isinstance(linear, nn.Linear):
+            class_dim = getattr(linear, "class_dim", None)
+        elif isinstance(linear, CONVOLUTIONS) and _is_pointwise(linear):
+            class_dim = 1
+        else:
+            raise TypeError(f"expected a Linear or a 1 x 1 convolution, got {linear!r:.100}")
+        weight, bias = unfold(frame, linear.weight.flatten(1), linear.bias)
+        return cls._around(weight, bias, frame, **{"class_dim": class_dim} | options)
+
+    @classmethod
+    def _around(cls, matrix: Tensor, bias: Tensor | None, frame: Frame, /, **options: Any) -> FrameLinear:
+        """A layer that shares the weight and bias of a Linear that gives this frame's features."""
+        layer = cls(matrix.shape[1], frame, bias=False, device="meta", **options)
+        layer.weight, layer._class_weights = matrix.new_zeros(()), None
+        for name, values in {"feature_weight": matrix, "feature_bias": bias}.items():
+            is_ready = values is None or isinstance(values, nn.Parameter)
+            setattr(layer, name, values if is_ready else nn.Parameter(values))  # type: ignore[arg-type]
+        layer.criterion.to(matrix.device)
         return layer
 
     def reset_parameters(self) -> None:
         """Draw the parameters as `nn.Linear` does."""
         bound = 1 / math.sqrt(self.in_features)
-        for parameter in (self.feature_weight, self.feature_bias):
-            if parameter is not None:
-                nn.init.uniform_(parameter, -bound, bound)
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
         nn.init.zeros_(self.weight)
+        if self._class_weights is not None and not (self.weight.is_meta or self._class_weights.is_meta):
+            self.criterion.weight, self._class_weights = self._class_weights.to(self.weight.device), None
 
     @property
     def frame(self) -> Frame:
@@ -124,44 +191,115 @@ class FrameLinear(nn.Module):
     def out_features(self) -> int:
         return self.frame.num_classes
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OPTIONS:
-            setattr(self.criterion, name, value)
-        elif name == "frame":
-            raise AttributeError("the weights belong to this frame: use layer.with_frame(frame)")
-        else:
-            value = _at_least_one(name, value) if name == "chunk_size" and value is not None else value
-            super().__setattr__(name, value)
-
     def forward(self, hidden: Tensor, target: Tensor | None = None) -> Tensor:
-        """Logits in class order, or with a `target`, the loss."""
-        self._check(hidden)
-        return self._logits(hidden) if target is None else self._loss(hidden, target)
+        """Logits in class order, or with a `target`, the loss, which holds no rows x K tensor.
+
+        Args:
+            hidden: (..., in_features).
+            target: Integer labels (...), or probabilities (..., K).
+
+        Returns:
+            Logits (..., K); or the loss in float32 or wider, a scalar or (...) with ``reduction="none"``.
+        """
+        hidden, class_dim = self._width_last(hidden), self.criterion.class_dim
+        if target is None:
+            return classes_back(self._logits(hidden), class_dim)
+        if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
+            target = classes_last("probabilities", target, self.out_features, class_dim)
+        return self._loss(hidden, target)
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
     @torch.no_grad()
-    def top_k(self, hidden: Tensor, k: int = 5) -> TopK:
-        """The `k` most probable labels and their probabilities, without holding all logits."""
-        self._check(hidden)
+    def top_k(self, hidden: Tensor, k: int = 1) -> TopK:
+        """The most probable classes, found a chunk of rows at a time, with no gradient.
+
+        Args:
+            hidden: (..., in_features).
+            k: How many, at most K.
+
+        Returns:
+            `labels` and their `probabilities`, each (..., k), the best first.
+        """
+        hidden = self._width_last(hidden)
         if not 1 <= (k := as_integer("k", k)) <= self.out_features:
             raise ValueError(f"expected k from 1 to {self.out_features}, got {k}")
         best = self._top_k(hidden.reshape(-1, self.in_features), k)
-        return TopK(*(values.reshape(*hidden.shape[:-1], k) for values in best))
+        return TopK(*(classes_back(each.reshape(*hidden.shape[:-1], k), self.class_dim) for each in best))
 
     def to_linear(self) -> nn.Linear:
-        """A plain Linear with the same logits. `fold_frame` calls it."""
-        weight, bias = (
-            None if values is None else map_columns(self.frame, self.frame, values, self.out_features)
-            for values in (self.feature_weight, self.feature_bias)
-        )
-        assert weight is not None
-        return plain_linear(weight, bias)
+        """A plain Linear with the same logits. Sharded parameters are gathered, so all ranks must call it."""
+        parameters: Any = (self.feature_weight, self.feature_bias)
+        weight, bias = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in parameters)
+        return plain_linear(*fold(self.frame, weight, bias), self.class_dim)
+
+    def with_frame(self, frame: Frame, **options: Any) -> FrameLinear:
+        """A new layer for another taxonomy, class order, gamma or seed, matched by class name.
+
+        Kept classes keep their logits. An added class starts from the mean of its nearest relatives, and
+        where there is a bias, at half their probability.
+
+        Args:
+            frame: The new frame.
+            **options: Those that are to differ from this layer's.
+
+        Returns:
+            The layer. Its `class_changes` has the names that were `kept`, `added` and `dropped`.
+
+        Examples:
+            >>> import haframe_fast as hf
+            >>> old, new = (hf.Taxonomy.from_paths(["pet > cat", "oak", end]) for end in ("fir", "pet > dog"))
+            >>> layer = hf.FrameLinear(8, hf.build_frame(old, gamma=2.0))
+            >>> layer.with_frame(hf.build_frame(new, gamma=2.0)).class_changes
+            kept 2, added 1 ('dog'), dropped 1 ('fir')
+        """
+        _check_frame(frame)
+        relatives, old = Relatives(self.frame, frame), self.to_linear()
+        weight, bias = relatives.carry(old.weight), None if old.bias is None else relatives.carry(old.bias)
+        if bias is not None:
+            bias[relatives.added] -= math.log(2)  # so that none ties with a class that it starts from
+        kept = {name: getattr(self, name) for name in (*_OPTIONS, "chunk_size")} | {
+            "beta": self.criterion._beta
+        }
+        if self.criterion.weight is not None:
+            kept["weight"] = relatives.carry(self.criterion.weight)
+        layer = FrameLinear._around(*unfold(frame, weight, bias), frame, **kept | options)
+        for new, previous in zip(layer.parameters(), self.parameters()):
+            new.requires_grad_(previous.requires_grad)
+        layer.class_changes = relatives.changes
+        return layer.train(self.training)
 
     def extra_repr(self) -> str:
         has_bias = self.feature_bias is not None
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={has_bias}"
 
-    def _check(self, hidden: Tensor) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIONS:
+            setattr(self.criterion, name, value)
+        elif name == "frame":
+            raise AttributeError("the weights belong to this frame: use layer.with_frame(frame)")
+        elif name == "weight" and value.dim():
+            raise AttributeError(
+                "a FrameLinear has no weight by class: take one over with from_linear(linear, frame), "
+                "or set the loss's class weights as layer.criterion.weight"
+            )
+        else:
+            value = _at_least_one(name, value) if name == "chunk_size" and value is not None else value
+            super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if getattr(state_dict.get(f"{prefix}weight"), "ndim", 0):
+            raise RuntimeError(
+                f"{prefix}weight in the state_dict is that of a plain Linear: load it into one, and then "
+                "call FrameLinear.from_linear(linear, frame)"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _width_last(self, hidden: Tensor) -> Tensor:
+        hidden = classes_last("hidden", hidden, self.in_features, self.criterion.class_dim)
         check_rows("hidden", hidden, self.in_features, self.feature_weight.device)
+        return hidden
 
     def _product_type(self, hidden: Tensor) -> torch.dtype:
         """The type in which `nn.Linear` would multiply."""
@@ -173,36 +311,48 @@ class FrameLinear(nn.Module):
         return hidden.dtype
 
     def _chunk_size(self, dtype: torch.dtype) -> int:
-        return self.chunk_size or default_chunk_size(self.frame.dim, dtype)
+        return self.chunk_size or default_chunk_size(max(self.frame.dim, self.out_features), dtype)
+
+    def _call(self, hidden: Tensor, target: Tensor) -> Call:
+        """The loss's checked arguments, from a stand-in for the features that takes no memory."""
+        one = hidden.new_empty((), dtype=self._product_type(hidden))
+        return self.criterion._prepare(one.expand(*hidden.shape[:-1], self.frame.dim), target)
+
+    # The sharded layer overrides these three. Their input is checked, and its width comes last.
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        features, frame = F.linear(hidden, self.feature_weight, self.feature_bias), self.frame
-        return (
-            frame(features, backend=self.criterion.backend)
-            if isinstance(frame, TreeFrame)
-            else frame(features)
-        )
+        self._product_type(hidden)
+        features = F.linear(hidden.reshape(-1, self.in_features), self.feature_weight, self.feature_bias)
+        options = {"backend": self.criterion.backend} if isinstance(self.frame, TreeFrame) else {}
+        return self.frame(features, **options).reshape(*hidden.shape[:-1], self.out_features)
 
     def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        dtype = self._product_type(hidden)
-        call = self.criterion._prepare(
-            hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], self.frame.dim), target
-        )
+        dtype, call = self._product_type(hidden), self._call(hidden, target)
         rows = hidden.reshape(-1, self.in_features)
         loss = linear_loss(rows, self.feature_weight, self.feature_bias, dtype, self._chunk_size(dtype), call)
         return loss.reshape(hidden.shape[:-1]) if call.options.reduction == "none" else loss
 
     def _top_k(self, rows: Tensor, k: int) -> TopK:
-        dtype = self._product_type(rows)
+        dtype = sum_type(self._product_type(rows))
         labels = rows.new_empty(len(rows), k, dtype=torch.int64)
-        probabilities = rows.new_empty(len(rows), k, dtype=sum_type(dtype))
-        for chunk in even_chunks(len(rows), self._chunk_size(sum_type(dtype))):
-            logits = self._logits(rows[chunk]).to(probabilities.dtype)
+        probabilities = rows.new_empty(len(rows), k, dtype=dtype)
+        for chunk in even_chunks(len(rows), self._chunk_size(dtype)):
+            logits = self._logits(rows[chunk]).to(dtype)
             best, labels[chunk] = logits.topk(k)
             total = logits.sub_(best[:, :1]).exp_().sum(1, keepdim=True)
             probabilities[chunk] = (best - best[:, :1]).exp() / total
             del logits  # before the next are made
         return TopK(labels, probabilities)
+
+
+def _check_frame(frame: Any) -> None:
+    if not isinstance(frame, Frame):
+        raise TypeError(f"expected a frame, got {type(frame).__name__}: make one with build_frame")
+
+
+def _is_pointwise(convolution: Any) -> bool:
+    padding = () if isinstance(convolution.padding, str) else convolution.padding
+    return {*convolution.kernel_size, *convolution.stride, convolution.groups} == {1} and not any(padding)
 
 
 def _at_least_one(name: str, value: Any) -> int:

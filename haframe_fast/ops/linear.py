@@ -12,6 +12,7 @@ from .._core.tensors import no_autocast, sum_type
 from ..backends import load
 from ..interface.backend import LossResult
 from ..interface.common import grad_factor, mean_divisor
+from . import dispatch
 from .ancestors import label_weights
 from .loss import (
     CALL_SCHEMA,
@@ -26,15 +27,6 @@ from .loss import (
 # Each chunk reads the weight twice and rewrites its gradient, so fewer rows wait for memory.
 CHUNK_BYTES = 2**26
 LEAST_BYTES_A_FEATURE = 384
-
-_OPERATOR = "haframe_fast::linear_loss"
-# It returns the loss, and the gradients in the first three inputs of the rows' losses, summed with
-# `row_factors`. They are float32 or wider, and empty where not `wanted`. The products run in `dtype`.
-torch.library.define(
-    _OPERATOR,
-    "(Tensor hidden, Tensor matrix, Tensor? bias, Tensor? row_factors, bool[3] wanted, ScalarType dtype, "
-    f"SymInt chunk_size, {CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-)
 
 
 def default_chunk_size(dim: int, dtype: torch.dtype) -> int:
@@ -53,14 +45,27 @@ def linear_loss(
 ) -> Tensor:
     """The loss of the features ``F.linear(hidden, matrix, bias)``, for [rows, width] `hidden`."""
     refuse_export()
+    dispatch.refuse_dtensors(hidden, matrix, call.target)
+    if not torch.compiler.is_compiling():
+        _refuse_transforms(hidden, matrix, bias)
     # With "none" each row's factor is known only in backward, which therefore makes the features again.
     early = torch.is_grad_enabled() and call.options.reduction != "none"
     wanted = [early and leaf is not None and leaf.requires_grad for leaf in (hidden, matrix, bias)]
     if call.options.reduction == "none":  # alpha may be assigned before backward
         call = call._replace(term_weights=call.term_weights.clone())
+    reuse = not torch.compiler.is_compiling() and dispatch.is_direct(hidden, matrix)
     return torch.ops.haframe_fast.linear_loss(
-        hidden, matrix, bias, None, wanted, dtype, chunk_size, *flatten_call(call)
+        hidden, matrix, bias, None, wanted, dtype, chunk_size, reuse, *flatten_call(call)
     )[0]
+
+
+def _refuse_transforms(*leaves: Tensor | None) -> None:
+    duals = (torch.autograd.forward_ad.unpack_dual(leaf) for leaf in leaves if leaf is not None)
+    if private.under_torch_func() or any(dual.tangent is not None for dual in duals):
+        raise RuntimeError(
+            "the fused loss has no forward-mode derivative and does not run under torch.func; "
+            "write it with the logits, layer(hidden), which do"
+        )
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, unit: Tensor | None = None) -> None:
@@ -100,7 +105,6 @@ def _zero_gradients(leaves: tuple[Tensor, Tensor, Tensor | None], wanted: list[b
     ]
 
 
-@torch.library.impl(_OPERATOR, "default")
 def _operator(
     hidden: Tensor,
     matrix: Tensor,
@@ -109,8 +113,14 @@ def _operator(
     wanted: list[bool],
     dtype: torch.dtype,
     chunk_size: int,
+    reuse: bool,
     *arguments: Any,
 ) -> tuple[Tensor, ...]:
+    """The loss, its factor (1, or that of the mean), and gradients in the first three arguments.
+
+    Those are of the sum of the rows' losses times `row_factors`. They are float32 or wider, and empty
+    where not `wanted`. The products run in `dtype`. With `reuse`, backward scales the gradients in place.
+    """
     call = unflatten_call(*arguments)
     if call.weight is not None and call.options.partial_labels:
         call = call._replace(weight=label_weights(call.weight, call.tables))
@@ -148,13 +158,12 @@ def _operator(
 
     if call.options.reduction == "mean":
         divisor = mean_divisor(call.target, call.weight, options.ignore_index, losses.dtype)
-        return losses.sum() / divisor, grad_factor(divisor), *grads
+        return torch.where(divisor == 0, torch.nan, losses.sum() / divisor), grad_factor(divisor), *grads
     return losses if call.options.reduction == "none" else losses.sum(), losses.new_ones(()), *grads
 
 
-@torch.library.register_fake(_OPERATOR)
 def _fake(hidden: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    _, wanted, dtype, _, *arguments = rest
+    _, wanted, dtype, _, _, *arguments = rest
     shape = hidden.shape[:1] if unflatten_call(*arguments).options.reduction == "none" else ()
     loss = hidden.new_empty(shape, dtype=sum_type(dtype))
     return loss, loss.new_empty(()), *_zero_gradients((hidden, matrix, bias), wanted, dtype)
@@ -163,7 +172,7 @@ def _fake(hidden: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any) -> tu
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    call = unflatten_call(*inputs[7:])
+    ctx.reuse, call = inputs[7], unflatten_call(*inputs[8:])
     ctx.tables = call.tables  # which live as long as the graph
     ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
     ctx.repeats = call.options.reduction == "none"
@@ -180,10 +189,18 @@ def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tenso
     else:
         # The mean's divisor and a loss scale meet here, in float32, before autograd rounds to a half type.
         factor = upstream * saved[0]
-        in_place = type(factor) is Tensor and not private.graph_is_kept()  # a tracer's tensors are subclasses
+        in_place = ctx.reuse and type(factor) is Tensor and not private.graph_is_kept()
         grads = [grad.mul_(factor) if in_place else grad * factor for grad in saved[1:]]
     leaf_grads = [grad if is_wanted else None for grad, is_wanted in zip(grads, wanted)]
     return *leaf_grads, *[None] * (len(ctx.constants) - 3)
 
 
-torch.library.register_autograd(_OPERATOR, _backward, setup_context=_remember)
+dispatch.define_operator(
+    "linear_loss",
+    "(Tensor hidden, Tensor matrix, Tensor? bias, Tensor? row_factors, bool[3] wanted, ScalarType dtype, "
+    f"SymInt chunk_size, bool reuse, {CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _operator,
+    _fake,
+    _remember,
+    _backward,
+)

@@ -83,6 +83,14 @@ def test_folding_keeps_the_type(dtype, limit):
     assert relative_error(hf.fold_frame(model, frame)(inputs), frame(model(inputs))) < limit
 
 
+@pytest.mark.parametrize("settings", [{}, {"method": "eigen", "dim": 30}], ids=["tree", "wide"])
+@pytest.mark.parametrize("sizes", [(1,), (3, 2, 1)], ids=["1x1", "strided"])
+def test_a_convolution_is_folded(sizes, settings):
+    frame, images = frame_of(**settings), torch.randn(2, WIDTH, 5, 4)
+    model = nn.Sequential(nn.ReLU(), nn.Conv2d(WIDTH, frame.dim, *sizes))
+    assert relative_error(hf.fold_frame(model, frame)(images), frame(model(images), class_dim=1)) < 1e-5
+
+
 def test_folding_100_000_classes():
     frame = hf.build_frame(synthetic.ranked_taxonomy(100_000), gamma=3)
     head, inputs = hf.NarrowHead(8, frame.dim).eval(), torch.randn(2, 8)
@@ -103,14 +111,16 @@ torch.save(results, "results.pt")
 """
 
 
+@pytest.mark.slow
 def test_exported_models_run_without_the_package(tmp_path):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     frame, inputs = frame_of(), torch.randn(7, WIDTH)
     models = {name: trained(name, frame).eval() for name in ("narrow", "paper")}
-    for name, model in models.items():
+    folded = {name: hf.fold_frame(model, frame) for name, model in models.items()}
+    for name, model in folded.items():
         shapes = ({0: torch.export.Dim("batch")},)
-        program = torch.export.export(hf.fold_frame(model, frame), (inputs[:2],), dynamic_shapes=shapes)
+        program = torch.export.export(model, (inputs[:2],), dynamic_shapes=shapes)
         torch.export.save(program, tmp_path / f"{name}.pt2")
         torch.onnx.export(program, f=tmp_path / f"{name}.onnx", input_names=["inputs"])
     torch.save(inputs, tmp_path / "inputs.pt")
@@ -126,7 +136,7 @@ def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="got ReLU"):
         hf.fold_frame(nn.Sequential(nn.Linear(WIDTH, CLASSES), nn.ReLU()), frame)
     with pytest.raises(TypeError, match="got Conv2d"):
-        hf.fold_frame(nn.Conv2d(1, CLASSES, 1), frame)
+        hf.fold_frame(nn.Conv2d(CLASSES, CLASSES, 1, groups=CLASSES), frame)
     with pytest.raises(ValueError, match=r"\(\.\.\., 12\), got \(2, 24\)"):
         hf.NarrowHead(WIDTH, 5)(torch.zeros(2, 24))
     with pytest.raises(ValueError, match="width of at least 1"):

@@ -1,4 +1,4 @@
-"""The example, run in its own processes, on generated images."""
+"""The image example, run in its own processes, on generated images."""
 
 import json
 import os
@@ -29,13 +29,8 @@ runpy.run_path({str(ROOT / "examples/train_image_folder.py")!r}, run_name="__mai
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    try:
-        import torchvision  # noqa: F401
-    except (ImportError, RuntimeError) as error:  # the second is a torchvision built for another torch
-        if os.environ.get("HAFRAME_FAST_REQUIRE_EXAMPLES") == "1":
-            raise
-        pytest.skip(f"the example needs torchvision: {error}")
+def data(tmp_path_factory, require):
+    require("torchvision")
     from PIL import Image
 
     folder, rng = tmp_path_factory.mktemp("images"), np.random.default_rng(0)

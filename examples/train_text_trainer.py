@@ -1,0 +1,85 @@
+"""Fine-tune a BERT model with Hugging Face's Trainer and the whole HAFrame loss.
+
+    python examples/train_text_trainer.py TEXTS.csv TAXONOMY --output runs/text
+
+TEXTS.csv has the columns `text` and `label`, a class name. OUTPUT/model then serves without this package:
+
+    transformers.pipeline("text-classification", "runs/text/model")
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+import haframe_fast as hf
+
+
+class WithFrameLoss(nn.Module):
+    """Hands the labels to the last layer, in place of the model's own cross-entropy."""
+
+    accepts_loss_kwargs = True  # Trainer then passes the number of rows in the whole accumulated batch
+
+    def __init__(self, model: transformers.PreTrainedModel, frame: hf.Frame) -> None:
+        super().__init__()
+        self.model = model
+        model.classifier = hf.FrameLinear(model.config.hidden_size, frame, reduction="sum")
+
+    def forward(self, labels: Tensor, num_items_in_batch: Any = None, **inputs: Tensor) -> dict[str, Tensor]:
+        hidden = self.model.dropout(self.model.base_model(**inputs).pooler_output)
+        rows = len(labels) if num_items_in_batch is None else num_items_in_batch
+        loss = self.model.classifier(hidden, labels) / rows
+        return {"loss": loss} if self.training else {"loss": loss, "logits": self.model.classifier(hidden)}
+
+
+def main(argv: list[str] | None = None) -> transformers.Trainer:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("texts", type=Path)
+    parser.add_argument("taxonomy", type=Path)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT model")
+    parser.add_argument("--gamma", type=float, default=3.0)
+    parser.add_argument("--epochs", type=float, default=3)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--accumulate", type=int, default=4, help="batches in a step")
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    args = parser.parse_args(argv)
+
+    with args.texts.open(encoding="utf-8-sig", newline="") as file:
+        texts, names = zip(*((row["text"], row["label"]) for row in csv.DictReader(file)))
+    taxonomy = hf.Taxonomy.read(args.taxonomy, classes=sorted(set(names)))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    rows = [
+        {**tokenizer(text, truncation=True), "labels": label}
+        for text, label in zip(texts, taxonomy.encode(names).tolist())
+    ]
+
+    transformers.set_seed(0)
+    model = transformers.BertForSequenceClassification.from_pretrained(
+        args.model, id2label=dict(enumerate(taxonomy.classes))
+    )
+    settings = transformers.TrainingArguments(
+        output_dir=str(args.output),
+        num_train_epochs=args.epochs,
+        per_device_train_batch_size=args.batch_size,
+        gradient_accumulation_steps=args.accumulate,
+        learning_rate=args.learning_rate,
+        remove_unused_columns=False,  # `forward` takes the tokenizer's columns as **inputs
+        report_to="none",
+    )
+    wrapped = WithFrameLoss(model, hf.build_frame(taxonomy, gamma=args.gamma))
+    trainer = transformers.Trainer(wrapped, settings, train_dataset=rows, processing_class=tokenizer)
+    trainer.train()
+    if trainer.is_world_process_zero():
+        hf.fold_frame(model).save_pretrained(args.output / "model")
+        tokenizer.save_pretrained(args.output / "model")
+    return trainer
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""The Lightning example, and hyperparameters under `weights_only`."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+OPEN_AGAIN = f"""
+import runpy, sys
+Model = runpy.run_path({str(ROOT / "examples/train_lightning.py")!r})["Model"]
+print(Model.load_from_checkpoint(sys.argv[1], weights_only=True).classifier.frame.classes)
+"""
+
+
+def test_it_learns_and_its_checkpoint_opens_in_another_process(require, example, tmp_path):
+    require("lightning")
+    classes, rng = ["oak", "cat", "dog"], np.random.default_rng(0)
+    for name in ("train", "val"):
+        labels = rng.integers(3, size=600)
+        features = (np.eye(3, 8)[labels] + rng.normal(0, 0.1, (600, 8))).astype(np.float16)
+        np.savez(tmp_path / name, features=features, labels=labels, classes=classes)
+    (tmp_path / "tree.csv").write_text("parent,child\nall,pet\nall,oak\npet,cat\npet,dog\n")
+    files = [str(tmp_path / name) for name in ("train.npz", "val.npz", "tree.csv")]
+    scores = example("train_lightning.py")["main"]([*files, "--output", str(tmp_path), "--epochs", "3"])
+    assert scores == {"top1": 1.0, "distance@1": 0.0}
+    opened = subprocess.check_output([sys.executable, "-c", OPEN_AGAIN, tmp_path / "model.ckpt"], text=True)
+    assert opened.strip() == str(classes)
