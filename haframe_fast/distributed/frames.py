@@ -8,6 +8,7 @@ do nothing where `torch.distributed` is not initialised.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,8 +19,27 @@ from ..frame import Frame
 
 
 def check_frame(frame: Frame, group: dist.ProcessGroup | None = None) -> None:
-    """Raise `FrameError` on every rank unless all have the same frame, taxonomy and class order."""
-    _require_equal(_descriptions(frame, group), "sha256", "build it from the same inputs, or call sync_frame")
+    """Check that all ranks have the same frame, taxonomy and class order.
+
+    Args:
+        frame: This rank's frame.
+        group: The ranks, by default all. Each must make the call.
+
+    Raises:
+        FrameError: On every rank, where two of them differ.
+
+    Example:
+        >>> import haframe_fast as hf
+        >>> hf.distributed.check_frame(hf.simplex_etf(3))  # one process has nothing to compare
+    """
+    require_one_frame(frame, [group])
+
+
+def require_one_frame(frame: Frame, groups: Sequence[dist.ProcessGroup | None]) -> None:
+    """`check_frame` over a mesh, given by a group for each dimension."""
+    _require_equal(
+        _descriptions(frame, groups), "sha256", "build it from the same inputs, or call sync_frame"
+    )
 
 
 def sync_frame(frame: Frame, src: int = 0, group: dist.ProcessGroup | None = None) -> None:
@@ -27,8 +47,17 @@ def sync_frame(frame: Frame, src: int = 0, group: dist.ProcessGroup | None = Non
 
     The ranks must already agree on the class order, since their labels would otherwise mean
     different classes, and on the frame's kind and shape.
+
+    Args:
+        frame: This rank's frame.
+        src: The global rank whose frame all get.
+        group: The ranks, by default all. Each must make the call.
+
+    Example:
+        >>> import haframe_fast as hf
+        >>> hf.distributed.sync_frame(hf.simplex_etf(3))  # one process has nothing to send
     """
-    described = _descriptions(frame, group)
+    described = _descriptions(frame, [group])
     if described and src not in described:
         raise ValueError(f"expected src to be one of the ranks {list(described)}, got {src}")
     _require_equal(described, "shape", "sync_frame cannot change a frame's kind or shape")
@@ -39,7 +68,7 @@ def sync_frame(frame: Frame, src: int = 0, group: dist.ProcessGroup | None = Non
         frame.set_extra_state(torch.from_numpy(message[0]))
 
 
-def _descriptions(frame: Frame, group: dist.ProcessGroup | None) -> dict[int, dict[str, str]]:
+def _descriptions(frame: Frame, groups: Sequence[dist.ProcessGroup | None]) -> dict[int, dict[str, str]]:
     if not isinstance(frame, Frame):
         raise TypeError(f"expected a frame, got {type(frame).__name__}")
     if not (dist.is_available() and dist.is_initialized()):
@@ -50,9 +79,17 @@ def _descriptions(frame: Frame, group: dist.ProcessGroup | None) -> dict[int, di
         "shape": f"{type(frame).__name__} {frame.num_classes} {frame.dim}",
         "text": f"{frame!r} with seed {frame.seed}",
     }
-    gathered: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(gathered, (dist.get_rank(), own), group)
-    return dict(gathered)
+    return dict(gather_objects((dist.get_rank(), own), groups))
+
+
+def gather_objects(own: Any, groups: Sequence[dist.ProcessGroup | None]) -> list[Any]:
+    """The object of every rank of a mesh, given by a group for each dimension."""
+    objects = [own]
+    for group in groups:
+        gathered: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(gathered, objects, group)
+        objects = [item for each in gathered for item in each]
+    return objects
 
 
 def _require_equal(described: dict[int, dict[str, str]], key: str, advice: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,20 +17,17 @@ from ..tables.tree import TreeTables
 from .top import Top
 
 
-def split_positions(num_classes: int, ranks: int) -> list[int]:
+def split_positions(num_classes: int, ranks: int) -> tuple[int, ...]:
     """The bounds of the runs that a `DTensor` gives the ranks. The last runs can be shorter, or empty."""
-    return [min(num_classes, rank * -(-num_classes // ranks)) for rank in range(ranks + 1)]
+    return tuple(min(num_classes, rank * -(-num_classes // ranks)) for rank in range(ranks + 1))
 
 
 class Targets(NamedTuple):
-    """A batch's targets as one shard needs them. The first dimension of each is the rows."""
+    """A batch's targets as one shard needs them."""
 
     local: Tensor  # as `Backend.shard_summaries` takes them
     weight: Tensor  # float64, w[label]; 1 for probabilities, and 0 for an ignored row
     counted: Tensor  # bool
-
-    def rows(self, rows: slice) -> Targets:
-        return Targets(*(part[rows] for part in self))
 
 
 class Shard:
@@ -46,6 +43,7 @@ class Shard:
             self.all_labels = torch.tensor(tables.labels, device=device)  # the label at each position
             self._spans = torch.tensor(spans.clip(self.begin, self.end) - self.begin, device=device)
             self._norms = torch.tensor(tables.similarity_norms[self.begin : self.end], device=device)
+            self._leaf_parts = torch.tensor(self.tables.leaf_parts, device=device)
         self.labels = self.all_labels[self.begin : self.end]
 
     def label_targets(self, labels: Tensor, weight: Tensor | None, ignore_index: int) -> Targets:
@@ -79,13 +77,11 @@ class Shard:
         self, messages: Tensor, targets: Targets, term_weights: Tensor, factor: Tensor, smoothing: float
     ) -> tuple[Tensor, Tensor]:
         """From all runs' messages, stacked, to the [2, rows] terms and this run's coefficients."""
-        padded = messages[:, :, 1:].unflatten(2, (-1, len(Summary._fields)))
-        summaries = torch.cat([run[:, :count] for run, count in zip(padded, self.top.part_counts)], 1)
         if targets.local.is_floating_point():
             own, norms = torch.zeros_like(targets.weight), messages[:, :, 0].sum(0)
         else:
             own, norms = (1 - smoothing) * targets.weight, None
-        terms, coefficients = self.top.step(summaries, own, norms, term_weights, factor)
+        terms, coefficients = self.top.step(self._summaries(messages), own, norms, term_weights, factor)
         coefficients = torch.where(targets.counted[:, None, None], coefficients[:, self.parts], 0)
         return torch.where(targets.counted, terms, 0), coefficients.contiguous()
 
@@ -103,10 +99,32 @@ class Shard:
         arguments = self._arguments(backend, features, targets, weight)
         return backends.load(backend).shard_gradient(*arguments, options, coefficients)
 
+    def log_probabilities(self, backend: str, features: Tensor, stack: Callable[[Tensor], Tensor]) -> Tensor:
+        """Those of this run's classes. `stack` gathers all runs' messages."""
+        unnamed = torch.tensor([ANCESTOR, 0, 0], device=self.device).expand(len(features), 3)
+        targets = Targets(unnamed, unnamed[:, 1].double(), unnamed[:, 0].bool())
+        options = LossOptions(-100, "none", 0.0, False, False)
+        part = Summary(
+            *self._summaries(stack(self.summarize(backend, features, targets, None, options))).unbind(2)
+        )
+        if not self.size:
+            return features
+        offsets = self.top.logit_offsets(part.upward.T).T
+        offsets = (offsets - (offsets + part.log_others).logsumexp(1, keepdim=True))[:, self.parts]
+        logits = backends.load(backend).tree_product(self._layout(backend), features, False)
+        return logits.add_(offsets.to(logits.dtype)[:, self._leaf_parts])
+
+    def _summaries(self, messages: Tensor) -> Tensor:
+        padded = messages[:, :, 1:].unflatten(2, (-1, len(Summary._fields)))
+        return torch.cat([run[:, :count] for run, count in zip(padded, self.top.part_counts)], 1)
+
+    def _layout(self, backend: str) -> object:
+        return self.tables.layout(backends.load(backend).prepare_shard, self.device)
+
     def _arguments(
         self, backend: str, features: Tensor, targets: Targets, weight: Tensor | None
     ) -> tuple[object, Tensor, Tensor, Tensor | None]:
-        layout = self.tables.layout(backends.load(backend).prepare_shard, self.device)
+        layout = self._layout(backend)
         dtype, target = sum_type(features.dtype), targets.local
         target = target.to(dtype) if target.is_floating_point() else target
         return (

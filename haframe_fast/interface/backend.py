@@ -137,7 +137,7 @@ class Backend(Protocol):
     ) -> LossResult: ...
 
     def prepare_shard(self, shard: ShardTables, device: torch.device) -> Any:
-        """As `prepare_tree`, for a run of positions."""
+        """As `prepare_tree`, for a run of positions. `tree_product` takes this layout too."""
 
     def shard_summaries(
         self, layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions

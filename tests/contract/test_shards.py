@@ -106,6 +106,28 @@ def test_shards_at_extreme_norms(case, scale):
     assert relative_error(grad, exact[1]) < 1e-5
 
 
+def test_shards_give_log_probabilities(case):
+    frame, vectors = frame_and_vectors("ragged")
+    features, messages = torch.randn(5, 37, device=case.device), []
+    shards = [Shard(frame.tables, split_positions(37, 3), index, features.device) for index in range(3)]
+
+    class Sent(Exception):
+        pass
+
+    def send(message):
+        messages.append(message)
+        raise Sent
+
+    runs = [features[:, shard.begin : shard.end].contiguous() for shard in shards]
+    for shard, run in zip(shards, runs):
+        with pytest.raises(Sent):
+            shard.log_probabilities(case.backend, run, send)
+    expected = (features.cpu().double() @ vectors.T).log_softmax(1)
+    for shard, run in zip(shards, runs):
+        actual = shard.log_probabilities(case.backend, run, lambda _: torch.stack(messages))
+        assert_within_contract(actual, expected[:, shard.labels.cpu()], torch.float32)
+
+
 def test_shards_near_collapse(case):
     frame, vectors = frame_and_vectors("ranked")
     target = torch.randint(300, (8,))

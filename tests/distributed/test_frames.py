@@ -1,12 +1,6 @@
 """Two gloo processes against one. They start once, run every scenario, and leave their results in files."""
 
 import copy
-import os
-import socket
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from tests.support import ROOT, relative_error
+from tests.distributed.launch import launch
+from tests.support import relative_error
 
 CLASSES, ROWS, WIDTH = 37, 24, 10
 METHODS = ("tree", "eigen")
@@ -154,33 +149,17 @@ def fsdp_scenario(rank):
 
 
 def worker(rank, folder):
-    store = Path(folder, "store").as_uri()
-    dist.init_process_group(
-        "gloo", init_method=store, rank=rank, world_size=2, timeout=timedelta(seconds=300)
-    )
     scenarios = (frames_scenario, traffic_scenario, metrics_scenario, collapse_scenario, fsdp_scenario)
-    torch.save({scenario.__name__: scenario(rank) for scenario in scenarios}, Path(folder, f"{rank}.pt"))
-    dist.destroy_process_group()
+    return {scenario.__name__: scenario(rank) for scenario in scenarios}
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    if not (dist.is_available() and dist.is_gloo_available()):
-        pytest.skip("this torch has no gloo")
     pytest.importorskip("torchmetrics")
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    calls = [
-        f"from tests.distributed.test_frames import worker; worker({rank}, {str(folder)!r})"
-        for rank in range(2)
-    ]
-    workers = [subprocess.Popen([sys.executable, "-c", call], cwd=ROOT, env=environment) for call in calls]
-    try:
-        assert [each.wait(600) for each in workers] == [0, 0]
-    finally:
-        for each in workers:
-            each.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+    return launch(worker, 2, tmp_path_factory.mktemp("ranks"))
+
+
+pytestmark = pytest.mark.xdist_group("frames")
 
 
 def results(ranks, scenario):

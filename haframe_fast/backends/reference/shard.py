@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from ...tables.shard import ShardTables
 from .tree import CHUNK, Levels, add_at, prepare_tree
 
 
-class Shard(NamedTuple):
-    levels: Levels
+@dataclass(frozen=True)
+class Shard(Levels):
     leaf_parts: Tensor  # [n], the part of each leaf
     num_parts: int
     direction: Tensor  # [n], the derivative of its part's upward sum in each feature
@@ -25,10 +26,13 @@ def prepare_shard(shard: ShardTables, device: torch.device) -> Shard:
     with torch.inference_mode(False):
         root = torch.zeros_like(levels.rho)
         root[0] = 1
-        direction = levels.signs * levels.down(root, levels.rho)[levels.feature_nodes]
-        sizes = torch.tensor((shard.nodes.end - shard.nodes.begin)[shard.parts])
-        leaf_parts = torch.repeat_interleave(sizes).to(device)
-        return Shard(levels, leaf_parts, len(sizes), direction[:, 0], shard.total_classes)
+        return Shard(
+            **vars(levels),
+            leaf_parts=torch.tensor(shard.leaf_parts, device=device),
+            num_parts=len(shard.parts),
+            direction=(levels.signs * levels.down(root, levels.rho)[levels.feature_nodes])[:, 0],
+            total_classes=shard.total_classes,
+        )
 
 
 class _Leaves(NamedTuple):
@@ -53,9 +57,9 @@ def _leaves(
         tau = tau + (1 - smoothing) * weighted
     else:
         kind, begin, end = target.T[:, :, None]
-        named = (begin <= layout.levels.positions) & (layout.levels.positions < end)
+        named = (begin <= layout.positions) & (layout.positions < end)
         weighted = w * (named & (kind == CLASS))
-    return _Leaves(x, layout.levels.logits(x), named, weighted, layout.levels.times_similarity(weighted), tau)
+    return _Leaves(x, layout.logits(x), named, weighted, layout.times_similarity(weighted), tau)
 
 
 def shard_summaries(
@@ -106,6 +110,6 @@ def shard_gradient(
         c = Coefficients(*given[:, layout.leaf_parts].unbind(2))
         g = torch.where(named, c.named * (z - c.named_shift).exp(), c.others * (z - c.others_shift).exp())
         g = g + c.of_z * z + c.of_s * s + c.of_tau * tau + c.constant
-        dx = layout.levels.transpose(g) + c.downward * layout.direction + c.of_x * x
+        dx = layout.transpose(g) + c.downward * layout.direction + c.of_x * x
         out.copy_(dx if targets.is_floating_point() else torch.where(targets[:, :1] == IGNORED, 0, dx))
     return grad

@@ -1,0 +1,188 @@
+"""A `FrameLinear` whose parameters are split by position among the ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import Shard as Split
+
+from .. import backends
+from .._core.tensors import as_labels, no_autocast, sum_type
+from ..errors import FrameError
+from ..frame import TreeFrame
+from ..loss.linear import FrameLinear, TopK, map_columns, plain_linear
+from ..ops.linear import default_chunk_size, even_chunks
+from .frames import require_one_frame
+from .loss import Job, ShardedLoss, chunk_features
+from .ranks import Ranks
+from .shard import Shard, split_positions
+
+
+def shard_layer(layer: FrameLinear, mesh: DeviceMesh, mesh_dim: int | str) -> FrameLinear:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"expected a DeviceMesh, got {type(mesh).__name__}: make one with init_device_mesh")
+    if type(layer) is not FrameLinear:
+        raise TypeError(f"expected a FrameLinear that is not sharded yet, got {type(layer).__name__}")
+    dims: dict[int | str, int] = {name: dim for dim, name in enumerate(mesh.mesh_dim_names or ())}
+    dims |= {dim: dim % mesh.ndim for dim in range(-mesh.ndim, mesh.ndim)}
+    if (class_dim := dims.get(mesh_dim)) is None:
+        raise ValueError(f"expected mesh_dim to be one of {list(dims)}, got {mesh_dim!r}")
+    require_one_frame(layer.frame, mesh.get_all_groups())
+    if not isinstance(layer.frame, TreeFrame):
+        raise FrameError(
+            "only a tree frame can be sharded, since each logit of a dense frame needs every feature: "
+            "build the frame with method='tree'"
+        )
+    on_meta = layer.feature_weight.is_meta
+    placements = [Split(0) if dim == class_dim else Replicate() for dim in range(mesh.ndim)]
+    for name, parameter in list(layer.named_parameters(recurse=False)):
+        shard: Any = distribute_tensor(parameter.detach(), mesh, placements)
+        shard = torch.empty_like(shard, device=mesh.device_type) if on_meta else shard.clone()
+        setattr(layer, name, nn.Parameter(shard, parameter.requires_grad))
+    layer.__class__ = ShardedFrameLinear
+    device = layer.feature_weight.device
+    layer.weight = torch.zeros_like(layer.weight, device=device)
+    layer.frame.to_empty(device=device)  # which loses nothing, and also serves a frame on the meta device
+    layer.criterion.to(device)
+    if on_meta:
+        layer.reset_parameters()
+    return layer
+
+
+class ShardedFrameLinear(FrameLinear):
+    """What `shard_classes` turns a `FrameLinear` into. Every rank of the mesh must make each call."""
+
+    _ranks: Ranks  # during a call
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._together():
+            return super().forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def top_k(self, *args: Any, **kwargs: Any) -> TopK:
+        with self._together():
+            return super().top_k(*args, **kwargs)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw each shard from a stream of its own, which the data-parallel copies share."""
+        ranks, device = self._new_ranks(), self.feature_weight.device
+        seed = int(ranks.add_up(torch.randint(2**40, (), device=device)))
+        generator, bound = (
+            torch.Generator(device).manual_seed(seed + ranks.index),
+            1 / math.sqrt(self.in_features),
+        )
+        for parameter in self._parameters.values():
+            if isinstance(parameter, DTensor):
+                parameter.to_local().uniform_(-bound, bound, generator=generator)
+        self.weight.zero_()
+
+    @torch.no_grad()
+    def to_linear(self) -> nn.Linear:
+        weight, bias = (
+            map_columns(self.frame, self.frame, values.full_tensor(), self.out_features)
+            if isinstance(values, DTensor)
+            else None
+            for values in (self.feature_weight, self.feature_bias)
+        )
+        assert weight is not None
+        return plain_linear(weight, bias)
+
+    def _new_ranks(self) -> Ranks:
+        weight: Any = self.feature_weight
+        return Ranks(weight.device_mesh, weight.placements.index(Split(0)), weight.device)
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """An error that one rank finds in its arguments reaches the others, which would wait for it."""
+        self._ranks = self._new_ranks()
+        try:
+            yield
+        except Exception as error:
+            if not self._ranks.met:
+                self._ranks.meet("", error=error)
+            raise
+        finally:
+            del self._ranks
+
+    def _start(self, hidden: Tensor, call: str) -> tuple[Shard, Tensor, Tensor, Any]:
+        """Meet the other ranks. It gives the shard, the team's rows, and the shard's weight and bias."""
+        ranks, rows = self._ranks, hidden.reshape(-1, self.in_features)
+        tables: Any = self.frame.tables
+        bounds = split_positions(self.out_features, ranks.team.size())
+        shard = tables.layout(Shard, bounds, ranks.index, rows.device)
+        call += (
+            f" of {rows.dtype} in {self._product_type(hidden)} (frame {tables.key[:8]}, "
+            f"chunk_size={self.chunk_size}, grad_enabled={torch.is_grad_enabled()})"
+        )
+        if (
+            ranks.meet(call, len(rows), rows.requires_grad and torch.is_grad_enabled())
+            and not rows.requires_grad
+        ):
+            rows = rows.detach().requires_grad_()  # the others need this rank's share of their gradient
+        parameters: Any = (self.feature_weight, self.feature_bias)
+        weight, bias = (
+            None if values is None else ranks.averaged(values.to_local()) for values in parameters
+        )
+        assert weight is not None
+        return shard, ranks.team_rows(rows), weight, bias
+
+    def _shard_chunk_size(self, shard: Shard, dtype: torch.dtype) -> int:
+        return self.chunk_size or default_chunk_size(shard.bounds[1], dtype)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        shard, *linear = self._start(hidden, "logits")
+        features = self._ranks.join_columns(F.linear(*linear), shard.bounds)
+        return self.frame(features, backend=self.backend).reshape(*hidden.shape[:-1], self.out_features)
+
+    def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+        dtype = self._product_type(hidden)
+        call = self._call(
+            hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], self.frame.dim), target
+        )
+        options, soft = call.options, call.target.is_floating_point()
+        if not soft:  # on the host, so that the other ranks can be told
+            ancestors = len(self.frame.tables.ancestor_spans) if options.partial_labels else 0
+            labels = call.target.cpu()
+            as_labels(labels[labels != options.ignore_index], self.out_features + ancestors)
+        settings = (
+            f"{'probabilities' if soft else 'labels'}, alpha={self.alpha}, beta={self.beta}, "
+            f"reduction={options.reduction!r}, label_smoothing={options.label_smoothing}, "
+            f"ignore_index={options.ignore_index}, "
+            f"weights summing to {None if call.weight is None else format(float(call.weight.sum()), '.4g')}"
+        )
+        shard, *linear = self._start(hidden, f"the loss ({settings})")
+        job = Job(self._ranks, shard, call, dtype, self._shard_chunk_size(shard, dtype))
+        return ShardedLoss.apply(*linear, job, torch.is_grad_enabled())
+
+    def _top_k(self, rows: Tensor, k: int) -> TopK:
+        dtype, ranks = self._product_type(rows), self._ranks
+        backend = backends.choose(self.backend, rows.device, sum_type(dtype), False)
+        shard, hidden, weight, bias = self._start(rows, f"top_k (k={k})")
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        log_p = hidden.new_full((len(hidden), k), -math.inf, dtype=sum_type(dtype))
+        labels = hidden.new_zeros(len(hidden), k, dtype=torch.int64)
+        chunks, found = (
+            even_chunks(len(hidden), self._shard_chunk_size(shard, sum_type(dtype))),
+            min(k, shard.size),
+        )
+        buffer = hidden.new_empty(chunks[0].stop if chunks else 0, shard.size)
+        with no_autocast(hidden.device):
+            for chunk in chunks:
+                features = chunk_features(hidden[chunk], weight, bias, buffer).to(log_p.dtype)
+                best, places = shard.log_probabilities(backend, features, ranks.stack).topk(found)
+                log_p[chunk, :found], labels[chunk, :found] = best, shard.labels[places]
+        log_p, labels = (
+            ranks.to_owners(each, ranks.counts).transpose(0, 1).flatten(1) for each in (log_p, labels)
+        )
+        best, places = log_p.topk(k)
+        return TopK(labels.gather(1, places), best.exp())
