@@ -24,7 +24,7 @@ class Job(NamedTuple):
 
 
 def chunk_features(inputs: Tensor, matrix: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-    """The Linear's output in `buffer`. The shard kernels take no float16, which cannot hold their gradient."""
+    """The Linear's output in `buffer`. It leaves float16, which could not hold the gradient."""
     out = buffer[: len(inputs)]
     features = (
         torch.mm(inputs, matrix.T, out=out) if bias is None else torch.addmm(bias, inputs, matrix.T, out=out)
@@ -35,7 +35,7 @@ def chunk_features(inputs: Tensor, matrix: Tensor, bias: Tensor | None, buffer: 
 def _run(
     job: Job, leaves: tuple[Tensor, Tensor, Tensor | None], wanted: tuple[bool, ...], factors: Tensor | None
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """[rows, 2] losses and weights of the team's rows, and the gradients of the losses' sum with `factors`."""
+    """The team's [rows, 2] losses and weights, and the gradients of the losses' sum with `factors`."""
     ranks, shard, call, dtype, chunk_size = job
     options, soft = call.options, call.target.is_floating_point()
     grads = [
