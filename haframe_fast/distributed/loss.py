@@ -1,4 +1,4 @@
-"""The loss of a sharded layer, with the Linear fused in. Each chunk of rows takes one collective."""
+"""The loss of a sharded layer, with the Linear fused in. Each chunk of rows takes two collectives."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..interface.common import grad_factor
 from ..ops.linear import add_product, even_chunks
 from ..ops.loss import Call, _graph_is_kept, refuse_second_derivative
 from .ranks import Ranks
-from .shard import Shard
+from .shard import Shard, Targets
 
 
 class Job(NamedTuple):
@@ -68,14 +68,18 @@ def _run(
             call.weight,
             options,
         )
-        messages = ranks.stack(shard.summarize(*arguments))
-        terms, coefficients = shard.step(
-            messages, targets, call.term_weights, factors[rows], options.label_smoothing
+        # Each rank steps over the top for a share of the rows, so traffic grows no faster than the batch.
+        shares = [len(share) for share in factors[rows].tensor_split(ranks.team.size())]
+        factor, *own_targets = (each.split(shares)[ranks.index] for each in (factors[rows], *targets))
+        messages = ranks.to_owners(shard.summarize(*arguments), shares)
+        replies = shard.step(
+            messages, Targets(*own_targets), call.term_weights, factor, options.label_smoothing
         )
-        result[rows] = torch.stack([call.term_weights.flip(0) @ terms, targets.weight], 1)
+        reply = ranks.from_owners(replies, shares)
+        result[rows] = torch.stack([reply[:, 0], targets.weight], 1)
         if not any(wanted):
             continue
-        grad = shard.gradient(*arguments, coefficients)
+        grad = shard.gradient(*arguments, reply)
         if hidden_grad is not None:
             add_product(hidden_grad[rows], grad, matrix.to(grad.dtype))
         if matrix_grad is not None:

@@ -145,6 +145,12 @@ class Ranks:
         dist.all_to_all_single(result, values.contiguous(), own, counts, self.team)
         return result.reshape(len(counts), own[0], *values.shape[1:])
 
+    def from_owners(self, values: Tensor, counts: list[int]) -> Tensor:
+        """The way back: from [ranks, own rows, ...] to values for the team's rows."""
+        result, own = values.new_empty(sum(counts), *values.shape[2:]), [values.shape[1]] * len(counts)
+        dist.all_to_all_single(result, values.flatten(0, 1), counts, own, self.team)
+        return result
+
     def split_columns(self, values: Tensor, counts: list[int], bounds: Sequence[int]) -> Tensor:
         """From [own rows, K] to [team's rows, own positions]."""
         runs = [values[:, begin:end].flatten() for begin, end in pairwise(bounds)]

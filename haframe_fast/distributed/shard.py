@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import backends
 from .._core.tensors import sum_type
-from ..interface.backend import ANCESTOR, CLASS, IGNORED, LossOptions, Summary
+from ..interface.backend import ANCESTOR, CLASS, IGNORED, Coefficients, LossOptions, Summary
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 from .top import Top
@@ -75,15 +75,20 @@ class Shard:
 
     def step(
         self, messages: Tensor, targets: Targets, term_weights: Tensor, factor: Tensor, smoothing: float
-    ) -> tuple[Tensor, Tensor]:
-        """From all runs' messages, stacked, to the [2, rows] terms and this run's coefficients."""
+    ) -> Tensor:
+        """From all runs' messages about some rows to the replies: each row's loss, then its coefficients."""
         if targets.local.is_floating_point():
             own, norms = torch.zeros_like(targets.weight), messages[:, :, 0].sum(0)
         else:
             own, norms = (1 - smoothing) * targets.weight, None
-        terms, coefficients = self.top.step(self._summaries(messages), own, norms, term_weights, factor)
-        coefficients = torch.where(targets.counted[:, None, None], coefficients[:, self.parts], 0)
-        return torch.where(targets.counted, terms, 0), coefficients.contiguous()
+        summaries = self._all_parts(messages[:, :, 1:].unflatten(2, (-1, len(Summary._fields))))
+        loss, coefficients = self.top.step(summaries, own, norms, term_weights, factor)
+        counts = self.top.part_counts
+        replies = loss.new_zeros(len(counts), len(loss), 1 + max(counts) * len(Coefficients._fields))
+        replies[:, :, 0] = loss
+        for reply, run in zip(replies, coefficients.split(counts, 1)):
+            reply[:, 1 : 1 + run.shape[1] * run.shape[2]] = run.flatten(1)
+        return torch.where(targets.counted[:, None], replies, 0)
 
     def gradient(
         self,
@@ -92,30 +97,31 @@ class Shard:
         targets: Targets,
         weight: Tensor | None,
         options: LossOptions,
-        coefficients: Tensor,
+        reply: Tensor,
     ) -> Tensor:
         if not self.size:
             return torch.empty_like(features)
+        coefficients = reply[:, 1:].unflatten(1, (-1, len(Coefficients._fields)))[:, : len(self.tables.parts)]
         arguments = self._arguments(backend, features, targets, weight)
-        return backends.load(backend).shard_gradient(*arguments, options, coefficients)
+        return backends.load(backend).shard_gradient(*arguments, options, coefficients.contiguous())
 
     def log_probabilities(self, backend: str, features: Tensor, stack: Callable[[Tensor], Tensor]) -> Tensor:
-        """Those of this run's classes. `stack` gathers all runs' messages."""
+        """Those of this run's classes. `stack` gathers a tensor from all runs."""
         unnamed = torch.tensor([ANCESTOR, 0, 0], device=self.device).expand(len(features), 3)
         targets = Targets(unnamed, unnamed[:, 1].double(), unnamed[:, 0].bool())
         options = LossOptions(-100, "none", 0.0, False, False)
-        part = Summary(
-            *self._summaries(stack(self.summarize(backend, features, targets, None, options))).unbind(2)
-        )
+        message = self.summarize(backend, features, targets, None, options)
+        own = Summary(*message[:, 1:].unflatten(1, (-1, len(Summary._fields))).unbind(2))
+        upward, log_sums = self._all_parts(stack(torch.stack([own.upward, own.log_others], 2))).unbind(2)
         if not self.size:
             return features
-        offsets = self.top.logit_offsets(part.upward.T).T
-        offsets = (offsets - (offsets + part.log_others).logsumexp(1, keepdim=True))[:, self.parts]
+        offsets = self.top.logit_offsets(upward.T).T
+        offsets = (offsets - (offsets + log_sums).logsumexp(1, keepdim=True))[:, self.parts]
         logits = backends.load(backend).tree_product(self._layout(backend), features, False)
         return logits.add_(offsets.to(logits.dtype)[:, self._leaf_parts])
 
-    def _summaries(self, messages: Tensor) -> Tensor:
-        padded = messages[:, :, 1:].unflatten(2, (-1, len(Summary._fields)))
+    def _all_parts(self, padded: Tensor) -> Tensor:
+        """From [runs, rows, most parts, fields] to [rows, parts, fields]."""
         return torch.cat([run[:, :count] for run, count in zip(padded, self.top.part_counts)], 1)
 
     def _layout(self, backend: str) -> object:

@@ -1,6 +1,6 @@
 """The step over the top of a sharded tree: from every part's summary to the loss and its coefficients.
 
-Every rank takes this step alike, in float64. The top has a few nodes for each rank and level.
+Each rank takes this step for a share of the rows, in float64. The top has a few nodes for each rank and level.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class Top:
         term_weights: Tensor,
         factor: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """The [2, rows] terms, and the [rows, parts, 10] coefficients of the gradient of the loss.
+        """Each row's loss, and the [rows, parts, 10] coefficients of its gradient.
 
         Args:
             summaries: [rows, parts, 12].
@@ -129,4 +129,4 @@ class Top:
             of_x=-2 * alpha * i * i * (zz - zs),
         )
         stacked = torch.stack(torch.broadcast_tensors(*coefficients), 2).transpose(0, 1)
-        return torch.stack([cross_entropy, cosine]), stacked
+        return term_weights[0] * cosine + term_weights[1] * cross_entropy, stacked

@@ -50,11 +50,10 @@ def sharded(case, frame, ranks, features, target, weight=None, smoothing=0.0, up
         x = features[:, shard.begin : shard.end].contiguous()
         calls.append((shard, targets, (case.backend, x, targets, weight, options)))
     messages = torch.stack([shard.summarize(*arguments) for shard, _, arguments in calls])
-    grads = []
-    for shard, targets, arguments in calls:
-        terms, coefficients = shard.step(messages, targets, term_weights, factor, smoothing)
-        grads.append(shard.gradient(*arguments, coefficients))
-    return (term_weights.flip(0) @ terms).float(), torch.cat(grads, 1)
+    first, targets, _ = calls[0]
+    replies = first.step(messages, targets, term_weights, factor, smoothing)
+    grads = [shard.gradient(*arguments, reply) for (shard, _, arguments), reply in zip(calls, replies)]
+    return replies[0, :, 0].float(), torch.cat(grads, 1)
 
 
 @pytest.mark.parametrize("options", [False, True], ids=["plain", "options"])

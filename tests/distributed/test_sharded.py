@@ -264,9 +264,9 @@ def test_from_the_meta_device_each_rank_draws_its_own_shard(ranks):
         assert len(weight.unique(dim=0)) == 37 and 0.3 < weight.abs().max() <= WIDTH**-0.5
 
 
-def test_a_chunk_takes_one_collective(world):
+def test_a_chunk_takes_two_collectives(world):
     # Beside it: the row counts, the rows, the labels, the upstream factor and the rows' gradient.
-    assert world(2)[0]["collectives"] == [5 + 1, 5 + 4]
+    assert world(2)[0]["collectives"] == [5 + 2, 5 + 8]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
