@@ -18,8 +18,11 @@ from .. import backends
 from .._core.tensors import as_labels, no_autocast, sum_type
 from ..errors import FrameError
 from ..frame import TreeFrame
-from ..loss.linear import FrameLinear, TopK, map_columns, plain_linear
+from ..loss.linear import FrameLinear, TopK
+from ..ops.ancestors import explain_label_error, label_weights
+from ..ops.dispatch import refuse_dtensors
 from ..ops.linear import default_chunk_size, even_chunks
+from ..ops.loss import Call
 from .frames import require_one_frame
 from .loss import Job, ShardedLoss, chunk_features
 from .ranks import Ranks
@@ -73,8 +76,8 @@ class ShardedFrameLinear(FrameLinear):
             return super().top_k(*args, **kwargs)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draw each shard from a stream of its own, which the data-parallel copies share."""
+    def _draw_parameters(self) -> None:
+        """Each shard has a stream of its own, which the data-parallel copies share."""
         ranks, device = self._new_ranks(), self.feature_weight.device
         seed = int(ranks.add_up(torch.randint(2**40, (), device=device)))
         generator, bound = (
@@ -84,18 +87,6 @@ class ShardedFrameLinear(FrameLinear):
         for parameter in self._parameters.values():
             if isinstance(parameter, DTensor):
                 parameter.to_local().uniform_(-bound, bound, generator=generator)
-        self.weight.zero_()
-
-    @torch.no_grad()
-    def to_linear(self) -> nn.Linear:
-        weight, bias = (
-            map_columns(self.frame, self.frame, values.full_tensor(), self.out_features)
-            if isinstance(values, DTensor)
-            else None
-            for values in (self.feature_weight, self.feature_bias)
-        )
-        assert weight is not None
-        return plain_linear(weight, bias)
 
     def _new_ranks(self) -> Ranks:
         weight: Any = self.feature_weight
@@ -116,6 +107,7 @@ class ShardedFrameLinear(FrameLinear):
 
     def _start(self, hidden: Tensor, call: str) -> tuple[Shard, Tensor, Tensor, Any]:
         """Meet the other ranks. It gives the shard, the team's rows, and the shard's weight and bias."""
+        refuse_dtensors(hidden)
         ranks, rows = self._ranks, hidden.reshape(-1, self.in_features)
         tables: Any = self.frame.tables
         bounds = split_positions(self.out_features, ranks.team.size())
@@ -145,15 +137,13 @@ class ShardedFrameLinear(FrameLinear):
         return self.frame(features, backend=self.backend).reshape(*hidden.shape[:-1], self.out_features)
 
     def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        dtype = self._product_type(hidden)
-        call = self._call(
-            hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], self.frame.dim), target
-        )
+        dtype, call = self._product_type(hidden), self._call(hidden, target)
+        refuse_dtensors(target)
         options, soft = call.options, call.target.is_floating_point()
-        if not soft:  # on the host, so that the other ranks can be told
-            ancestors = len(self.frame.tables.ancestor_spans) if options.partial_labels else 0
-            labels = call.target.cpu()
-            as_labels(labels[labels != options.ignore_index], self.out_features + ancestors)
+        if not soft:
+            self._check_labels(call)
+        if options.partial_labels and call.weight is not None:
+            call = call._replace(weight=label_weights(call.weight, call.tables))
         settings = (
             f"{'probabilities' if soft else 'labels'}, alpha={self.alpha}, beta={self.beta}, "
             f"reduction={options.reduction!r}, label_smoothing={options.label_smoothing}, "
@@ -163,6 +153,19 @@ class ShardedFrameLinear(FrameLinear):
         shard, *linear = self._start(hidden, f"the loss ({settings})")
         job = Job(self._ranks, shard, call, dtype, self._shard_chunk_size(shard, dtype))
         return ShardedLoss.apply(*linear, job, torch.is_grad_enabled())
+
+    def _check_labels(self, call: Call) -> None:
+        """On the host, so that the other ranks can be told."""
+        labels, options, spans = call.target.cpu(), call.options, self.frame.tables.ancestor_spans
+        try:
+            as_labels(
+                labels[labels != options.ignore_index],
+                self.out_features + options.partial_labels * len(spans),
+            )
+        except IndexError as error:
+            if not options.partial_labels:
+                explain_label_error(error, labels, call.tables, self.out_features)
+            raise
 
     def _top_k(self, rows: Tensor, k: int) -> TopK:
         dtype, ranks = self._product_type(rows), self._ranks

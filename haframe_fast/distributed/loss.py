@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core import private
 from .._core.tensors import no_autocast, sum_type
 from ..interface.common import grad_factor
 from ..ops.linear import add_product, even_chunks
-from ..ops.loss import Call, _graph_is_kept, refuse_second_derivative
+from ..ops.loss import Call, refuse_second_derivative
 from .ranks import Ranks
 from .shard import Shard, Targets
 
@@ -120,5 +121,5 @@ class ShardedLoss(torch.autograd.Function):
         if job.call.options.reduction == "none":
             with no_autocast(upstream.device):
                 return *_run(job, saved, ctx.needs_input_grad[:3], upstream[ctx.team_rows])[1], None, None
-        scale, factor = torch.mul if _graph_is_kept() else Tensor.mul_, upstream * saved[0]
+        scale, factor = torch.mul if private.graph_is_kept() else Tensor.mul_, upstream * saved[0]
         return *(None if grad is None else scale(grad, factor) for grad in saved[1:]), None, None

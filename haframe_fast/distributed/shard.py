@@ -39,11 +39,10 @@ class Shard:
         self.size, counts = self.end - self.begin, self.top.part_counts
         self.parts = slice(sum(counts[:index]), sum(counts[: index + 1]))
         spans = np.concatenate([tables.positions[:, None] + [0, 1], tables.ancestor_spans])
-        with torch.inference_mode(False):
-            self.all_labels = torch.tensor(tables.labels, device=device)  # the label at each position
-            self._spans = torch.tensor(spans.clip(self.begin, self.end) - self.begin, device=device)
-            self._norms = torch.tensor(tables.similarity_norms[self.begin : self.end], device=device)
-            self._leaf_parts = torch.tensor(self.tables.leaf_parts, device=device)
+        self.all_labels = torch.tensor(tables.labels, device=device)  # the label at each position
+        self._spans = torch.tensor(spans.clip(self.begin, self.end) - self.begin, device=device)
+        self._norms = torch.tensor(tables.similarity_norms[self.begin : self.end], device=device)
+        self._leaf_parts = torch.tensor(self.tables.leaf_parts, device=device)
         self.labels = self.all_labels[self.begin : self.end]
 
     def label_targets(self, labels: Tensor, weight: Tensor | None, ignore_index: int) -> Targets:

@@ -1,6 +1,6 @@
 """The step over the top of a sharded tree: from every part's summary to the loss and its coefficients.
 
-Each rank takes this step for a share of the rows, in float64. The top has a few nodes for each rank and level.
+Each rank takes it for a share of the rows, in float64. The top has a few nodes for each rank and level.
 """
 
 from __future__ import annotations
@@ -32,8 +32,7 @@ class Top:
         self.num_cut, parts = len(cut), sum(self.part_counts)
 
         def tensor(values: np.ndarray) -> Tensor:
-            with torch.inference_mode(False):
-                return torch.tensor(values, device=device)
+            return torch.tensor(values, device=device)
 
         self.sizes = tensor(np.concatenate(sizes).astype(np.float64)[:, None])
         self.theta, self.weight = (

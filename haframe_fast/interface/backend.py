@@ -100,7 +100,8 @@ class Coefficients(NamedTuple):
         dx = W.T g + downward * d(upward)/dx + of_x * x
 
     where shift is `named_shift` or `others_shift` alike, which is at least the greatest such z. All
-    factors are in them, the mean's and the upstream one too. An ignored row gets zeros.
+    factors are in them, the mean's and the upstream one too. An ignored row gets zeros. `of_z`, `of_s`,
+    `of_tau` and `of_x` are the same in all parts of a row.
     """
 
     others: Tensor

@@ -176,9 +176,7 @@ class FrameLinear(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw the parameters as `nn.Linear` does."""
-        bound = 1 / math.sqrt(self.in_features)
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
+        self._draw_parameters()
         nn.init.zeros_(self.weight)
         if self._class_weights is not None and not (self.weight.is_meta or self._class_weights.is_meta):
             self.criterion.weight, self._class_weights = self._class_weights.to(self.weight.device), None
@@ -318,7 +316,12 @@ class FrameLinear(nn.Module):
         one = hidden.new_empty((), dtype=self._product_type(hidden))
         return self.criterion._prepare(one.expand(*hidden.shape[:-1], self.frame.dim), target)
 
-    # The sharded layer overrides these three. Their input is checked, and its width comes last.
+    # The sharded layer overrides these four. Their input is checked, and its width comes last.
+
+    def _draw_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_features)
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         self._product_type(hidden)

@@ -67,9 +67,7 @@ class ShardTables:
         self.theta = np.where(added, 0, tables.theta[source])
         self.rho = np.where(added, 1, tables.rho[source])
         self.leaf_weight = tables.leaf_weight[source]
-        self.leaf_parts = np.repeat(
-            np.arange(count), np.diff(part_begin, append=size)
-        )  # the part of each leaf
+        self.leaf_parts = np.repeat(np.arange(count), np.diff(part_begin, append=size))
         self.signs = tables.signs[begin:end]
         self.labels = self.positions = np.arange(size)
         self.begin, self.end, self.num_classes, self.total_classes = begin, end, size, tables.num_classes

@@ -23,16 +23,15 @@ class Shard(Levels):
 
 def prepare_shard(shard: ShardTables, device: torch.device) -> Shard:
     levels = prepare_tree(shard, device)
-    with torch.inference_mode(False):
-        root = torch.zeros_like(levels.rho)
-        root[0] = 1
-        return Shard(
-            **vars(levels),
-            leaf_parts=torch.tensor(shard.leaf_parts, device=device),
-            num_parts=len(shard.parts),
-            direction=(levels.signs * levels.down(root, levels.rho)[levels.feature_nodes])[:, 0],
-            total_classes=shard.total_classes,
-        )
+    root = torch.zeros_like(levels.rho)
+    root[0] = 1
+    return Shard(
+        **vars(levels),
+        leaf_parts=torch.tensor(shard.leaf_parts, device=device),
+        num_parts=len(shard.parts),
+        direction=(levels.signs * levels.down(root, levels.rho)[levels.feature_nodes])[:, 0],
+        total_classes=shard.total_classes,
+    )
 
 
 class _Leaves(NamedTuple):
