@@ -42,6 +42,15 @@ def assert_same_results(actual, expected, tolerance=1e-6):
         assert error <= tolerance, f"result {index}: relative error {error:.3g} is above {tolerance:.3g}"
 
 
+def assert_same_frame(frame, other):
+    assert type(frame) is type(other)
+    for name in ("method", "gamma", "s_min", "seed", "classes", "taxonomy", "dtype"):
+        assert getattr(frame, name) == getattr(other, name)
+    assert torch.equal(frame.vectors(), other.vectors())
+    assert torch.equal(frame.similarity(), other.similarity())
+    assert frame.bounds() == other.bounds()
+
+
 def assert_within_contract(actual, expected, dtype):
     """1e-5 in float32, 1e-11 in float64, and twice the error of rounding in the half types."""
     limit = {torch.float32: 1e-5, torch.float64: 1e-11}.get(dtype)
@@ -97,7 +106,7 @@ def official_values(name):
 
 
 def assert_official(frame, values, tolerance=1e-9, backend="auto"):
-    """Hold a frame against the figures computed with the authors' code."""
+    """Compare a frame with the figures computed with the authors' code."""
     import haframe_fast as hf
 
     count = values["num_classes"]

@@ -1,4 +1,4 @@
-"""The authors' signatures, held against the loss written with torch.nn.functional."""
+"""The authors' signatures, compared with the loss written with torch.nn.functional."""
 
 import inspect
 from argparse import Namespace

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 import warnings
+from importlib.util import find_spec
 from typing import cast
 
 import torch
@@ -46,7 +47,7 @@ def choose(name: str, device: torch.device, dtype: torch.dtype, dense: bool) -> 
     reasons: list[str] = []
     for candidate in PREFERENCE.get((device.type, dense), ()):
         if (reason := load(candidate).why_not(device, dtype, dense)) is None:
-            if reasons and importlib.util.find_spec("haframe_fast._cuda"):  # it was built, so it was wanted
+            if reasons and find_spec("haframe_fast._cuda"):  # it was built, so it was wanted
                 _warn_once(f"the slower {candidate!r} kernels", candidate, reasons[0])
             return candidate
         reasons.append(f"{candidate}: {reason}")

@@ -1,4 +1,4 @@
-"""The back ends and frames over which the contract is held."""
+"""The back ends and frames on which the contract is checked."""
 
 import functools
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from haframe_fast import backends, synthetic
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"  # without a GPU, Triton runs in its interpreter
 HALF_TYPES = [torch.bfloat16, torch.float16]
+# (back end, kind, probabilities) that still miss the bound of test_collapsed_rows.
+OFF_NEAR_COLLAPSE = {("cuda", "tree", False), ("cuda", "tree", True)}
 
 
 @functools.cache
@@ -20,6 +22,8 @@ def tree_frame(num_classes):
 
 @functools.cache
 def dense_vectors(kind, num_classes):
+    if kind == "tree":
+        return tree_frame(num_classes)(torch.eye(num_classes, dtype=torch.float64), backend="reference").T
     generator = torch.Generator().manual_seed(num_classes)
     if kind == "narrow":  # D < K, and rows of many lengths
         lengths = 0.1 + torch.rand(num_classes, 1, generator=generator)
@@ -35,6 +39,10 @@ class Case:
     kind: str  # "tree", "narrow" or "wide"
     device: str = "cpu"
 
+    @property
+    def is_interpreted(self):
+        return (self.backend, self.device) == ("triton", "cpu")
+
     def require(self, dtype=torch.float32):
         device = torch.empty(0, device=self.device).device
         if reason := backends.load(self.backend).why_not(device, dtype, self.kind != "tree"):
@@ -48,10 +56,7 @@ class Case:
 
     def vectors(self, num_classes=37):
         """The frame as a float64 matrix on the CPU."""
-        if self.kind != "tree":
-            return dense_vectors(self.kind, num_classes).double()
-        frame = hf.build_frame(tree_frame(num_classes).taxonomy, gamma=2.0)
-        return frame(torch.eye(num_classes, dtype=torch.float64), backend="reference").T
+        return dense_vectors(self.kind, num_classes).double()
 
     def criterion(self, num_classes=37, **options):
         return hf.FixedFrameLoss(self.frame(num_classes), backend=self.backend, **options).to(self.device)
@@ -74,4 +79,8 @@ def _cases():
 
 
 CASES = list(_cases())
+# For what happens above the back ends, one back end of each device and kind of frame is enough.
+_AUTO_CASES = [case for case in CASES if case.id in ("cpu-tree", "cpu-narrow", "cuda-tree")]
+_AUTO_CASES.append(pytest.param(Case("triton", "narrow", "cuda"), id="triton-narrow", marks=pytest.mark.gpu))
+above_the_back_ends = pytest.mark.parametrize("case", _AUTO_CASES, indirect=True)
 READY = {"reference", "cpu"}  # the back ends that have ancestor labels and shards

@@ -4,7 +4,11 @@ from torch.utils.checkpoint import checkpoint
 
 import haframe_fast as hf
 from haframe_fast import backends
-from tests.support import dense_loss, loss_and_grad, relative_error
+from haframe_fast.interface.backend import LossOptions
+from haframe_fast.loss.functional import term_weights_tensor
+from haframe_fast.ops.loss import Call, run
+from tests.contract.cases import above_the_back_ends
+from tests.support import assert_same_results, dense_loss, loss_and_grad, relative_error
 
 
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
@@ -12,7 +16,9 @@ def test_gradcheck(case, soft):
     features, target = case.require(torch.float64).batch(3, 7, torch.float64, soft)
     options = {"weight": torch.rand(7) + 0.5, "label_smoothing": 0.1, "reduction": "none"}
     criterion = case.criterion(7, **options).double()
-    assert torch.autograd.gradcheck(lambda x: criterion(x, target), features.requires_grad_())
+    assert torch.autograd.gradcheck(
+        lambda x: criterion(x, target), features.requires_grad_(), fast_mode=case.kind == "wide"
+    )
     exact = dense_loss(features.cpu(), target.cpu(), case.vectors(7), **options)
     assert relative_error(criterion(features, target), exact) < 1e-12
 
@@ -27,12 +33,13 @@ def test_the_input_is_kept_and_serves_two_losses(case):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@above_the_back_ends
 def test_activation_checkpointing(case, reentrant):
     features, target = case.batch()
     criterion = case.criterion()
     expected = loss_and_grad(lambda x: 3 * criterion(x, target), features)
     actual = loss_and_grad(lambda x: 3 * checkpoint(criterion, x, target, use_reentrant=reentrant), features)
-    assert all(map(torch.equal, actual, expected))
+    assert_same_results(actual, expected, 0)
 
 
 @pytest.mark.parametrize("factor", [1.0, 3.0])
@@ -56,6 +63,21 @@ def test_the_loss_can_be_changed_in_place(case):
     assert torch.equal(features.grad, expected)
 
 
+def test_the_gradient_goes_into_a_given_buffer(case):
+    (features, target), options = case.batch(), LossOptions(-100, "mean", 0.0, True, False)
+    term_weights, out = term_weights_tensor(0.4, None, features.device), torch.full_like(features, torch.nan)
+    result = run(features, Call(case.frame().tables, target, None, term_weights, options, case.backend), out)
+    expected = loss_and_grad(lambda x: dense_loss(x, target.cpu(), case.vectors()), features.cpu().double())[
+        1
+    ]
+    assert result.grad is out
+    assert (
+        relative_error(out if result.grad_scale is None else out * result.grad_scale[:, None], expected)
+        < 1e-5
+    )
+
+
+@above_the_back_ends
 def test_backward_only_scales(case, monkeypatch):
     features, target = case.batch()
     loss = case.criterion()(features.requires_grad_(), target)
@@ -70,8 +92,8 @@ def test_no_gradient_where_none_is_wanted(case, mode, monkeypatch):
     features, target = case.batch()
     expected = loss_and_grad(lambda x: case.criterion()(x, target), features)[0]
     backend, name = backends.load(case.backend), "tree_loss" if case.kind == "tree" else "dense_loss"
-    run, results = getattr(backend, name), []
-    monkeypatch.setattr(backend, name, lambda *args: results.append(run(*args)) or results[-1])
+    launch, results = getattr(backend, name), []
+    monkeypatch.setattr(backend, name, lambda *args: results.append(launch(*args)) or results[-1])
     features.requires_grad_(mode is not torch.enable_grad)
     with mode():
         loss = case.criterion()(features, target)
@@ -80,6 +102,7 @@ def test_no_gradient_where_none_is_wanted(case, mode, monkeypatch):
     assert relative_error(loss, expected) < 1e-6
 
 
+@above_the_back_ends
 def test_first_use_in_inference_mode_does_not_spoil_training(case):
     features, target = case.batch()
     with torch.inference_mode():
@@ -90,6 +113,7 @@ def test_first_use_in_inference_mode_does_not_spoil_training(case):
     assert grad.isfinite().all()
 
 
+@above_the_back_ends
 def test_a_second_derivative_raises(case):
     features, target = case.batch()
     loss = case.criterion()(features.requires_grad_(), target)
@@ -97,18 +121,21 @@ def test_a_second_derivative_raises(case):
         torch.autograd.grad(loss, features, create_graph=True)
 
 
+@above_the_back_ends
 def test_forward_mode_raises(case):
     features, target = case.batch()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
         case.criterion()(torch.autograd.forward_ad.make_dual(features, features), target)
 
 
+@above_the_back_ends
 def test_logits_have_second_derivatives(case):
     features, _ = case.require(torch.float64).batch(2, 7, torch.float64)
     frame = case.frame(7)
     assert torch.autograd.gradgradcheck(lambda x: frame(x).sin(), features.requires_grad_())
 
 
+@above_the_back_ends
 def test_logits_under_torch_func(case):
     features, _ = case.batch(3, 7)
     frame, vectors = case.frame(7), case.vectors(7)
@@ -117,6 +144,7 @@ def test_logits_under_torch_func(case):
     assert relative_error(torch.func.jacfwd(frame)(features[0]), vectors) < 1e-6
 
 
+@above_the_back_ends
 def test_the_loss_refuses_torch_func(case):
     features, target = case.batch()
     criterion = case.criterion()

@@ -76,17 +76,31 @@ def test_a_named_back_end_says_why_it_cannot_run():
         hf.FixedFrameLoss(tree_frame(37), backend="cuda")(FEATURES, LABELS)
 
 
-def test_the_slow_path_warns_once(monkeypatch):
-    monkeypatch.setattr(backends.load("cpu"), "why_not", lambda *_: "not built; install a compiler")
+@pytest.fixture
+def caught(monkeypatch):
+    """The warnings of a process that has chosen no back end yet."""
     monkeypatch.setattr(backends, "_warned", set())
     backends.choose.cache_clear()
-    criterion = hf.FixedFrameLoss(tree_frame(37))
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for dtype in (torch.float32, torch.float32, torch.float64):
-                criterion(FEATURES.to(dtype), LABELS)
-    finally:
-        backends.choose.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+    backends.choose.cache_clear()
+
+
+def test_the_slow_path_warns_once(caught, monkeypatch):
+    monkeypatch.setattr(backends.load("cpu"), "why_not", lambda *_: "not built; install a compiler")
+    for dtype in (torch.float32, torch.float32, torch.float64):
+        hf.fixed_frame_loss(FEATURES.to(dtype), LABELS, tree_frame(37))
     assert [warning.category for warning in caught] == [hf.SlowPathWarning]
     assert "install a compiler" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_a_cuda_extension_that_cannot_start_warns_once(built, caught, monkeypatch):
+    monkeypatch.setattr(backends.load("cuda"), "why_not", lambda *_: "the driver is too old")
+    monkeypatch.setattr(backends.load("triton"), "why_not", lambda *_: None)
+    monkeypatch.setattr(backends, "find_spec", lambda name: built or None)
+    for dtype, dense in ((torch.float32, True), (torch.float32, False), (torch.bfloat16, False)):
+        assert backends.choose("auto", torch.device("cuda", 0), dtype, dense) == "triton"
+    assert [warning.category for warning in caught] == [hf.SlowPathWarning] * built
+    assert all("the driver is too old" in str(warning.message) for warning in caught)

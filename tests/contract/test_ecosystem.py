@@ -1,4 +1,5 @@
 import copy
+import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,16 +8,25 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import haframe_fast as hf
+from haframe_fast import synthetic
 from haframe_fast.interface.backend import LossOptions
 from haframe_fast.loss.functional import term_weights_tensor
 from haframe_fast.ops.loss import Call, flatten_call
-from tests.contract.cases import HALF_TYPES
-from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
+from tests.contract.cases import HALF_TYPES, above_the_back_ends
+from tests.support import (
+    assert_same_results,
+    assert_within_contract,
+    dense_loss,
+    loss_and_grad,
+    relative_error,
+)
 
 
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
+@pytest.fixture
+def counter():
+    """A back end for `torch.compile` that counts its graphs, with none left from other tests."""
     torch._dynamo.reset()
+    return CompileCounterWithBackend("aot_eager")
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES, ids=str)
@@ -31,6 +41,7 @@ def test_autocast(case, dtype, cast):
     assert_within_contract(grad, exact[1], features.dtype)
 
 
+@above_the_back_ends
 def test_grad_scaler(case):
     features, target = case.batch()
     criterion, shift = case.criterion(), torch.nn.Parameter(torch.zeros_like(features))
@@ -43,6 +54,7 @@ def test_grad_scaler(case):
     assert_within_contract((-shift * 65536).half(), exact[1] * 65536, torch.float16)
 
 
+@above_the_back_ends
 def test_half_does_not_degrade_the_frame(case):
     features, target = case.batch()
     expected = case.criterion()(features, target)
@@ -50,8 +62,10 @@ def test_half_does_not_degrade_the_frame(case):
     assert torch.equal(case.criterion().bfloat16().float()(features, target), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_compile_in_one_graph(case, dtype):
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
+@above_the_back_ends
+def test_compile_in_one_graph(case, inductor, counter):
+    dtype = torch.float32 if inductor else torch.float16
     features, target = case.batch(dtype=dtype)
     target[5] = -100
     criterion = case.criterion(weight=torch.rand(37), label_smoothing=0.1)
@@ -60,16 +74,15 @@ def test_compile_in_one_graph(case, dtype):
         details = criterion(2 * x, target, details=True)
         return 3 * details.loss + details.cosine + details.logits.float().mean()
 
-    compiled = torch.compile(
-        step, fullgraph=True, backend="inductor" if dtype == torch.float32 else "aot_eager"
-    )
+    compiled = torch.compile(step, fullgraph=True, backend="inductor" if inductor else counter)
     actual, expected = loss_and_grad(compiled, features), loss_and_grad(step, features)
-    assert max(map(relative_error, actual, expected)) < 1e-6
+    assert_same_results(actual, expected)
     assert not actual[1][5].any()
 
 
-def test_compiled_logits_and_changing_batch_sizes(case):
-    criterion, counter = case.criterion(), CompileCounterWithBackend("aot_eager")
+@above_the_back_ends
+def test_compiled_logits_and_changing_batch_sizes(case, counter):
+    criterion = case.criterion()
 
     def step(x, target):
         return criterion(x, target) + criterion.frame(x).square().mean()
@@ -80,14 +93,15 @@ def test_compiled_logits_and_changing_batch_sizes(case):
         actual, expected = (
             loss_and_grad(lambda x, f=f, y=target: f(x, y), features) for f in (compiled, step)
         )
-        assert max(map(relative_error, actual, expected)) < 1e-6
+        assert_same_results(actual, expected)
     assert counter.frame_count <= 2
 
 
 @pytest.mark.parametrize("functional", [False, True], ids=["module", "functional"])
-def test_changing_alpha_does_not_recompile(case, functional):
+@above_the_back_ends
+def test_changing_alpha_does_not_recompile(case, functional, counter):
     features, target = case.batch()
-    criterion, counter = case.criterion(), CompileCounterWithBackend("aot_eager")
+    criterion = case.criterion()
 
     def call(x, alpha):
         return hf.fixed_frame_loss(x, target, criterion.frame, alpha, backend=case.backend)
@@ -105,18 +119,19 @@ def test_changing_alpha_does_not_recompile(case, functional):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_opcheck(case, reduction):
+    """A back end's outputs must fit the operator's. The rest of `opcheck` is the same for all of them."""
     features, target = case.batch(5)
     frame, options = case.frame(), LossOptions(-100, reduction, 0.1, True, reduction == "none")
-    call = Call(
-        frame.tables, target, None, term_weights_tensor(0.4, None, features.device), options, case.backend
-    )
-    checks = torch.library.opcheck(
-        torch.ops.haframe_fast.fixed_frame_loss, (features.requires_grad_(), *flatten_call(call))
-    )
+    term_weights = term_weights_tensor(0.4, None, features.device)
+    call = flatten_call(Call(frame.tables, target, None, term_weights, options, case.backend))
+    calls = {torch.ops.haframe_fast.fixed_frame_loss: call}
     if case.kind == "tree":
-        arguments = (features, frame.tables.key, reduction == "none", case.backend)
-        checks |= torch.library.opcheck(torch.ops.haframe_fast.tree_product, arguments)
-    assert set(checks.values()) == {"SUCCESS"}
+        calls[torch.ops.haframe_fast.tree_product] = (frame.tables.key, reduction == "none", case.backend)
+    whole = case.backend in ("cpu", "cuda") and case.kind != "wide"
+    parts = {} if whole else {"test_utils": ("test_schema", "test_faketensor")}
+    for operator, arguments in calls.items():
+        checks = torch.library.opcheck(operator, (features.requires_grad_(), *arguments), **parts)
+        assert set(checks.values()) == {"SUCCESS"}
 
 
 VIEWS = {
@@ -130,6 +145,8 @@ VIEWS = {
 @pytest.mark.parametrize("name", VIEWS)
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
 def test_strided_tensors(case, name, soft):
+    if case.is_interpreted and name != "misaligned":
+        pytest.skip("a back end gets a contiguous copy of such a view, which the other back ends check")
     tensors = [*case.batch(soft=soft), torch.rand(37), torch.rand(11), torch.rand(11, 37)]
     views = [VIEWS[name](tensor.to(case.device)) for tensor in tensors]
     frame, named = case.frame(), {"backend": case.backend} if case.kind == "tree" else {}
@@ -142,9 +159,10 @@ def test_strided_tensors(case, name, soft):
         )
 
     copies = [view.clone(memory_format=torch.contiguous_format) for view in views]
-    assert max(map(relative_error, run(*views), run(*copies))) < 1e-6
+    assert_same_results(run(*views), run(*copies))
 
 
+@above_the_back_ends
 def test_copies_give_the_same_loss(case):
     features, target = case.batch()
     criterion = case.criterion(alpha=0.2, weight=torch.rand(37))
@@ -165,6 +183,18 @@ def test_copies_give_the_same_loss(case):
     assert torch.equal(criterion(features, target), expected)
 
 
+@above_the_back_ends
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 3)])
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+def test_leading_dimensions(case, leading, soft):
+    features, target = case.batch(torch.Size(leading).numel(), soft=soft)
+    criterion = case.criterion(reduction="none")
+    shaped = criterion(features.view(*leading, -1), target.view(leading + target.shape[1:]), details=True)
+    assert shaped.loss.shape == shaped.cosine.shape == leading
+    assert shaped.logits.shape == (*leading, 37)
+    assert torch.equal(shaped.loss.reshape(-1), criterion(features, target, details=True).loss)
+
+
 def test_a_frame_tensor_loaded_later_is_followed():
     layer, (features, labels) = torch.nn.Linear(4, 6, bias=False), (torch.randn(3, 4), torch.arange(3))
     criterion = hf.FixedFrameLoss(layer.weight.detach())
@@ -172,16 +202,17 @@ def test_a_frame_tensor_loaded_later_is_followed():
     assert relative_error(criterion(features, labels), dense_loss(features, labels, layer.weight)) < 1e-5
 
 
-def test_equal_frames_share_a_compiled_graph(case):
-    (features, target), counter = case.batch(), CompileCounterWithBackend("aot_eager")
+@above_the_back_ends
+def test_equal_frames_share_a_compiled_graph(case, counter):
+    features, target = case.batch()
     step = torch.compile(lambda criterion: criterion(features, target), fullgraph=True, backend=counter)
     assert torch.equal(step(case.criterion()), step(case.criterion()))
     assert counter.frame_count == 1
 
 
 def test_calls_from_several_threads(case):
-    rows = 4 if (case.backend, case.device) == ("triton", "cpu") else 200  # the interpreter is slow
-    criterion, batches = case.criterion(257), [case.batch(rows, 257) for _ in range(12)]
+    rows = 4 if case.is_interpreted else 200
+    criterion, batches = case.criterion(257), [case.batch(rows, 257) for _ in range(min(rows, 12))]
 
     def run(batch):
         return loss_and_grad(lambda x: criterion(x, batch[1]), batch[0])
@@ -189,7 +220,7 @@ def test_calls_from_several_threads(case):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(run, batches))
     for result, batch in zip(results, batches):
-        assert max(map(relative_error, result, run(batch))) < 1e-6
+        assert_same_results(result, run(batch))
 
 
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes).*")
@@ -207,3 +238,34 @@ def test_forked_data_loader(case):
         timeout=120,
     )
     assert [relative_error(loss, expected) < 1e-6 for loss in loader] == [True, True]
+
+
+IN_A_NEW_PROCESS = """
+for criterion, features, labels, expected in jobs:
+    assert abs(criterion(features, labels) / expected - 1) < 1e-6
+    assert criterion.frame(features).shape[1] == criterion.frame.num_classes
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_a_loss_goes_to_a_new_process(method):
+    frames = [
+        hf.build_frame(synthetic.ranked_taxonomy(10_000), gamma=2.0),  # more than a pipe holds
+        hf.build_frame(synthetic.ragged_taxonomy(9), gamma=2.0, method="eigen"),
+        torch.randn(4, 6),
+    ]
+    jobs = []
+    for criterion in map(hf.FixedFrameLoss, frames):
+        batch = torch.randn(1, criterion.frame.dim), torch.tensor([3])
+        jobs.append((criterion, *batch, criterion(*batch).item()))
+    child = multiprocessing.get_context(method).Process(target=exec, args=(IN_A_NEW_PROCESS, {"jobs": jobs}))
+    child.start()
+    child.join(300)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_a_call_leaves_the_floating_point_mode_alone(case):
+    features, target = case.batch()
+    loss_and_grad(lambda x: case.criterion()(x, target), features)
+    assert (torch.full((2**17,), 1e-30) * 1e-10).view(torch.int32).all()  # enough for every thread

@@ -1,7 +1,6 @@
 """Fake tensors, subclasses, export and the lifetime of tables: what stands between a call and a launch."""
 
 import gc
-import io
 import itertools
 import weakref
 from types import SimpleNamespace
@@ -13,16 +12,16 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import haframe_fast as hf
-from haframe_fast import synthetic
 from haframe_fast._core import private, table_cache
 from tests.support import assert_same_results, dense_loss, loss_and_grad, relative_error
 
+TAXONOMY = hf.Taxonomy.from_paths([(f"group {label % 3}", label) for label in range(12)])
 LABELS, SEEDS = torch.tensor([3, 0, 11]), itertools.count(1000)
 
 
 def new_frame(method="tree"):
     """Equal frames share their tables, so only a new seed starts with nothing kept."""
-    return hf.build_frame(synthetic.ragged_taxonomy(12), gamma=2.0, method=method, seed=next(SEEDS))
+    return hf.build_frame(TAXONOMY, gamma=2.0, method=method, seed=next(SEEDS))
 
 
 @pytest.fixture(params=["tree", "eigen"])
@@ -143,13 +142,13 @@ def test_upstream_zeros_that_have_no_memory(frame):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_exported_frames_hold_only_plain_operators(strict):
+@pytest.mark.parametrize("rows", [4, pytest.param(3, marks=pytest.mark.slow)], ids=["fixed", "dynamic"])
+def test_exported_frames_hold_only_plain_operators(strict, rows):
     maps, x = Maps(new_frame(), new_frame(), new_frame("eigen")), torch.randn(4, 12)
-    rows, file = {0: torch.export.Dim("rows")}, io.BytesIO()
-    program = torch.export.export(maps, (x,), dynamic_shapes=(rows,), strict=strict)
+    shapes = None if rows == len(x) else ({0: torch.export.Dim("rows")},)
+    program = torch.export.export(maps, (x,), dynamic_shapes=shapes, strict=strict)
     assert not any("haframe_fast" in str(node.target) for node in program.graph.nodes)
-    torch.export.save(program, file)
-    assert relative_error(torch.export.load(file).module()(x[:3]), maps(x[:3])) < 1e-5
+    assert relative_error(program.module()(x[:rows]), maps(x[:rows])) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

@@ -1,12 +1,14 @@
 """Distances that no tree gives, and the paper's construction done the slow way."""
 
 import numpy as np
+import pytest
 import torch
 
 import haframe_fast as hf
 from tests.support import official_values, shared_file
 
-OFFICIAL = ["cifar100", "fgvc_aircraft", "inat2019", "tiered_imagenet"]
+OFFICIAL = ["cifar100", "fgvc_aircraft"]
+OFFICIAL += [pytest.param(name, marks=pytest.mark.slow) for name in ("inat2019", "tiered_imagenet")]
 
 
 def official_taxonomy(name):

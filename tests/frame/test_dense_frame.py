@@ -11,7 +11,7 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.frame import dense, simplex_etf
 from tests.frame.eigen_cases import eigen_frame, point_distances
-from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
+from tests.support import assert_same_frame, assert_within_contract, dense_loss, loss_and_grad, relative_error
 
 TAXONOMY = synthetic.ragged_taxonomy(30)
 BUILDERS = {
@@ -29,14 +29,6 @@ BUILDERS = {
 @pytest.fixture(params=BUILDERS)
 def build(request):
     return lambda dtype=torch.float32: BUILDERS[request.param](dtype)
-
-
-def assert_same(frame, other):
-    for name in ("method", "gamma", "s_min", "seed", "classes", "dtype"):
-        assert getattr(frame, name) == getattr(other, name)
-    assert torch.equal(frame.vectors(), other.vectors())
-    assert torch.equal(frame.similarity(), other.similarity())
-    assert frame.bounds() == other.bounds()
 
 
 @pytest.mark.parametrize("soft", [False, True])
@@ -69,7 +61,7 @@ def test_casts_lose_nothing(build, dtype):
     frame = build(dtype).half()
     assert frame.vectors().dtype == torch.float16
     assert frame.tables.vectors.dtype == torch.float32  # else each call of the loss would convert them
-    assert_same(frame.to("meta").to_empty(device="cpu").to(dtype), build(dtype))
+    assert_same_frame(frame.to("meta").to_empty(device="cpu").to(dtype), build(dtype))
 
 
 def test_tables_of_the_other_precision_are_made_once(build):
@@ -85,7 +77,7 @@ def test_it_survives_saving_and_copying(build, dtype, tmp_path):
     frame = build(dtype)
     frame.save(tmp_path / "frame")
     for other in (hf.load_frame(tmp_path / "frame"), copy.deepcopy(frame), pickle.loads(pickle.dumps(frame))):
-        assert_same(other, frame)
+        assert_same_frame(other, frame)
 
 
 def test_a_pickle_holds_nothing_derived(build):
@@ -99,7 +91,7 @@ def test_a_state_dict_replaces_the_frame_and_its_inverse():
     frame, other, logits = eigen_frame(TAXONOMY), eigen_frame(TAXONOMY, 4.0, seed=1), torch.randn(2, 30)
     frame.inverse(logits)
     frame.load_state_dict(other.state_dict())
-    assert_same(frame, other)
+    assert_same_frame(frame, other)
     assert torch.equal(frame.inverse(logits), other.inverse(logits))
 
 
@@ -125,7 +117,7 @@ def test_logits_compile_and_export(dtype):
 def test_results_are_copies(build):
     frame = build()
     frame.vectors().zero_(), frame.similarity().zero_()
-    assert_same(frame, build())
+    assert_same_frame(frame, build())
 
 
 def test_a_large_narrow_frame_does_not_keep_its_cosines(monkeypatch):
@@ -134,6 +126,36 @@ def test_a_large_narrow_frame_does_not_keep_its_cosines(monkeypatch):
     assert frame.tables.similarity is None
     units = F.normalize(frame.vectors(), dim=1)
     assert relative_error(frame.similarity(), units @ units.T) < 1e-14
+
+
+def test_kept_cosines_do_not_follow_the_precision_of_products(monkeypatch):
+    multiply = torch.Tensor.__matmul__
+
+    def as_in_tf32(left, right):
+        return multiply(*(x.half().float() if x.dtype == torch.float32 else x for x in (left, right)))
+
+    monkeypatch.setattr(torch.Tensor, "__matmul__", as_in_tf32)
+    frame = BUILDERS["narrow"](torch.float32)
+    units = F.normalize(frame.vectors().double())
+    assert relative_error(frame.tables.similarity, units @ units.T) < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        ({"classes": ["a", "b"]}, hf.FrameError, "3 classes, one a vector, got 2"),
+        ({"classes": ["a", "b", "a"]}, hf.FrameError, "'a' is repeated"),
+        ({"classes": "abc"}, TypeError, "in the vectors' order"),
+        ({"classes": {"a", "b", "c"}}, TypeError, "in the vectors' order"),
+        ({"classes": ["a", "b", None]}, TypeError, "text or integers, got None"),
+        ({"taxonomy": TAXONOMY}, hf.FrameError, "3 classes, one a vector, got 30"),
+        ({"taxonomy": "tree.csv"}, TypeError, "Taxonomy, got str"),
+        ({"taxonomy": TAXONOMY, "classes": ["a", "b", "c"]}, TypeError, "got both"),
+    ],
+)
+def test_bad_names(names, error, message):
+    with pytest.raises(error, match=message):
+        hf.DenseFrame.from_vectors(torch.eye(3), **names)
 
 
 def test_from_vectors_copies_a_frozen_parameter():

@@ -91,8 +91,22 @@ def test_the_solver_gets_one_row_for_each_group_of_siblings(monkeypatch):
     assert shapes == [(1, 6, 6)]
 
 
+@pytest.mark.parametrize("fault", [torch.nan, 0.0, 1.001])
+def test_a_wrong_result_of_the_solver_is_refused(fault, monkeypatch):
+    solve = torch.linalg.eigh
+
+    def faulty(matrices):
+        values, vectors = solve(matrices)
+        vectors[..., 1] *= fault
+        return values, vectors
+
+    monkeypatch.setattr(torch.linalg, "eigh", faulty)
+    with pytest.raises(hf.FrameError, match="eigensolver on cpu gave a wrong result"):
+        eigen_frame(point_distances(20))
+
+
 @pytest.mark.parametrize("name", ["ragged", "points"])
-def test_blocks_of_rows_do_not_change_the_frame(name, monkeypatch):
+def test_chunks_of_rows_do_not_change_the_frame(name, monkeypatch):
     whole = eigen_frame(SOURCES[name])
     monkeypatch.setattr("haframe_fast._core.blocks.CHUNK_ELEMENTS", 200)
     assert relative_error(eigen_frame(SOURCES[name]).vectors(), whole.vectors()) < 1e-14

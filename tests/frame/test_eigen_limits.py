@@ -69,6 +69,12 @@ def test_a_cuda_frame_needs_room_on_the_device_and_on_the_host(short, monkeypatc
         limits.check_limits([limits.Size(10_000, 10_000, 2000)], torch.device("cuda", 0), torch.float32, "")
 
 
+def test_cusolver_is_given_a_workspace_of_four_matrices():
+    gpu, rows = torch.device("cuda", 0), 10_000
+    needed = limits.bytes_needed([limits.Size(rows, rows, rows)], gpu, torch.float32)[gpu]
+    assert needed > (3 + 4) * 8 * rows**2  # beside the rotation, the matrix and its eigenvectors
+
+
 MEASURE = """
 import json, re, sys, torch
 from pathlib import Path
@@ -88,6 +94,7 @@ print(resident("VmHWM") - before, limits.bytes_needed(sizes, limits.HOST, torch.
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads the peak memory from /proc")
 @pytest.mark.parametrize(
     "case",

@@ -1,6 +1,9 @@
+import dataclasses
 import io
 import json
 import os
+import pickle
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import torch
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.frame import storage
+from tests.support import assert_same_frame, relative_error
 
 STORED = Path(__file__).with_name("format_1")
 KINDS = {
@@ -26,14 +30,22 @@ KINDS = {
         torch.arange(144.0).view(12, 12).add(seed).square().sin()
     ),
 }
+TABLE = {
+    "kingdom": ["animal", "animal", "animal", "plant"],
+    "family": ["cats", "dogs", "dogs", "pines"],
+    "species": ["lynx", "fox", "wolf", "fir"],
+}
+RANKED, VECTORS = hf.Taxonomy.from_table(TABLE), torch.arange(20.0).view(4, 5).square().sin()
+FORMAT_2 = {
+    "ranks": lambda: hf.build_frame(RANKED, gamma=2.0, seed=5),
+    "classes": lambda: hf.DenseFrame.from_vectors(VECTORS, classes=["b", "a", 7, "7"]),
+    "taxonomy": lambda: hf.DenseFrame.from_vectors(VECTORS, taxonomy=RANKED),
+}
 
 
-def assert_same(frame, other):
-    assert type(frame) is type(other)
-    assert torch.equal(frame.vectors(), other.vectors())
-    assert torch.equal(frame.similarity(), other.similarity())
-    for name in ("classes", "gamma", "s_min", "seed", "method"):
-        assert getattr(frame, name) == getattr(other, name)
+def through_weights_only(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.fixture
@@ -46,7 +58,8 @@ def path(tmp_path):
 def test_save_and_load(kind, path):
     frame = KINDS[kind](7)
     frame.save(path)
-    assert_same(hf.load_frame(path), frame)
+    assert_same_frame(hf.load_frame(path), frame)
+    assert storage.ENVELOPE.unpack(path.read_bytes(), "").version == 1
     assert os.listdir(path.parent) == [path.name]
 
 
@@ -63,6 +76,88 @@ def test_files_and_checkpoints_of_format_1_open_whole(kind):
             expected["seed"],
         )
         assert frame(torch.arange(12).double().cos()).tolist() == pytest.approx(expected["logits"], abs=1e-12)
+
+
+@pytest.mark.parametrize("kind", FORMAT_2)
+def test_format_2_keeps_rank_names_and_the_names_of_vectors(kind, path):
+    """These files too stand for what users have stored."""
+    frame, stored = FORMAT_2[kind](), STORED.with_name("format_2")
+    frame.save(path)
+    assert storage.ENVELOPE.unpack(path.read_bytes(), "").version == 2
+    pickled = torch.load(stored / "pickles.pt", weights_only=True)
+    assert pickled["bare taxonomy"] == RANKED
+    for loaded in (hf.load_frame(path), hf.load_frame(stored / f"{kind}.safetensors"), pickled[kind]):
+        assert (loaded.classes, loaded.taxonomy) == (frame.classes, frame.taxonomy)
+        assert relative_error(loaded.vectors(), frame.vectors()) < 1e-6
+        if kind != "classes":
+            assert loaded.taxonomy.ranks == list(TABLE)
+            assert np.array_equal(loaded.taxonomy.node_ranks, RANKED.node_ranks)
+
+
+def test_rank_names_do_not_change_a_state_dict_and_outlast_one():
+    frame, tree = FORMAT_2["ranks"](), dataclasses.replace(RANKED.tree, ranks=(), node_ranks=None)
+    unranked = hf.build_frame(hf.Taxonomy(tree), gamma=2.0, seed=5)
+    assert torch.equal(frame.get_extra_state(), unranked.get_extra_state())
+    frame.load_state_dict(unranked.state_dict())
+    assert frame.taxonomy.ranks == list(TABLE)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_frames_and_taxonomies_load_under_weights_only(kind):
+    frame = KINDS[kind](3).double()
+    loaded = through_weights_only({"frame": frame, "taxonomy": frame.taxonomy})
+    assert_same_frame(loaded["frame"], frame)
+    assert loaded["taxonomy"] == frame.taxonomy
+
+
+def test_a_pickle_gets_only_checked_tables(monkeypatch):
+    frame = KINDS["tree"](0)
+    state = frame.__getstate__()
+    monkeypatch.setattr(hf.TreeFrame, "__getstate__", lambda self: state | change)
+    change = {"tables": (torch.ones(1),), "_restore": set}
+    assert through_weights_only(frame).tables is frame.tables
+    change = {"_record": OrderedDict()}
+    with pytest.raises(TypeError, match="expected a stored frame"):
+        through_weights_only(frame)
+    with pytest.raises(hf.TaxonomyError, match="checksum"):
+        pickle.loads(pickle.dumps(RANKED).replace(b"lynx", b"lion"))
+
+
+@pytest.mark.parametrize("kind", ["tree", "eigen", "matrix", "etf"])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_frame_built_on_the_meta_device_works_after_to_empty(kind, inside):
+    source = KINDS[kind](4)
+    batch = torch.randn(3, 12), torch.arange(3)
+    with torch.device("meta"):
+        if kind == "matrix":
+            frame = hf.build_frame(
+                source.taxonomy.distance_matrix(torch.arange(12, device="cpu")),
+                gamma=2.0,
+                method="eigen",
+                seed=4,
+            )
+        criterion = hf.FixedFrameLoss(frame if kind == "matrix" else KINDS[kind](4), 0.3)
+        assert criterion.frame.device.type == "meta"
+        if inside:
+            criterion.to_empty(device="cpu")
+    criterion.to_empty(device="cpu")
+    assert_same_frame(criterion.frame, source)
+    assert torch.equal(criterion(*batch), hf.FixedFrameLoss(source, 0.3)(*batch))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_state_dict_with_other_class_names_warns():
+    def named(*classes):
+        return hf.DenseFrame.from_vectors(VECTORS, classes=classes or None)
+
+    frame = named(*"abcd")
+    frame.load_state_dict(named(*"abcd").state_dict())
+    frame.load_state_dict(named().state_dict())
+    assert frame.classes == list("abcd")
+    named().load_state_dict(frame.state_dict())
+    with pytest.warns(UserWarning, match="2 of 4 labels.*1 was 'b' and is now 'c', 2 was 'c' and is now 'b'"):
+        frame.load_state_dict(named(*"acbd").state_dict())
+    assert frame.classes == list("acbd")
 
 
 def test_names_and_type_survive(path):
@@ -85,13 +180,15 @@ def test_a_state_dict_restores_the_trained_frame(kind):
         value.shape for value in fresh.state_dict().values()
     ]
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert_same(fresh[1], trained[1])
+    assert_same_frame(fresh[1], trained[1])
 
 
 def test_a_state_dict_brings_its_own_classes_and_gamma():
-    trained, fresh = hf.build_frame(synthetic.ranked_taxonomy(12), gamma=5.0), KINDS["tree"](0).to("meta")
-    fresh.load_state_dict(trained.state_dict(), assign=True)
-    assert_same(fresh, trained)
+    taxonomy = hf.Taxonomy.from_paths([(f"group {label % 3}", f"new {label}") for label in range(12)])
+    trained, fresh = hf.build_frame(taxonomy, gamma=5.0), KINDS["tree"](0).to("meta")
+    with pytest.warns(UserWarning, match="other classes.*is now 'new 0'"):
+        fresh.load_state_dict(trained.state_dict(), assign=True)
+    assert_same_frame(fresh, trained)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +198,7 @@ def test_a_state_dict_of_another_shape_is_refused(other):
     frame = KINDS["tree"](0)
     with pytest.raises(hf.FrameError, match=r"expected a tree frame of shape \(12, 12\)"):
         frame.load_state_dict(other().state_dict())
-    assert_same(frame, KINDS["tree"](0))
+    assert_same_frame(frame, KINDS["tree"](0))
 
 
 @pytest.mark.parametrize("kind", ["tree", "eigen"])
@@ -120,12 +217,11 @@ def test_any_damage_is_noticed_or_harmless(path):
         with pytest.raises(hf.FrameError, match="damaged"):
             storage.decode(data[:size], "cut")
     for at in range(len(data)):
-        path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
         try:
-            loaded = hf.load_frame(path)
+            record, dtype = storage.decode(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :], "")
         except hf.FrameError:
             continue
-        assert_same(loaded, frame)
+        assert_same_frame(hf.TreeFrame(record, None, dtype), frame)
 
 
 def test_a_newer_file_is_refused(path):
@@ -146,7 +242,8 @@ def test_other_files_are_named_for_what_they_are(path):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("signs", lambda signs: signs[:7]),
+        ("node_ranks", lambda ranks: ranks + 1),
+        ("signs", lambda signs: signs[:3]),
         ("signs", np.zeros_like),
         ("parents", lambda parents: parents + 10**6),
         ("class_nodes", lambda nodes: nodes[::-1]),
@@ -155,9 +252,10 @@ def test_other_files_are_named_for_what_they_are(path):
     ],
 )
 def test_wrong_arrays_under_a_right_checksum(path, name, change):
+    FORMAT_2["ranks"]().save(path)
     arrays = safetensors.numpy.load_file(path)
     arrays[name] = change(arrays[name]).copy()
-    path.write_bytes(storage.ENVELOPE.pack(1, arrays))
+    path.write_bytes(storage.ENVELOPE.pack(2, arrays))
     with pytest.raises(hf.FrameError, match="damaged.*expected"):
         hf.load_frame(path)
 

@@ -56,7 +56,8 @@ def test_cosines_norms_and_the_frame_condition(taxonomy, gamma, seed):
 @given(taxonomies, gammas)
 def test_s_min_is_what_the_search_over_eigenvalues_finds(taxonomy, gamma):
     grid = np.linspace(-1 / (taxonomy.num_classes - 1), -1, 100)
-    valid = [s for s in grid if torch.linalg.eigvalsh(similarity(taxonomy, gamma, s))[0] > 0]
+    least = torch.linalg.eigvalsh(similarity(taxonomy, gamma, torch.tensor(grid)[:, None, None]))[:, 0]
+    valid = grid[least > 0]
     assert hf.build_frame(taxonomy, gamma=gamma).s_min == min(valid)
 
 
@@ -115,8 +116,10 @@ def test_rows_by_label():
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: synthetic.chain_taxonomy(5000), lambda: synthetic.ranked_taxonomy(1_000_000)],
-    ids=["deep", "million"],
+    [
+        pytest.param(lambda: synthetic.chain_taxonomy(5000), id="deep"),
+        pytest.param(lambda: synthetic.ranked_taxonomy(1_000_000), id="million", marks=pytest.mark.slow),
+    ],
 )
 def test_large_frames_are_exact(make):
     frame = hf.build_frame(make(), gamma=3.0, dtype=torch.float64)
@@ -124,10 +127,3 @@ def test_large_frames_are_exact(make):
     vectors = frame.vectors(labels)
     assert (frame(vectors) - frame.similarity(labels)).abs().max() < 1e-11
     assert relative_error(frame.inverse(frame.similarity(labels)), vectors) < 1e-8
-
-
-def test_an_exported_program_holds_only_plain_operators():
-    frame, features = hf.build_frame(synthetic.ragged_taxonomy(20), gamma=2.0), torch.randn(4, 20)
-    program = torch.export.export(frame, (features,), dynamic_shapes=({0: torch.export.Dim("rows")},))
-    assert not any("haframe_fast" in str(node.target) for node in program.graph.nodes)
-    assert relative_error(program.module()(features[:3]), frame(features[:3])) < 1e-6

@@ -6,16 +6,12 @@ import functools
 
 import torch
 
+from ..._core import private
 from ...errors import BackendError
 from ...interface.extension import load_extension
 from .plan import Limits
 
 INTERFACE_VERSION = 1  # kInterfaceVersion
-
-# Private to torch, hence the default. It spares making a Stream object for each launch.
-_current_stream = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
 
 
 class Gpu:
@@ -37,7 +33,15 @@ class Gpu:
 
     def launch(self, kernel: str, grid: tuple[int, int], threads: int, shared: int, arguments: bytes) -> None:
         index = self.index
-        launch = (index, _current_stream(index), self.kernels[kernel], *grid, threads, shared, arguments)
+        launch = (
+            index,
+            private.current_stream(index),
+            self.kernels[kernel],
+            *grid,
+            threads,
+            shared,
+            arguments,
+        )
         if torch.cuda.current_device() == index:
             self.extension.launch(*launch)
         else:
