@@ -21,12 +21,12 @@ from haframe_fast.torchmetrics import DistanceAtK, TopKAccuracy
 
 
 class Model(lightning.LightningModule):
-    def __init__(self, in_features: int, frame: hf.Frame, width: int = 512, rate: float = 1e-3) -> None:
+    def __init__(self, in_features: int, taxonomy: hf.Taxonomy, gamma: float, width: int = 512) -> None:
         super().__init__()
-        self.save_hyperparameters(logger=False)  # the frame too, with its taxonomy
+        self.save_hyperparameters(logger=False)  # the taxonomy too
         self.body = nn.Sequential(nn.Linear(in_features, width), nn.LayerNorm(width), nn.GELU())
-        self.classifier = hf.FrameLinear(width, frame)
-        self.scores = nn.ModuleDict({"top1": TopKAccuracy(), "distance@1": DistanceAtK(frame.taxonomy)})
+        self.classifier = hf.FrameLinear(width, hf.build_frame(taxonomy, gamma=gamma))
+        self.scores = nn.ModuleDict({"top1": TopKAccuracy(), "distance@1": DistanceAtK(taxonomy)})
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.classifier(self.body(inputs))
@@ -43,7 +43,7 @@ class Model(lightning.LightningModule):
             self.log(name, score, prog_bar=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), self.hparams["rate"])
+        return torch.optim.AdamW(self.parameters(), lr=1e-3)
 
 
 def load(path: Path) -> tuple[TensorDataset, list[str]]:
@@ -64,10 +64,10 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     (train, classes), (val, val_classes) = load(args.train), load(args.val)
     if val_classes != classes:
         raise SystemExit(f"{args.train} and {args.val} list different classes")
-    frame = hf.build_frame(hf.Taxonomy.read(args.taxonomy, classes=classes), gamma=args.gamma)
     lightning.seed_everything(0)
+    model = Model(train[0][0].numel(), hf.Taxonomy.read(args.taxonomy, classes=classes), args.gamma)
     trainer = lightning.Trainer(max_epochs=args.epochs, default_root_dir=args.output, logger=False)
-    trainer.fit(Model(train[0][0].numel(), frame), DataLoader(train, 256, shuffle=True), DataLoader(val, 256))
+    trainer.fit(model, DataLoader(train, 256, shuffle=True), DataLoader(val, 256))
 
     trainer.save_checkpoint(args.output / "model.ckpt")
     model = Model.load_from_checkpoint(args.output / "model.ckpt", weights_only=True)

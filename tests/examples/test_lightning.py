@@ -5,7 +5,9 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
+import haframe_fast as hf
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -30,3 +32,28 @@ def test_it_learns_and_its_checkpoint_opens_in_another_process(require, example,
     assert scores == {"top1": 1.0, "distance@1": 0.0}
     opened = subprocess.check_output([sys.executable, "-c", OPEN_AGAIN, tmp_path / "model.ckpt"], text=True)
     assert opened.strip() == str(classes)
+
+
+@pytest.mark.parametrize("method", ["tree", "eigen"])
+def test_a_frame_is_a_hyperparameter(require, method, tmp_path):
+    lightning = require("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self, class_frame):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layer = hf.FrameLinear(4, class_frame)
+
+        def training_step(self, batch):
+            return self.layer(*batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"])
+    model, hidden = Model(hf.build_frame(taxonomy, gamma=2.0, method=method)), torch.randn(3, 4)
+    trainer = lightning.Trainer(max_epochs=1, default_root_dir=tmp_path, accelerator="cpu")
+    trainer.fit(model, torch.utils.data.DataLoader(list(zip(hidden, range(3))), 3))
+    loaded = Model.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    assert loaded.layer.frame.taxonomy == taxonomy
+    assert torch.equal(loaded.layer(hidden), model.layer(hidden))
