@@ -20,7 +20,7 @@ from .loss import FrameLinear
 from .loss.folding import plain_linear
 from .loss.relatives import ClassChanges
 
-ENVELOPE = Envelope("classifier", 1, safetensors.torch, text_names=("head",))
+ENVELOPE = Envelope("classifier", 2, safetensors.torch, text_names=("head", "input_names"))
 
 
 class Classifier(nn.Module):
@@ -30,6 +30,10 @@ class Classifier(nn.Module):
         head: Gives ``frame.dim`` features from inputs (..., head.in_features).
         frame: Turns them into logits (..., K).
 
+    Attributes:
+        input_names: The columns of the table that it was trained on, in order, or None. `save` keeps them.
+        class_changes: For a result of `with_frame`, the names that were `kept`, `added` and `dropped`.
+
     Examples:
         >>> import torch, haframe_fast as hf
         >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
@@ -37,6 +41,7 @@ class Classifier(nn.Module):
         torch.Size([4, 3])
     """
 
+    input_names: list[str] | None = None
     class_changes: ClassChanges | None = None
 
     def __init__(self, head: NarrowHead | PaperHead, frame: Frame) -> None:
@@ -82,7 +87,7 @@ class Classifier(nn.Module):
         head.projection, head.norm, head.blocks = copy.deepcopy((old.projection, old.norm, old.blocks))
         head.output = plain_linear(layer.feature_weight, layer.feature_bias)
         model = Classifier(head, layer.frame)
-        model.class_changes = layer.class_changes
+        model.input_names, model.class_changes = self.input_names, layer.class_changes
         return model.train(self.training)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -94,7 +99,8 @@ class Classifier(nn.Module):
             )
         tensors = {f"head.{name}": value.cpu().contiguous() for name, value in self.head.state_dict().items()}
         tensors["frame"] = self.frame.get_extra_state(ranks=True)
-        write_atomically(path, ENVELOPE.pack(1, tensors, head=json.dumps(settings)))
+        names = {} if self.input_names is None else {"input_names": json.dumps(list(self.input_names))}
+        write_atomically(path, ENVELOPE.pack(2 if names else 1, tensors, head=json.dumps(settings), **names))
 
 
 def load_classifier(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Classifier:
@@ -118,13 +124,16 @@ def load_classifier(path: str | os.PathLike[str], *, device: torch.device | str 
     try:
         record = storage.from_tensor(tensors.pop("frame"))
         head = _make_head(**json.loads(texts["head"]))
+        input_names = json.loads(texts.get("input_names", "null"))
         head.load_state_dict(
             {name.removeprefix("head."): value.clone() for name, value in tensors.items()}, assign=True
         )
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{os.fspath(path)} holds a classifier that cannot be rebuilt ({error})") from None
     frame = (TreeFrame if record.kind == "tree" else DenseFrame)(record, device, head.norm.weight.dtype)
-    return Classifier(head.to(frame.device), frame).eval()
+    model = Classifier(head.to(frame.device), frame)
+    model.input_names = input_names
+    return model.eval()
 
 
 def _describe(head: NarrowHead | PaperHead) -> dict[str, Any]:

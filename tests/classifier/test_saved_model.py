@@ -54,6 +54,16 @@ def test_version_1_still_loads():
     assert (model.frame.classes, model.frame.gamma) == (small_tree().classes, 2)
 
 
+@pytest.mark.parametrize(("names", "version"), [(None, "1"), (["größe", "b", "a"], "2")])
+def test_only_input_names_need_version_2(path, names, version):
+    model = model_of()
+    model.input_names = names
+    model.with_frame(model.frame).save(path)
+    assert hf.load_classifier(path).input_names == names
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata()["format_version"] == version
+
+
 def test_no_damage_goes_unnoticed(path):
     data, inputs = path.read_bytes(), torch.randn(2, 3)
     expected, noticed = hf.load_classifier(path)(inputs), 0
@@ -71,7 +81,8 @@ def test_no_damage_goes_unnoticed(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": "2"}, "version 2, which is newer.*upgrade"),
+        ({"format_version": "3"}, "version 3, which is newer.*upgrade"),
+        ({"input_names": '["a", "b", "c"]'}, "checksum"),
         ({"format": "pt"}, "not a haframe_fast classifier"),
         ({"head": json.dumps({"kind": "paper", "in_features": 3, "out_features": 5})}, "checksum"),
     ],
