@@ -51,6 +51,7 @@ nav:
       - dense-frames.md
       - classifier.md
       - command-line.md
+      - sklearn.md
       - switching.md
   - Predict and score:
       - prediction.md

@@ -17,7 +17,7 @@ COMMANDS = {
     "predict": "write a fitted model's named predictions as CSV",
     "inspect": "show how a taxonomy file is read",
     "build": "store the frame of a taxonomy",
-    "check": "list the back ends and hold each against the reference",
+    "check": "list the back ends and compare each with the reference",
 }
 
 

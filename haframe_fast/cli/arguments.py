@@ -1,15 +1,17 @@
-"""Argument types and path checks for the commands that train and predict."""
+"""Argument types, path checks and notes for the commands that train and predict."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TypeVar
 
 import torch
+
+from .._core.files import check_writable
 
 Number = TypeVar("Number", int, float)
 
@@ -47,14 +49,13 @@ def device(text: str) -> str:
 
 def check_output(path: str, inputs: Iterable[str | None]) -> None:
     """Fail before the work, not after it, and never overwrite an input."""
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise ValueError(
-            f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}"
-        )
+    target = check_writable(path)
     if not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise ValueError(f"cannot write {path}: its folder does not exist or is read-only")
-    if target.exists() and any(
-        other and os.path.exists(other) and target.samefile(other) for other in inputs
-    ):
+    others = (os.path.expanduser(other) for other in inputs if other)
+    if target.exists() and any(os.path.exists(other) and target.samefile(other) for other in others):
         raise ValueError(f"cannot write {path}: it is one of the inputs")
+
+
+def note(text: str) -> None:
+    print(f"haframe-fast: note: {text}", file=sys.stderr)

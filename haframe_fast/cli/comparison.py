@@ -13,12 +13,23 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .. import metrics
+from .. import metrics, prediction
 from ..backends import choose
 from ..classifier import Classifier
 from ..frame import Frame, build_frame
+from ..loss.linear import default_alpha
 from ..taxonomy import Taxonomy
-from ..training.recipe import Examples, Recipe, rankings, train_baseline, train_frame
+from ..training.examples import Examples
+from ..training.recipe import (
+    DEFAULT_GAMMA,
+    FEW_ROWS,
+    HEADS,
+    STARTS,
+    Recipe,
+    logits_in_chunks,
+    train_baseline,
+    train_frame,
+)
 from .arguments import device, number, several
 
 METRICS = ("top1", "severity", "distance@1", "distance@5", "distance@20")
@@ -28,13 +39,8 @@ MODELS = {
     "frame_reranked": "frame, re-ranked",
     "cross_entropy_reranked": "cross-entropy, re-ranked",
 }
-DEFAULT_GAMMA = 3.0
+RANKED = 20
 Scores = dict[str, float]
-
-
-def default_alpha(num_classes: int) -> float:
-    """The cosine term is a sum over the classes, so its weight falls as they grow. See docs/results.md."""
-    return float(f"{min(0.5, 50 / num_classes):.2g}")
 
 
 def add_training_options(parser: argparse.ArgumentParser) -> None:
@@ -61,15 +67,14 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--method", choices=("tree", "eigen"), default="tree", help="the kind of frame (default: %(default)s)"
     )
-    add = parser.add_argument_group("training").add_argument
-    add("--head", choices=("narrow", "paper"), default=Recipe.head, help="(default: %(default)s)")
-    add("--width", type=count, help="of the narrow head (default: the features' width, at most 512)")
-    add(
-        "--blocks", type=number(int, 0), help=f"residual blocks of the narrow head (default: {Recipe.blocks})"
-    )
+    add = parser.add_argument_group(f"training (few rows: at most {FEW_ROWS:,})").add_argument
+    add("--head", choices=HEADS, default="narrow", help="(default: %(default)s)")
+    add("--start", choices=STARTS, help="the narrow head's first weights (default: from the class means)")
+    add("--width", type=count, help="of the narrow head (default: the features', up to 512; few rows: 4,096)")
+    add("--blocks", type=number(int, 0), help="residual blocks of the narrow head (default: 1; few rows: 0)")
     add("--epochs", type=count, default=Recipe.epochs, help="(default: %(default)s)")
     add("--batch-size", type=number(int, 2), default=Recipe.batch_size, help="(default: %(default)s)")
-    add("--learning-rate", type=positive, default=Recipe.learning_rate, help="(default: %(default)s)")
+    add("--learning-rate", type=positive, help="(default: 0.002; few rows: 0.0005)")
     add("--weight-decay", type=number(float, 0), default=Recipe.weight_decay, help="(default: %(default)s)")
     add(
         "--seed",
@@ -110,10 +115,6 @@ class Outcome:
 
 class Comparison:
     def __init__(self, taxonomy: Taxonomy, args: argparse.Namespace, *, track_collapse: bool = False) -> None:
-        if args.head == "paper" and (args.width is not None or args.blocks is not None):
-            raise ValueError("--width and --blocks shape the narrow head, and do not go with --head paper")
-        given = {option.name: getattr(args, option.name) for option in fields(Recipe)}
-        self.recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
         self.taxonomy, self.args, self.track_collapse = taxonomy, args, track_collapse
         alphas = args.alpha or [default_alpha(taxonomy.num_classes)]
         self.grid = list(itertools.product(args.gamma or [DEFAULT_GAMMA], alphas))
@@ -123,19 +124,21 @@ class Comparison:
 
     def _build(self, gamma: float, seed: int) -> Frame:
         return build_frame(
-            self.taxonomy, gamma=gamma, method=self.args.method, seed=seed, device=self.recipe.device
+            self.taxonomy, gamma=gamma, method=self.args.method, seed=seed, device=self.args.device
         )
 
     def run(self, train: Examples, validation: Examples | float, test: Examples | None) -> Outcome:
         """Sweep on `validation` (rows, or a share of `train`), then score on `test` if there is one."""
-        if len(train.labels) < 2:
-            raise ValueError("training needs at least 2 rows")
+        count = self.taxonomy.num_classes
+        options = {option.name: getattr(self.args, option.name) for option in fields(Recipe)}
+        self.recipe = Recipe.suited_to(train, count, **options)
         seeds, sweeping = self.args.seed, len(self.grid) > 1
         if test is not None and not sweeping:
             tuning = (train, test)  # never used
         else:
             tuning = (train, validation) if isinstance(validation, Examples) else train.split(validation)
-        final = tuning if test is None else (train, test)
+        tuning = tuning[0], self._scorable(tuning[1])
+        final = tuning if test is None else (train, self._scorable(test))
         reuse = sweeping and test is None  # the sweep's winner is then the first seed's run
         trained_on = [tuning[0]] * (len(self.grid) if sweeping else 0) + [final[0]] * (2 * len(seeds) - reuse)
 
@@ -161,6 +164,7 @@ class Comparison:
             "gamma": gamma,
             "alpha": alpha,
             "train_rows": len(final[0].labels),
+            "ancestor_rows": int((final[0].labels >= count).sum()),
             "scored_rows": len(final[1].labels),
             "scored_on": "validation" if test is None else "test",
             **self._settings(outcome.classifier),
@@ -168,6 +172,11 @@ class Comparison:
         outcome.report["sweep"] = sweep
         outcome.report["runs"] = [{"seed": seed, **run} for seed, run in zip(seeds, runs)]
         return outcome
+
+    def _scorable(self, examples: Examples) -> Examples:
+        if not len((known := examples.of_classes(self.taxonomy.num_classes)).labels):
+            raise ValueError("every row to score has an ancestor label, but the scores need classes")
+        return known
 
     def _progress_bar(self, trained_on: list[Examples]) -> tqdm:
         steps = self.recipe.epochs * sum(self.recipe.steps_per_epoch(len(each.labels)) for each in trained_on)
@@ -182,8 +191,6 @@ class Comparison:
             "backend": choose("auto", model.frame.device, torch.float32, self.args.method != "tree"),
             "seeds": self.args.seed,
             **asdict(self.recipe),
-            "width": model.head.width,
-            "blocks": len(model.head.blocks),
         }
 
     def _sweep(
@@ -215,11 +222,16 @@ class Comparison:
 
     def _baseline_run(self, train: Examples, scored: Examples, seed: int, bar: tqdm) -> Run:
         bar.set_description(f"cross-entropy, seed {seed}")
-        return self._score(train_baseline(train, self.taxonomy.num_classes, self.recipe, seed, bar), scored)
+        return self._score(train_baseline(train, self.taxonomy, self.recipe, seed, bar), scored)
 
     def _score(self, model: nn.Module, examples: Examples) -> Run:
-        both = rankings(model, examples.features, self.taxonomy, self.recipe.device)
-        plain, reranked = (metrics.summary(ranking, examples.labels, self.taxonomy) for ranking in both)
+        taxonomy, count = self.taxonomy, self.taxonomy.num_classes
+        chunks = [
+            (logits.topk(min(RANKED, count)).indices, prediction.rerank(logits, taxonomy, RANKED).labels)
+            for _, logits in logits_in_chunks(model, examples.features, count)
+        ]
+        both = [torch.cat(ranking).cpu() for ranking in zip(*chunks)]
+        plain, reranked = (metrics.summary(ranking, examples.labels, taxonomy) for ranking in both)
         for scores in (plain, reranked):
             scores["top1"] *= 100
         return Run(model, plain, reranked, both[0][:, 0])
@@ -234,6 +246,10 @@ def format_report(report: dict[str, Any]) -> str:
             rows[f"gamma {entry['gamma']:g}, alpha {entry['alpha']:g}{' *' * chosen}"] = entry["frame"]
         lines += [f"Sweep on the validation rows (* has the best {settings['select']}):", *_table(rows), ""]
     seeds = settings["seeds"]
+    if settings["ancestor_rows"]:
+        lines.append(
+            f"{settings['ancestor_rows']:,} training rows have ancestor labels. No such row is scored."
+        )
     lines += [
         "{num_classes:,} classes, {train_rows:,} training rows, {head} head, {method} frame, "
         "gamma {gamma:g}, alpha {alpha:g}, back end {backend!r}".format(**settings),

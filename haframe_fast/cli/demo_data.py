@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..taxonomy import Taxonomy
-from ..training.recipe import Examples
+from ..training.examples import Examples
 
 GROUPS = {
     "animal/mammal/cat": "lion tiger leopard cheetah lynx",

@@ -1,99 +1,87 @@
-"""Reading stored embeddings: an .npz file with `features`, and perhaps `labels` and `classes`."""
+"""Reading stored embeddings and their labels, from NumPy's files and from tables."""
 
 from __future__ import annotations
 
+import argparse
+import os
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..taxonomy import Name
-from ..training.recipe import Examples
+from .labels import Labels, labels_of_array, labels_of_texts
+from .tables import read_label_file, read_table
 
 UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
-@dataclass(frozen=True)
-class Labelled:
-    path: str
+class Rows(NamedTuple):
     features: Tensor
-    labels: np.ndarray
-    classes: list[Name] | None  # what the labels index, if the file says
-
-    def in_order(self, classes: Sequence[Name]) -> Examples:
-        """The rows, labelled by their place in `classes`. A file's own classes are matched by name."""
-        count = len(classes if self.classes is None else self.classes)
-        if (wrong := (self.labels < 0) | (self.labels >= count)).any():
-            row = int(wrong.argmax())
-            raise ValueError(
-                f"{self.path}: row {row} has label {self.labels[row]}, but expected 0 to {count - 1}"
-            )
-        labels = self.labels.astype(np.int64)
-        if self.classes is not None and self.classes != list(classes):
-            places = {str(name): label for label, name in enumerate(classes)}
-            labels = np.array([places.get(str(name), -1) for name in self.classes])[labels]
-            if (labels < 0).any():
-                unknown = self.classes[self.labels[labels.argmin()]]
-                raise ValueError(
-                    f"{self.path} has the class {unknown!r}, which is not among the model's classes"
-                )
-        return Examples(self.features, torch.from_numpy(labels))
+    columns: list[str] | None  # the features' names in a table
+    ids: tuple[str, list[Any]] | None = None
+    labels: Labels | None = None
 
 
-def read_features(path: str) -> Tensor:
-    """The `features` of an .npz file, or the array of an .npy file."""
-    return _features(path, _arrays(path, ["features"]))
-
-
-def read_labelled(path: str) -> Labelled:
-    arrays = _arrays(path, ["features", "labels"], optional=["classes"])
-    features, labels, classes = _features(path, arrays), arrays["labels"], arrays.get("classes")
-    if labels.shape != (len(features),):
+def read_rows(
+    path: str,
+    options: argparse.Namespace,
+    columns: list[str] | None = None,
+    labels_from: str | None = None,
+) -> Rows:
+    """The features of `path`: of a table, the `columns` if given. The labels may lie in that file too."""
+    labels, own_labels = None, labels_from == path
+    if _is_numpy(path):
+        arrays = _arrays(path, ["features", "labels"] if own_labels else ["features"])
+        rows = Rows(_features(path, arrays["features"]), None)
+        if own_labels:
+            labels = labels_of_array(path, arrays["labels"], _classes(path, arrays))
+    else:
+        table = read_table(path, options)
+        if own_labels:
+            labels = labels_of_texts(path, table.labels())
+        columns = columns or table.feature_names()
+        rows = Rows(_features(path, table.features(columns)), columns, None if labels_from else table.ids())
+    if labels_from is not None and not own_labels:
+        labels = _read_labels(labels_from, options)
+    if labels is not None and labels.values.shape != (len(rows.features),):
         raise ValueError(
-            f"{path}: expected labels of shape ({len(features)},), one a row, got {labels.shape}"
+            f"{labels.path}: expected labels of shape ({len(rows.features)},), one for each row of {path}, "
+            f"got {labels.values.shape}"
+            + ("" if own_labels else f"; a header must name the column {options.label_column!r}")
         )
-    if classes is not None and (classes.ndim != 1 or classes.dtype.kind not in "USiu"):
-        raise ValueError(
-            f"{path}: expected classes to be a list of names, got {classes.dtype} of shape {classes.shape}"
-        )
-    names = None if classes is None else _text(classes).tolist()
-    if labels.dtype.kind in "US":
-        labels, names = _numbered(path, _text(labels), names)
-    elif labels.dtype.kind not in "iu":
-        raise ValueError(f"{path}: expected integers or names as labels, got {labels.dtype}")
-    return Labelled(path, features, labels, names)
+    return rows._replace(labels=labels)
 
 
-def _numbered(path: str, named: np.ndarray, classes: list[Name] | None) -> tuple[np.ndarray, list[Name]]:
-    """Labels for one class name a row. Without `classes`, the classes are those names, sorted."""
-    unique, inverse = np.unique(named, return_inverse=True)
-    used = unique.tolist()
-    classes = used if classes is None else classes
-    places = {str(name): label for label, name in enumerate(classes)}
-    if unknown := [name for name in used if name not in places]:
-        raise ValueError(f"{path}: the label {unknown[0]!r} is not among the file's classes")
-    return np.array([places[name] for name in used])[inverse], classes
+def _read_labels(path: str, options: argparse.Namespace) -> Labels:
+    if not _is_numpy(path):
+        return labels_of_texts(path, read_label_file(path, options))
+    arrays = _arrays(path, ["labels"])
+    return labels_of_array(path, arrays["labels"], _classes(path, arrays))
 
 
-def _text(names: np.ndarray) -> np.ndarray:
-    return np.char.decode(names, "utf-8") if names.dtype.kind == "S" else names
+def _is_numpy(path: str) -> bool:
+    with open(os.path.expanduser(path), "rb") as file:
+        return file.read(6).startswith((b"PK\3\4", b"\x93NUMPY")) or path.lower().endswith((".npz", ".npy"))
 
 
-def _arrays(path: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    with open(path, "rb") as file:
+def _arrays(path: str, required: Sequence[str]) -> dict[str, np.ndarray]:
+    """Those arrays of an .npz file, and with labels, its `classes`. An .npy file's array is the first."""
+    with open(os.path.expanduser(path), "rb") as file:
         try:
             loaded = np.load(file, allow_pickle=False)
         except UNREADABLE:
             raise ValueError(f"{path} is damaged, or is not an .npz or .npy file of plain arrays") from None
-        stored = {"features": loaded} if isinstance(loaded, np.ndarray) else loaded
+        stored = {required[0]: loaded} if isinstance(loaded, np.ndarray) else loaded
         if missing := [name for name in required if name not in stored]:
-            raise ValueError(f"{path} has no array named {missing[0]!r}: it holds {list(stored)}")
+            remedy = ". Give them in a file of their own, as with --labels" * (missing == ["labels"])
+            raise ValueError(f"{path} has no array named {missing[0]!r}: it holds {list(stored)}{remedy}")
         arrays = {}
-        for name in [*required, *(name for name in optional if name in stored)]:
+        for name in [*required, *["classes"] * ("labels" in required and "classes" in stored)]:
             try:
                 arrays[name] = np.asarray(stored[name])
             except UNREADABLE as error:
@@ -103,11 +91,23 @@ def _arrays(path: str, required: Sequence[str], optional: Sequence[str] = ()) ->
                 raise ValueError(
                     f"{path}: {name!r} {pickled if 'allow_pickle' in str(error) else f'is damaged ({error})'}"
                 ) from None
-        return arrays
+        return {
+            name: np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+            for name, array in arrays.items()
+        }
 
 
-def _features(path: str, arrays: dict[str, np.ndarray]) -> Tensor:
-    features = arrays["features"]
+def _classes(path: str, arrays: dict[str, np.ndarray]) -> list[Name] | None:
+    if (classes := arrays.get("classes")) is None:
+        return None
+    if classes.ndim != 1 or classes.dtype.kind not in "Uiu":
+        raise ValueError(
+            f"{path}: expected classes to be a list of names, got {classes.dtype} of shape {classes.shape}"
+        )
+    return classes.tolist()
+
+
+def _features(path: str, features: np.ndarray) -> Tensor:
     if features.ndim != 2 or not features.size or features.dtype.kind not in "fiub":
         raise ValueError(
             f"{path}: expected features to be numbers of shape (rows, width), got {features.dtype} of shape "

@@ -6,73 +6,88 @@ import argparse
 import importlib
 import io
 import json
-import sys
 from pathlib import Path
 
 from .._core.files import write_atomically
 from ..taxonomy import Taxonomy
-from ..training.recipe import Examples
-from .arguments import check_output
+from ..training.examples import Examples
+from .arguments import check_output, note
 from .comparison import Comparison, Outcome, add_training_options, format_report
-from .embeddings import read_labelled
-from .taxonomy_options import add_taxonomy_options, read_taxonomy
+from .embeddings import read_rows
+from .labels import Labelling
+from .tables import add_table_options
+from .taxonomy_options import add_taxonomy_options
 
 DEFAULT_SHARE = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("taxonomy", metavar="TAXONOMY", help="a taxonomy file")
-    parser.add_argument("train", metavar="TRAIN.npz", help="holds `features`, `labels` and, best, `classes`")
-    parser.add_argument("--test", metavar="TEST.npz", help="the rows to score (default: the validation rows)")
+    parser.add_argument("train", metavar="TRAIN", help="features and labels: .npz, CSV, Parquet or .npy")
+    parser.add_argument("--test", metavar="TEST", help="the rows to score (default: the validation rows)")
     parser.add_argument(
         "--validation",
+        "--val",  # a prefix that --validation-labels shares
         type=_file_or_share,
         default=DEFAULT_SHARE,
         metavar="FILE|SHARE",
         help="the rows that a sweep chooses on: a file, or a share of TRAIN (default: %(default)s)",
     )
+    for option, rows in {"--labels": "TRAIN", "--test-labels": "TEST", "--validation-labels": "FILE"}.items():
+        parser.add_argument(option, metavar="LABELS", help=f"the labels of {rows}: lines, a table or .npy")
+    parser.add_argument(
+        "--partial-labels",
+        action="store_true",
+        help="a label that has classes below it stands for an unknown one of them",
+    )
     parser.add_argument("--save", metavar="MODEL", help="write the head and its frame here, as safetensors")
     parser.add_argument("--plots", metavar="FOLDER", help="write four PNG pictures here; needs matplotlib")
     add_training_options(parser)
+    add_table_options(parser)
     add_taxonomy_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     validation_path = args.validation if isinstance(args.validation, str) else None
+    paths = [args.train, validation_path, args.test]
+    label_paths = [args.labels, args.validation_labels, args.test_labels]
+    if any(labels and not path for path, labels in zip(paths, label_paths)):
+        raise ValueError("--test-labels needs --test, and --validation-labels needs a --validation file")
     if args.save is not None:
-        check_output(args.save, [args.taxonomy, args.train, args.test, validation_path, args.classes])
-    train = read_labelled(args.train)
-    taxonomy = read_taxonomy(args.taxonomy, args, train.classes)
-    classes = train.classes if train.classes is not None and args.classes is None else taxonomy.classes
-    if train.classes is None and args.classes is None:
-        first = ", ".join(f"{label} is {name!r}" for label, name in enumerate(classes[:3]))
-        print(
-            f"note: {args.train} has no `classes`, so labels follow the taxonomy: {first}, ...",
-            file=sys.stderr,
-        )
+        check_output(args.save, [args.taxonomy, args.classes, *paths, *label_paths])
+    rows = read_rows(args.train, args, None, args.labels or args.train)
+    assert rows.labels is not None
+    labelling = Labelling(rows.labels, args)
+    taxonomy, train = labelling.taxonomy, Examples(rows.features, labelling.encode(rows.labels))
+    if args.partial_labels and train.labels.max() < taxonomy.num_classes:
+        note(f"--partial-labels has no effect: no label of {args.train} names a group of the other classes")
 
-    def read(path: str) -> Examples:
-        examples = read_labelled(path).in_order(classes)
-        if (width := examples.features.shape[1]) != (expected := train.features.shape[1]):
+    def read(path: str, labels_from: str | None) -> Examples:
+        features, _, _, labels = read_rows(path, args, rows.columns, labels_from or path)
+        if (width := features.shape[1]) != (expected := train.features.shape[1]):
             raise ValueError(
                 f"{path}: expected features of width {expected}, as in {args.train}, got {width}"
             )
-        return examples
+        assert labels is not None
+        return Examples(features, labelling.encode(labels))
 
-    validation = read(validation_path) if validation_path else args.validation
-    splits = train.in_order(classes), validation, None if args.test is None else read(args.test)
+    validation = read(validation_path, args.validation_labels) if validation_path else args.validation
+    test = None if args.test is None else read(args.test, args.test_labels)
     comparison = Comparison(taxonomy, args, track_collapse=args.plots is not None)
     if args.plots is not None:
-        _prepare_plots(Path(args.plots))
+        _prepare_plots(Path(args.plots).expanduser())
 
-    outcome = comparison.run(*splits)
+    outcome = comparison.run(train, validation, test)
     try:
         if args.save is not None:
+            outcome.classifier.input_names = rows.columns
             outcome.classifier.save(args.save)
     finally:  # neither a full disk nor a closed pipe should cost the other result
         print(json.dumps(outcome.report, indent=2) if args.json else format_report(outcome.report))
     if args.plots is not None:
-        _write_plots(Path(args.plots), outcome, taxonomy, [gamma for gamma, _ in comparison.grid])
+        _write_plots(
+            Path(args.plots).expanduser(), outcome, taxonomy, [gamma for gamma, _ in comparison.grid]
+        )
 
 
 def _file_or_share(text: str) -> str | float:

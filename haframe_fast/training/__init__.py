@@ -1,1 +1,1 @@
-"""The training recipe of `haframe-fast fit`."""
+"""The training recipe that `haframe-fast fit` and the scikit-learn estimator share."""

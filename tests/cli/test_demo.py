@@ -9,6 +9,7 @@ from haframe_fast.cli import demo, main
 def short_timing(monkeypatch):
     monkeypatch.setattr(demo, "TIMED_CLASSES", (50, 200))
     monkeypatch.setattr(demo, "TIMED_SECONDS", 0)
+    monkeypatch.setattr(demo, "TRAIN_ROWS", 3000)
 
 
 def test_the_frame_makes_milder_mistakes(capsys):

@@ -93,6 +93,45 @@ def test_labels_without_classes_follow_the_taxonomy_and_it_says_so(capsys):
     assert "0 is 'cat', 1 is 'dog'" in capsys.readouterr().err
 
 
+def test_integer_test_labels_beside_named_training_labels_get_a_note(capsys):
+    train, test = arrays(289), arrays(120, seed=1)
+    np.savez("named.npz", features=train["features"], labels=train["classes"][train["labels"]])
+    np.savez("bare.npz", features=test["features"], labels=test["labels"])
+    assert main(["fit", "tree.csv", "named.npz", "--test", "bare.npz", "--epochs", "1"]) == 0
+    assert "bare.npz has integer labels and no `classes`, so 0 is 'cat'" in capsys.readouterr().err
+
+
+def test_ancestor_labels_in_every_form_train_the_same_model(capsys):
+    train, taxonomy = arrays(289), hf.Taxonomy.read("tree.csv", classes=sorted(CLASSES))
+    names = train["classes"][train["labels"]].astype("U8")
+    names[:60] = ["bird", "animal", "tree", "pet", "life", "bird"] * 10
+    listed, places = np.unique(names, return_inverse=True)
+    forms = {
+        "named.npz": {"labels": names},
+        "with_classes.npz": {"labels": names, "classes": taxonomy.classes},
+        "groups_listed.npz": {"labels": places, "classes": listed},
+        "encoded.npz": {"labels": taxonomy.encode(names), "classes": taxonomy.classes},
+        "bare.npz": {"labels": taxonomy.encode(names)},
+    }
+    reports = []
+    for name, labels in forms.items():
+        np.savez(name, features=train["features"], **labels)
+        reports.append(fit_json(capsys, "--partial-labels", "--test", name, train=name))
+    assert all(report == reports[0] for report in reports)
+    assert [reports[0]["settings"][key] for key in ("num_classes", "ancestor_rows", "scored_rows")] == [
+        6,
+        60,
+        229,
+    ]
+    assert min(reports[0][name]["top1"] for name in MODELS) > 90
+
+    assert "pass --partial-labels" in error_of(capsys, "fit", "tree.csv", "with_classes.npz")
+    assert "but expected 0 to 5" in error_of(capsys, "fit", "tree.csv", "encoded.npz")
+    assert main(["fit", "tree.csv", "named.npz", "--epochs", "1"]) == 0
+    output = capsys.readouterr()
+    assert "become classes of their own" in output.err and "11 classes" in output.out
+
+
 def test_the_table_and_the_pictures(capsys):
     pytest.importorskip("matplotlib")
     assert main(["fit", "tree.csv", "train.npz", *QUICK, "--gamma", "1,2", "--plots", "out/pictures"]) == 0
@@ -117,7 +156,7 @@ def test_the_progress_bar_goes_to_standard_error_unless_quiet(capsys):
         ({"labels": np.arange(11)}, "labels of shape (12,)"),
         ({"labels": np.arange(12)}, "row 6 has label 6, but expected 0 to 5"),
         ({"labels": np.zeros(12)}, "integers or names as labels, got float64"),
-        ({"labels": np.array(["yak"] * 12)}, "'yak' is not among the file's classes"),
+        ({"labels": np.array(["yak"] * 12)}, "the class 'yak', which is not among the model's"),
         ({"classes": np.array([*CLASSES[:5], "yak"])}, "the class 'yak'"),
         ({"classes": np.array(CLASSES, dtype=object)}, "Python objects"),
         ({"features": np.zeros((12, 9))}, "width 8, as in train.npz, got 9"),
@@ -148,6 +187,10 @@ def test_a_cut_file(capsys, size):
         ("--validation 1.5", "a share between 0 and 1"),
         ("--validation 0.001", "too few"),
         ("--head paper --width 8", "do not go with"),
+        ("--width 1000000000000", "lower the width"),
+        ("--width 3000000 --blocks 0", "lower the width"),
+        ("--test-labels test.npz", "needs --test"),
+        ("--save loop", "Too many levels of symbolic links"),
         ("--device abacus", "cannot use 'abacus'"),
         ("--save nowhere/model", "folder does not exist"),
         ("--save train.npz", "one of the inputs"),
@@ -155,7 +198,8 @@ def test_a_cut_file(capsys, size):
     ],
 )
 def test_bad_options_are_named(capsys, options, message):
-    assert message in error_of(capsys, "fit", "tree.csv", "train.npz", *options.split())
+    Path("loop").symlink_to("loop")
+    assert message in error_of(capsys, "fit", "tree.csv", "train.npz", *options.split()).splitlines()[-1]
 
 
 def test_missing_matplotlib_is_found_before_training(capsys, monkeypatch):

@@ -1,5 +1,6 @@
 import csv
 import io
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +53,25 @@ def test_levels_and_backing_off(report, capsys):
 def test_limits(report, capsys):
     rows = predict(capsys, "--subtree", "animal", "--subtree", "bird", "--top", "3")
     assert len(rows) == 240 and {row["name"] for row in rows} == {"owl", "hen"}
+    rows = predict(capsys, "--subtrees", "animal > bird", "tree", "--top", "9")
+    assert {row["name"] for row in rows} == {"owl", "hen", "oak", "fir"}
+    assert {row["name"] for row in predict(capsys, "--subtree", "animal > pet")} == {"cat", "dog"}
     Path("only.txt").write_text("cat\r\n\r\noak\r\n")
     assert {row["name"] for row in predict(capsys, "--only", "only.txt", "--rerank")} == {"cat", "oak"}
+
+
+def test_a_level_by_its_rank_name(report, capsys):
+    table = {"order": ["a", "a", "b"], "family": ["a1", "a2", "b1"], "species": ["x", "y", "z"]}
+    save_untrained(hf.Taxonomy.from_table(table))
+    assert {row["name"] for row in predict(capsys, "--level", "family", "-k", "9")} == {"a1", "a2", "b1"}
+
+
+def test_a_terminal_gets_no_control_characters(report, capsys, monkeypatch):
+    names = ["a\x1b[2Jb", "c\x9b1m\u202ed", "caf\xe9"]
+    save_untrained(hf.Taxonomy.from_paths([name] for name in names))
+    assert {row["name"] for row in predict(capsys, "-k", "3")} == set(names)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert {row["name"] for row in predict(capsys, "-k", "3")} == {r"a\x1b[2Jb", r"c\x9b1m\u202ed", "caf\xe9"}
 
 
 def test_integer_names_and_rows_in_several_blocks(report, capsys):
@@ -83,7 +101,7 @@ def test_no_name_can_act_as_a_formula(report):
         ("model test.npz --level 7", "level from 1 to 3"),
         ("model test.npz --threshold 0.5 --top 2", "does not go with --top"),
         ("model test.npz --threshold 0.5 --rerank", "not allowed with"),
-        ("model test.npz --subtree fungus", "unknown node 'fungus'"),
+        ("model test.npz --subtree fungus", "unknown class or node 'fungus'"),
         ("model test.npz --output model", "one of the inputs"),
     ],
 )

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+import torch
+from tqdm import tqdm
+
+import haframe_fast as hf
+from haframe_fast.synthetic import ragged_taxonomy
+from haframe_fast.training.examples import Examples, groups_as_ancestors
+from haframe_fast.training.recipe import FEW_ROWS, Recipe, _node_cross_entropy, train_baseline, train_frame
+from tests.support import relative_error
+
+TAXONOMY = ragged_taxonomy(12)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "expected"),
+    [
+        (FEW_ROWS, {}, ("means", 768, 0, 5e-4)),
+        (FEW_ROWS + 1, {}, ("means", 512, 1, 2e-3)),
+        (100, {"blocks": 2, "width": None}, ("means", 512, 2, 5e-4)),
+        (100, {"start": "random"}, ("random", 512, 1, 2e-3)),
+        (100, {"head": "paper", "learning_rate": 0.1}, ("random", 12, 2, 0.1)),
+    ],
+)
+def test_the_recipe_suits_the_rows(rows, options, expected):
+    recipe = Recipe.suited_to(Examples(torch.zeros(()).expand(rows, 768), torch.zeros(rows)), 12, **options)
+    assert (recipe.start, recipe.width, recipe.blocks, recipe.learning_rate) == expected
+
+
+@pytest.mark.parametrize("method", ["tree", "eigen"])
+def test_the_frame_and_its_baseline_start_from_the_same_good_logits(method):
+    labels = torch.arange(240) % 11  # the last class has no rows
+    features = (4 * torch.randn(12, 20)[labels] + torch.randn(240, 20)) * torch.logspace(-1, 3, 20) + 50
+    features[:, 3] = 7
+    examples, frame = Examples(features, labels), hf.build_frame(TAXONOMY, gamma=3, method=method)
+    recipe = Recipe.suited_to(examples, 12, blocks=1)
+    plain, framed = (recipe.make_head(examples, 12, each).eval()(features) for each in (None, frame))
+    assert relative_error(frame(framed), plain) < 1e-5
+    assert torch.equal(plain.argmax(1), labels)
+
+
+def test_the_start_tells_apart_classes_that_lie_on_a_line():
+    labels = torch.arange(300) % 5
+    examples = Examples(10 * labels[:, None] + torch.randn(300, 1), labels)
+    head = Recipe.suited_to(examples, 5).make_head(examples, 5, None).eval()
+    assert torch.equal(head(examples.features).argmax(1), labels)
+
+
+def test_rows_with_ancestor_labels_teach_both_models():
+    taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak", "tree > fir"])
+    # The last two features are on only in rows that are labelled with a group.
+    labels = taxonomy.encode(["cat", "dog", "oak", "fir", "pet", "tree"]).repeat(20)
+    examples = Examples(torch.eye(6).repeat(20, 1) + 0.2 * torch.randn(120, 6), labels)
+    settings = Recipe.suited_to(examples, 4, epochs=30, learning_rate=0.2), 0, tqdm(disable=True)
+    frame, state = hf.build_frame(taxonomy, gamma=3), torch.get_rng_state()
+    for model in (
+        train_frame(examples, frame, 0.1, *settings, []),
+        train_baseline(examples, taxonomy, *settings),
+    ):
+        assert (model(torch.eye(6)[4:]).softmax(1).reshape(2, 2, 2).sum(2).diagonal() > 0.95).all()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_baseline_scores_ancestors_as_the_loss_does():
+    frame, labels = hf.build_frame(TAXONOMY, gamma=3), torch.arange(TAXONOMY.tree.num_nodes)
+    features = torch.randn(len(labels), 12)
+    expected = hf.FixedFrameLoss(frame, 0.0, partial_labels=True)(features, labels)
+    assert relative_error(_node_cross_entropy(TAXONOMY, "cpu")(frame(features), labels), expected) < 1e-5
+
+
+def test_groups_become_ancestors_even_above_the_new_root():
+    edges = [("life", "animal"), ("animal", "pet"), ("animal", "owl"), ("pet", "cat"), ("pet", "dog")]
+    whole = hf.Taxonomy.from_edges(edges, classes=["pet", "owl", "life", "dog", "cat"])
+    taxonomy, labels = groups_as_ancestors(whole, np.array([True, False, True, False, False]))
+    assert taxonomy == hf.Taxonomy.from_edges(edges, classes=["owl", "dog", "cat"])
+    assert taxonomy.decode(labels) == ["pet", "owl", "animal", "dog", "cat"]

@@ -1,0 +1,150 @@
+import importlib
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import haframe_fast as hf
+from haframe_fast.cli import main
+from tests.cli.fitting import CLASSES, EDGES, arrays, write_files
+from tests.support import run_page, shared_file
+
+pd = pytest.importorskip("pandas")
+pytest.importorskip("sklearn")
+
+from sklearn.datasets import load_iris  # noqa: E402
+from sklearn.linear_model import LogisticRegression  # noqa: E402
+from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score  # noqa: E402
+from sklearn.pipeline import make_pipeline  # noqa: E402
+from sklearn.preprocessing import StandardScaler  # noqa: E402
+from sklearn.utils.estimator_checks import parametrize_with_checks  # noqa: E402
+
+from haframe_fast.sklearn import HAFrameClassifier, hierarchical_scorer  # noqa: E402
+
+TAXONOMY = hf.Taxonomy.from_edges([line.split(",") for line in EDGES.split()[1:]], classes=CLASSES)
+ROWS = arrays(120)
+X, NAMES = ROWS["features"], ROWS["classes"][ROWS["labels"]]
+PATHS = ["animal bird owl", "animal pet cat", "tree  oak", "animal pet dog", "tree  fir", "animal bird hen"]
+RANKS = np.array([path.split(" ") for path in PATHS], dtype=object)[ROWS["labels"]]
+
+
+@pytest.mark.filterwarnings("ignore:no taxonomy is given")
+@parametrize_with_checks([HAFrameClassifier(epochs=1)])
+def test_the_checks_of_scikit_learn(estimator, check):
+    check(estimator)
+
+
+def test_it_trains_the_model_that_fit_trains(tmp_path, monkeypatch):
+    write_files(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert main(["fit", "tree.csv", "train.npz", "--test", "test.npz", "--save", "model", "--quiet"]) == 0
+    train = arrays(289)
+    model = HAFrameClassifier(TAXONOMY).fit(train["features"], train["classes"][train["labels"]])
+    expected = hf.load_classifier("model")(torch.tensor(X).float()).softmax(1)[:, np.argsort(CLASSES)]
+    assert model.classes_.tolist() == sorted(CLASSES)
+    np.testing.assert_allclose(model.predict_proba(X), expected.detach(), atol=1e-6)
+
+
+def test_classes_that_y_lacks_are_not_predicted():
+    seen = NAMES != "cat"
+    model = HAFrameClassifier(TAXONOMY).fit(pd.DataFrame(X[seen]), pd.Series(NAMES[seen], dtype="category"))
+    assert set(model.predict(X)) == set(model.classes_) == set(CLASSES) - {"cat"}
+    np.testing.assert_allclose(model.predict_proba(X).sum(1), 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("taxonomy", [None, TAXONOMY])
+def test_rank_columns_with_blanks_and_ancestors(taxonomy):
+    y = pd.DataFrame(RANKS.copy())
+    y.iloc[:24, 2] = np.nan
+    model = HAFrameClassifier(taxonomy).fit(X, y)
+    assert model.classes_.tolist() == sorted(path.split(" ") for path in PATHS)
+    assert model.score(X, RANKS) == (model.predict(X) == RANKS).all(1).mean() > 0.9
+    assert model.taxonomy_.distance(*model.taxonomy_.encode(["cat", "owl"])) == 2
+    y = y.fillna("")  # scikit-learn itself cannot sort NaN among names
+    assert cross_val_score(model, X, y, cv=2, scoring=hierarchical_scorer(), error_score="raise").min() > 0.7
+
+
+def test_without_partial_labels_a_short_path_is_a_class():
+    paths = ["pet > cat", "pet > dog", "pet", "oak"] * 30
+    assert len(HAFrameClassifier().fit(X, paths).classes_) == 3
+    assert HAFrameClassifier(partial_labels=False).fit(X, paths).classes_.tolist() == sorted(set(paths))
+
+
+def test_a_search_over_a_pipeline():
+    pipeline = make_pipeline(StandardScaler(), HAFrameClassifier(TAXONOMY, epochs=1))
+    scoring = {name: hierarchical_scorer(metric=name) for name in ("f1", "distance")}
+    grid = {"haframeclassifier__start": ["random", "means"]}
+    search = GridSearchCV(pipeline, grid, scoring=scoring, refit="distance", cv=2).fit(X, NAMES)
+    assert search.best_params_ == {"haframeclassifier__start": "means"}
+    found, true = TAXONOMY.encode(search.predict(X + 0.4 * X[::-1])), TAXONOMY.encode(NAMES)
+    assert (
+        scoring["f1"](search, X + 0.4 * X[::-1], NAMES)
+        == hf.metrics.hierarchical_f1(found, true, TAXONOMY)
+        < 1
+    )
+
+
+def test_the_scorer_takes_any_classifier():
+    model = LogisticRegression().fit(X, NAMES)
+    expected = TAXONOMY.distance(TAXONOMY.encode(model.predict(X)), TAXONOMY.encode(NAMES[::-1])).mean()
+    assert hierarchical_scorer(TAXONOMY, metric="distance")(model, X, NAMES[::-1]) == pytest.approx(-expected)
+    with pytest.raises(ValueError, match="give one to hierarchical_scorer"):
+        hierarchical_scorer()(model, X, NAMES)
+
+
+def test_integers_are_read_in_silence_only_where_both_orders_agree(recwarn):
+    in_order = hf.Taxonomy.from_edges([line.split(",") for line in EDGES.split()[1:]])
+    assert cross_val_predict(HAFrameClassifier(in_order), X, NAMES, cv=2, method="predict_proba").shape == (
+        120,
+        6,
+    )
+    assert not recwarn
+    with pytest.warns(UserWarning, match="0 is 'owl'"):
+        assert HAFrameClassifier(TAXONOMY).fit(X, ROWS["labels"]).score(X, ROWS["labels"]) > 0.9
+
+
+def test_a_few_measured_quantities():
+    with pytest.warns(UserWarning, match="no taxonomy"):
+        assert cross_val_score(HAFrameClassifier(), *load_iris(return_X_y=True), cv=3).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("label", "options", "message"),
+    [
+        ("dgo", {}, "unknown class or node 'dgo'"),
+        (None, {}, "row 119 of y is blank"),
+        (np.nan, {}, "row 119 of y is blank"),
+        ("pet", {"partial_labels": False}, "needs partial_labels=True"),
+        ("cat", {"epochs": 0}, "'epochs' parameter"),
+        ("cat", {"width": 10**9}, "lower the width"),
+    ],
+)
+def test_bad_input(label, options, message):
+    with pytest.raises(ValueError, match=message):
+        HAFrameClassifier(TAXONOMY, **options).fit(X, [*NAMES[:-1], label])
+
+
+def test_missing_scikit_learn_names_the_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "haframe_fast.sklearn")
+    monkeypatch.setitem(sys.modules, "sklearn.base", None)
+    with pytest.raises(ImportError, match=r"haframe-fast\[sklearn\]"):
+        importlib.import_module("haframe_fast.sklearn")
+
+
+@pytest.mark.slow
+def test_few_rows_of_cifar100_against_logistic_regression():
+    train, test = (dict(np.load(shared_file(f"features/cifar100_{part}.npz"))) for part in ("train", "test"))
+    taxonomy = hf.Taxonomy.read(shared_file("taxonomies/cifar100.csv"), classes=train["classes"])
+    rows = np.random.default_rng(0).permutation(50_000)[:2000]
+    scores = []
+    for model in (HAFrameClassifier(taxonomy), make_pipeline(StandardScaler(), LogisticRegression(C=0.05))):
+        model.fit(train["features"][rows].astype(np.float32), train["labels"][rows])
+        predicted = torch.tensor(model.predict(test["features"].astype(np.float32)))
+        scores.append(hf.metrics.summary(predicted, torch.tensor(test["labels"]), taxonomy, [1]))
+    ours, theirs = scores
+    assert ours["top1"] >= theirs["top1"] - 0.005 and ours["distance@1"] < theirs["distance@1"]
+
+
+def test_the_manual_runs():
+    assert run_page("docs/sklearn.md")["search"].best_score_ > -0.3
