@@ -83,7 +83,14 @@ class _GivenTargetsLoss(nn.Module):
 
 
 class GeneralSquareCosineSimilarityLoss(_GivenTargetsLoss):
-    """The cosine term alone. `reduction` is "batchmean", which divides by the rows, or "sum"."""
+    """The cosine term alone. `reduction` is "batchmean", which divides by the rows, or "sum".
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> criterion = hf.compat.GeneralSquareCosineSimilarityLoss(2)
+        >>> criterion(torch.eye(2), torch.tensor([[3.0, 4.0]]), torch.tensor([[0.6, 0.0]]))
+        tensor(0.6400)
+    """
 
     def forward(self, fixed_cls: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """``sum((cos(x, fixed_cls) - y)^2)`` for [K, D] vectors, [rows, D] features and [rows, K] targets."""
@@ -92,7 +99,14 @@ class GeneralSquareCosineSimilarityLoss(_GivenTargetsLoss):
 
 
 class MixedLoss_CEandGeneralSCSL(_GivenTargetsLoss):
-    """Cross-entropy and the cosine term in one pass. `CE` and `GSCSL` give each term alone."""
+    """Cross-entropy and the cosine term in one pass. `CE` and `GSCSL` give each term alone.
+
+    Examples:
+        >>> import torch, haframe_fast as hf
+        >>> criterion, eye = hf.compat.MixedLoss_CEandGeneralSCSL(2), torch.eye(2)
+        >>> criterion(0.6, 0.4, eye, eye, torch.tensor([0, 1]), eye)
+        tensor(0.1880)
+    """
 
     def __init__(self, num_classes: int, reduction: str = "batchmean", *, backend: str = "auto") -> None:
         super().__init__(num_classes, reduction, backend=backend)
@@ -139,6 +153,13 @@ def distance_matrix_to_haf_cls_weights(
     """The [K, num_features] frame, S and s_min, in float64, of a [K, K] distance matrix in label order.
 
     `classes` is not used, as in the authors' release. `seed` chooses the rotation.
+
+    Examples:
+        >>> import haframe_fast as hf
+        >>> distances = [[0, 1, 2], [1, 0, 2], [2, 2, 0]]
+        >>> weights, similarity, s_min = hf.compat.distance_matrix_to_haf_cls_weights(distances, None, 8, 2.0)
+        >>> weights.shape, similarity.shape
+        ((3, 8), (3, 3))
     """
     frame = build_frame(
         hdist, gamma=gamma, method="eigen", dim=num_features, seed=seed, device=HOST, dtype=torch.float64
@@ -147,7 +168,13 @@ def distance_matrix_to_haf_cls_weights(
 
 
 def hdistance_to_similarity_matrix(hd_mat: Any, gamma: float, num_classes: int | None = None) -> np.ndarray:
-    """S in float64, without the frame. `num_classes` must be the size of `hd_mat`, which is the default."""
+    """S in float64, without the frame. `num_classes` must be the size of `hd_mat`, which is the default.
+
+    Examples:
+        >>> import haframe_fast as hf
+        >>> hf.compat.hdistance_to_similarity_matrix([[0, 1, 2], [1, 0, 2], [2, 2, 0]], 2.0).diagonal()
+        array([1., 1., 1.])
+    """
     taxonomy = arguments.as_taxonomy(hd_mat)
     mapping, count = Mapping.named("exponential", as_real("gamma", gamma)), taxonomy.num_classes
     if num_classes is not None and as_integer("num_classes", num_classes) != count:
@@ -161,7 +188,14 @@ def hdistance_to_similarity_matrix(hd_mat: Any, gamma: float, num_classes: int |
 
 
 def mixing_ratio_scheduler(sargs: Any, epoch: float) -> tuple[float, float]:
-    """(beta, alpha) from the options `loss_schedule`, `epochs` and `loss_schedule_period` of `sargs`."""
+    """(beta, alpha) from the options `loss_schedule`, `epochs` and `loss_schedule_period` of `sargs`.
+
+    Examples:
+        >>> import argparse, haframe_fast as hf
+        >>> options = argparse.Namespace(loss_schedule="linear-increase", epochs=8)
+        >>> hf.compat.mixing_ratio_scheduler(options, 2)
+        (0.75, 0.25)
+    """
     period = getattr(sargs, "loss_schedule_period", None)
     if isinstance(period, str) and "cosine" in str(sargs.loss_schedule):
         period = float(period)  # their command line leaves it as text

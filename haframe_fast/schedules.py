@@ -14,18 +14,20 @@ NAMES = ("linear-increase", "linear-decrease", "cosine", "cosine-linear-increase
 def scheduled_alpha(
     schedule: str | float, epoch: float, epochs: float | None = None, *, period: float | None = None
 ) -> float:
-    """Alpha at `epoch` t of `epochs` T. With ``w = (1 - cos(2 pi t / period)) / 2``:
+    """Alpha at `epoch` t of `epochs` T, to assign to ``criterion.alpha``.
 
-    ======================== ===============
-    a number, or its text    that constant
-    "linear-increase"        ``t / T``
-    "linear-decrease"        ``1 - t / T``
-    "cosine"                 ``w``
-    "cosine-linear-increase" ``w t / T``
-    "cosine-linear-decrease" ``1 - w t / T``
-    ======================== ===============
+    Args:
+        schedule: A constant, as a number or as text, or a name. With
+            ``w = (1 - cos(2 pi t / period)) / 2``, "linear-increase" gives ``t / T``, "cosine" ``w``, and
+            "cosine-linear-increase" ``w t / T``. A name with "decrease" gives 1 minus its increase.
+        epoch: Counted from 0. It may be a fraction.
+        epochs: Needed by the linear schedules.
+        period: In epochs; needed by the cosine schedules.
 
-    Epochs count from 0 and may be fractions. Assign the result to ``criterion.alpha``.
+    Examples:
+        >>> import haframe_fast as hf
+        >>> hf.schedules.scheduled_alpha("linear-decrease", 2, 8)
+        0.75
     """
     if not isinstance(schedule, str) or schedule not in NAMES:
         return _constant(schedule)

@@ -54,6 +54,11 @@ def dispatch_modes() -> int:
     return int(type(torch.empty(0)) is not Tensor)
 
 
+@_unless_torch_has("_C._is_tracing")
+def under_jit_trace() -> bool:
+    return torch.jit.is_tracing()
+
+
 @_unless_torch_has("_assert_async")
 def assert_async(holds: Tensor, message: str) -> None:
     """Fail unless the scalar `holds` is true, without making a GPU wait for the host."""

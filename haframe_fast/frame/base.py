@@ -145,7 +145,7 @@ class Frame(nn.Module):
                 f"got a {record.kind} frame of shape {record.shape}"
             )
         _warn_of_other_classes(own.names, record.names)
-        if record.method == "vectors" and record.names is None:
+        if record.method == own.method == "vectors" and record.names is None:
             record = replace(record, taxonomy=own.taxonomy, classes=own.classes)
         elif record.taxonomy == own.taxonomy:
             record = replace(record, taxonomy=own.taxonomy)  # with its rank names

@@ -167,16 +167,20 @@ def evaluate(
     details: bool,
 ) -> Tensor | LossDetails:
     """Move the classes last, flatten the other dimensions, run a back end, and shape its results."""
-    (classes, dim), class_dim = frame_shape(tables), settings.class_dim
+    class_dim = settings.class_dim
+    if class_dim is None and not details and getattr(features, "ndim", 0) == 2:  # nothing to move or shape
+        return fused_loss(
+            features, prepare(features, target, tables, device, term_weights, settings, False)
+        ).loss
+    classes, dim = frame_shape(tables)
     features = classes_last("features", features, dim, class_dim)
     if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
         target = classes_last("probabilities", target, classes, class_dim)
     call = prepare(features, target, tables, device, term_weights, settings, details)
-    rows = features if features.dim() == 2 else features.reshape(-1, dim)
-    loss, terms, _, _, logits = fused_loss(rows, call)
+    loss, terms, _, _, logits = fused_loss(features.reshape(-1, dim), call)
 
     shape = features.shape[:-1] if settings.reduction == "none" else ()
-    if settings.reduction == "none" and rows is not features:
+    if settings.reduction == "none":
         loss = loss.reshape(shape)
     if logits is None:
         return loss

@@ -166,15 +166,16 @@ class FixedFrameLoss(nn.Module):
         return prepare(features, target, *self._arguments(features), False)
 
     def _arguments(self, features: Tensor) -> tuple[Tables, torch.device, Tensor, Settings]:
-        eager = not torch.compiler.is_compiling()
-        if eager and self._source is not None and private.change_mark(self._source[0]) != self._source[1]:
-            self.frame = DenseFrame.from_vectors(self._source[0]).to(self.frame.device, self.frame.dtype)
-            self._follow(self._source[0])
+        if self._source and not torch.compiler.is_compiling():
+            source, mark = self._source
+            if private.change_mark(source) != mark:
+                self.frame = DenseFrame.from_vectors(source).to(self.frame.device, self.frame.dtype)
+                self._follow(source)
         # `self.frame` and `self.weight` would each be a failed look-up first, which shows at small K.
         frame: Any = self._modules["frame"]
         (tables, device), term_weights = tables_of(frame, features), self._term_weights
         if term_weights.device != device:  # the frame is shared, and was moved with a model
-            if eager and not private.dispatch_modes():
+            if not (torch.compiler.is_compiling() or private.dispatch_modes()):
                 self._place_term_weights()
             term_weights = self._term_weights.to(device)
         settings = Settings(

@@ -44,10 +44,7 @@ def is_direct(*tensors: Tensor | None) -> bool:
     A subclass may have no memory, or none that is filled yet, and a mode such as `FakeTensorMode` must
     see the call. Both know what to do with an operator.
     """
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
-            return False
-    return not private.dispatch_modes()
+    return _PLAIN_TYPES.issuperset(map(type, tensors)) and not private.dispatch_modes()
 
 
 def refuse_dtensors(*tensors: Tensor | None) -> None:
@@ -86,7 +83,7 @@ def tables_from(tree: str | None, *dense: Any) -> Tables:
 def is_exporting() -> bool:
     """Whether a program is being recorded that is to run without this package."""
     # Asked outside the trace: in torch 2.11, Dynamo answers True under `torch.compile` too.
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or private.under_jit_trace()
 
 
 @private.constant_while_tracing

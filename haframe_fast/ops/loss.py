@@ -37,15 +37,15 @@ class Call(NamedTuple):
 
 def fused_loss(features: Tensor, call: Call) -> LossResult:
     """The loss of [rows, D] features. Only its `loss` carries a gradient."""
-    refuse_export()
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or private.under_jit_trace():
+        refuse_export()
         return _through_operator(features, call)
     if private.under_torch_func():
         raise RuntimeError("the fused loss does not run under torch.func; write it with frame(x), which does")
     if call.options.need_grad:
         results: list[LossResult] = []
-        loss, result = _apply(features, call, results), results.pop()
-        return result if loss is result.loss else result._replace(loss=loss)
+        loss = _apply(features, call, results)
+        return results[0] if loss is results[0].loss else results[0]._replace(loss=loss)
     if torch.autograd.forward_ad.unpack_dual(features).tangent is not None:
         raise RuntimeError("the fused loss has no forward-mode derivative")
     return run(features, call)

@@ -53,6 +53,11 @@ class TestWithPublicNamesOnly:
             assert private.dispatch_modes()
         assert not private.dispatch_modes()
 
+    @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+    def test_a_trace_is_noticed(self):
+        with pytest.raises(RuntimeError, match="cannot be exported or traced"):
+            torch.jit.trace(hf.FixedFrameLoss(tree_frame(7)), (torch.randn(3, 7), torch.arange(3)))
+
     def test_a_changed_frame_tensor_is_followed(self):
         vectors, x, labels = torch.randn(6, 4), torch.randn(3, 4), torch.arange(3)
         criterion = hf.FixedFrameLoss(vectors)
