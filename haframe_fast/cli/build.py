@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 from pathlib import Path
 
+from .._core.files import check_writable
 from ..errors import FrameError
 from ..frame import build_frame
 from ..frame.build import METHODS
@@ -46,10 +48,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _check_output(args: argparse.Namespace) -> None:
     """Before the work, which can be long."""
-    if args.output.is_dir():
+    if Path(os.path.expanduser(args.output)).is_dir():
         raise ValueError(f"the output {args.output} is a folder: give a file name")
-    if not args.output.parent.is_dir():
+    output = check_writable(args.output)
+    if not output.parent.is_dir():
         raise ValueError(f"there is no folder {args.output.parent} for the output")
     for source in filter(None, (args.taxonomy, args.classes)):
-        if args.output.exists() and Path(source).exists() and args.output.samefile(source):
+        path = os.path.expanduser(source)
+        if output.exists() and os.path.exists(path) and output.samefile(path):
             raise ValueError(f"the output would overwrite the input {source}")

@@ -32,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.s_min is not None and args.gamma is None and args.mapping == "exponential":
         raise ValueError("--s-min needs --gamma")
-    taxonomy, reading = read_with_notes(args.taxonomy, args)
-    is_edges = reading.found in ("parent-child", "child-parent")
-    facts = [("format", f"edges, {reading.found}" if is_edges else reading.found)]
-    facts += [("", note) for note in reading.notes]
+    taxonomy, job = read_with_notes(args.taxonomy, args)
+    is_edges = job.found in ("parent-child", "child-parent")
+    facts = [("format", f"edges, {job.found}" if is_edges else job.found)]
+    facts += [("", note) for note in job.notes]
     facts.append(("classes", f"{taxonomy.num_classes:,}"))
     try:
         facts.append(("nodes", f"{taxonomy.tree.num_nodes:,}"))

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 
 from ..errors import TaxonomyError
 from ..taxonomy import Name, Taxonomy
-from ..taxonomy.io import FORMATS, Reading
-from ..taxonomy.loading import load_file
+from ..taxonomy.io import FORMATS, Job
+from ..taxonomy.loading import load
 from ..taxonomy.parents import RULES
 
 
@@ -31,6 +33,18 @@ def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
         help="which parent a node with several keeps (default: error)",
     )
     group.add_argument("--classes", metavar="FILE", help="a file that lists the classes in label order")
+    group.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether the first row is a header, not data"
+    )
+    group.add_argument("--delimiter", metavar="TEXT", help="what separates fields, or the names of a path")
+    group.add_argument("--encoding", metavar="NAME", help="the text's encoding, such as cp1250")
+    group.add_argument("--sheet", metavar="NAME", help="the sheet of a workbook")
+    group.add_argument(
+        "--missing",
+        metavar="TEXT",
+        action="append",
+        help="text that stands for a blank rank; may be repeated",
+    )
 
 
 def read_taxonomy(
@@ -42,21 +56,33 @@ def read_taxonomy(
 
 def read_with_notes(
     path: str | os.PathLike[str], args: argparse.Namespace, classes: Iterable[Name] | None = None
-) -> tuple[Taxonomy, Reading]:
+) -> tuple[Taxonomy, Job]:
     listed = classes if args.classes is None else args.classes
     try:
-        source, names, reading = load_file(path, listed, args.format, args.ranks, args.multiple_parents)
+        job = Job(
+            args.format, args.ranks, args.header, args.delimiter, args.encoding, args.sheet, args.missing
+        )
+        taxonomy = Taxonomy(*load(path, listed, args.multiple_parents, job))
     except TaxonomyError as error:
         raise TaxonomyError(as_flags(str(error))) from None
-    for doubt in reading.doubts:
-        print(f"haframe-fast: warning: {os.fspath(path)}: {as_flags(doubt)}", file=sys.stderr)
-    return Taxonomy(source, names), reading
+    for warning in job.warnings:
+        print(f"haframe-fast: warning: {as_flags(warning)}", file=sys.stderr)
+    return taxonomy, job
 
 
 def as_flags(message: str) -> str:
     """Spell the arguments that a message advises as the command line takes them."""
+
+    def flag(found: re.Match[str]) -> str:
+        name = f"--{found[1].replace('_', '-')}"
+        if not found[2] or found[2] in ("True", "False"):
+            return f"--no-{found[1]}" if found[2] == "False" else name
+        value = ast.literal_eval(found[2])
+        text = ",".join(map(str, value)) if isinstance(value, list) else value
+        return f"{name}{'=' if text.startswith('-') else ' '}{shlex.quote(text.replace(chr(9), 'tab'))}"
+
+    names = "format|ranks|classes|multiple_parents|method|header|delimiter|encoding|sheet|missing"
+    quoted = r"""(?:"[^"\\\n]*"|'(?:[^'\\\n]|\\[t\\'])*')"""
     return re.sub(
-        r"""(?<= )(format|ranks|classes|multiple_parents|method)=(?:["']([\w-]+)["'])?""",
-        lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".rstrip(),
-        message,
+        rf"(?<= )({names})=({quoted}|\[(?:(?:{quoted}|[1-9]\d*)(?:, |(?=\])))+\]|True|False)?", flag, message
     )

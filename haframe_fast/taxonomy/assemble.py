@@ -13,15 +13,15 @@ from .names import clean, show
 from .parents import choose_parents, refuse_several
 from .tree import Floats, Name, Tree, build_tree, pick
 
-Readings = list[list[Name]] | None  # the ways to read `classes=`, the likeliest first
+Choices = list[list[Name]] | None  # the ways to read `classes=`, the likeliest first
 
 
-def assemble_tree(forest: Forest, readings: Readings, multiple_parents: str = "error") -> Tree:
+def assemble_tree(forest: Forest, choices: Choices, multiple_parents: str = "error") -> Tree:
     parents, several = choose_parents(forest, multiple_parents)
-    if readings is None:
+    if choices is None:
         nodes, classes = default_classes(forest, parents)
     else:
-        nodes, classes = match_classes(forest, parents, readings)
+        nodes, classes = match_classes(forest, parents, choices)
     if several and multiple_parents == "error":
         refuse_several(forest, parents, several, nodes)
 
@@ -44,17 +44,17 @@ def assemble_tree(forest: Forest, readings: Readings, multiple_parents: str = "e
     )
 
 
-def assemble_matrix(matrix: Matrix, readings: Readings) -> tuple[Tree | Floats, list[Name]]:
+def assemble_matrix(matrix: Matrix, choices: Choices) -> tuple[Tree | Floats, list[Name]]:
     """`classes=` picks among named rows, and names rows that have no names."""
     values, names = matrix.values, matrix.names
     if names is None:
-        names = list(range(len(values))) if readings is None else readings[0]
+        names = list(range(len(values))) if choices is None else choices[0]
         if len(names) != len(values):
             raise TaxonomyError(f"expected {len(values)} class names, one for each row, got {len(names)}")
-    elif readings is not None:
+    elif choices is not None:
         check_unrepeated(names)
         parents = np.full(len(names), -1)
-        rows, names = match_classes(Forest.from_parents(names, parents), parents, readings)
+        rows, names = match_classes(Forest.from_parents(names, parents), parents, choices)
         values = values[np.ix_(rows, rows)]
     values = ultrametric.as_square(values)
     check_unrepeated(names)

@@ -104,8 +104,12 @@ class Codes:
     def _texts(self) -> list[str]:
         assert self.tree is not None
         texts = [clean(name) for name in self.tree.names]
-        for leaf in self.tree.class_nodes.tolist():
-            texts[leaf] = texts[leaf].rpartition(PATH_JOINER)[2]
+        leaves = self.tree.class_nodes
+        for leaf, parent in zip(leaves.tolist(), self.tree.parents[leaves].tolist()):
+            if ">" in texts[leaf]:  # without spaces, it is a path only if it passes through the parent
+                path = split_path(texts[leaf])
+                last = texts[leaf].rpartition(PATH_JOINER)[2]
+                texts[leaf] = path[-1] if texts[parent] in path[-2:] else last
         return texts
 
     @cached_property

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from . import limits
 from .names import as_name, is_blank
 from .tree import Floats, Ints, Name
 
@@ -76,6 +77,7 @@ class Forest:
                     places.append(place)
                 node, blanks = child, ()
             ends.append(node)
+            limits.check_nodes(len(names))
         del index
         forest = cls.from_parents(names, parents)
         if ranks:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import TaxonomyError
-from .assemble import Readings
+from .assemble import Choices
 from .forest import Forest, Matrix, number_names
-from .io import class_list, paths, words
+from .io import Job, class_list, words
+from .io.formats import paths
 from .names import as_name, as_names, is_blank, show
 from .ultrametric import as_square
 
@@ -43,11 +44,11 @@ def forest_of_paths(given: Any) -> Forest:
     return forest
 
 
-def matrix_of(matrix: Any, readings: Readings) -> Matrix:
+def matrix_of(matrix: Any, choices: Choices) -> Matrix:
     """A data frame's columns name its rows, unless the classes are other names altogether."""
     values, columns = as_square(matrix), list(getattr(matrix, "columns", ()))
     names = as_names(columns) if columns not in ([], list(range(len(values)))) else None
-    if names is None or (readings is not None and set(names).isdisjoint(readings[0])):
+    if names is None or (choices is not None and set(names).isdisjoint(choices[0])):
         return Matrix(values)
     rows = list(getattr(matrix, "index", ()))
     if rows != columns and set(rows) == set(columns):
@@ -55,16 +56,16 @@ def matrix_of(matrix: Any, readings: Readings) -> Matrix:
     return Matrix(values, names)
 
 
-def class_readings(classes: Any) -> Readings:
+def class_choices(classes: Any, job: Job) -> Choices:
     if classes is None:
         return None
     if isinstance(classes, (str, os.PathLike)):
-        if not os.path.exists(classes):
+        if not os.path.exists(os.path.expanduser(classes)):
             raise TaxonomyError(
                 f"expected classes to be a list of names or a class-list file, but there is no file "
                 f"{os.fspath(classes)!r}"
             )
-        return class_list.read_class_list(classes)
+        return class_list.read_class_list(classes, job)
     if isinstance(classes, Mapping):
         return [class_list.from_mapping(classes)]
     if isinstance(classes, (set, frozenset)):

@@ -6,52 +6,50 @@ import os
 from typing import Any
 
 from ..errors import TaxonomyError
-from .assemble import Readings, assemble_matrix, assemble_tree
+from . import io
+from .assemble import Choices, assemble_matrix, assemble_tree
 from .forest import Forest
-from .inputs import class_readings
-from .io import Reading, read_file, start_reading
-from .io.table import table_of
-from .io.tabular import read_table
+from .inputs import class_choices
+from .io import EDGE_FORMATS, Job
+from .io.table import Table
 from .names import show
 from .parents import check_rule
 from .tree import Floats, Name, Tree
 
 
-def load_file(
-    path: str | os.PathLike[str], classes: Any, format: str | None, ranks: Any, multiple_parents: str
-) -> tuple[Tree | Floats, list[Name], Reading]:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"expected the path of a taxonomy file, got {type(path).__name__}")
+def load(source: Any, classes: Any, multiple_parents: str, job: Job) -> tuple[Tree | Floats, list[Name]]:
+    """From a path or a `Table`. An error also reports the guesses before it, which may be its cause."""
+    if not isinstance(source, (str, os.PathLike, Table)):
+        raise TypeError(f"expected the path of a taxonomy file, got {type(source).__name__}")
     check_rule(multiple_parents)
-    reading, readings = start_reading(format, ranks, classes is not None), class_readings(classes)
+    choices = job.classes = class_choices(classes, job)
+    prefix = "" if isinstance(source, Table) else f"{os.fspath(source)}: "
     try:
-        content = read_file(path, reading)
+        content = io.read(source, job)
         if isinstance(content, Forest):
-            return _tree(content, readings, multiple_parents, reading), [], reading
-        return *assemble_matrix(content, readings), reading
+            result: tuple[Tree | Floats, list[Name]] = _tree(content, choices, multiple_parents, job), []
+        else:
+            result = assemble_matrix(content, choices)
     except TaxonomyError as error:
-        raise TaxonomyError(f"{os.fspath(path)}: {error}") from None
+        guesses = "".join(f". An earlier guess may be the cause: {warning}" for warning in job.warnings[:2])
+        raise TaxonomyError(f"{prefix}{error}{guesses}") from None
+    job.warnings = [prefix + warning for warning in job.warnings]
+    return result
 
 
-def load_table(
-    table: Any, classes: Any, format: str | None, ranks: Any, multiple_parents: str
-) -> tuple[Tree, Reading]:
-    check_rule(multiple_parents)
-    reading, readings = start_reading(format, ranks, classes is not None), class_readings(classes)
-    return _tree(read_table(table_of(table), reading), readings, multiple_parents, reading), reading
-
-
-def _tree(forest: Forest, readings: Readings, multiple_parents: str, reading: Reading) -> Tree:
-    tree = assemble_tree(forest, readings, multiple_parents)
+def _tree(forest: Forest, choices: Choices, multiple_parents: str, job: Job) -> Tree:
+    try:
+        tree = assemble_tree(forest, choices, multiple_parents)
+    except TaxonomyError as error:
+        is_flat = job.found in EDGE_FORMATS and forest.is_leaf()[forest.below].all()
+        if is_flat and "several parents" in str(error):
+            raise TaxonomyError(f'{error}, or pass format="ranks" if they are namesakes') from None
+        raise
     if len(roots := forest.roots()) > 1:
-        reading.notes.append(
-            f"{len(roots):,} roots, such as {show(forest.names[roots[0]])}, get one above them"
-        )
+        job.notes.append(f"{len(roots):,} roots, such as {show(forest.names[roots[0]])}, get one above them")
     if forest.class_nodes is None and _are_numbers_sorted_as_text(tree):
-        reading.doubt_labels(
-            f"the classes are named 0 to {len(tree.class_nodes) - 1} and are sorted as text, so label 2 is "
-            "'10'; if the names are the labels, list them in order in classes="
-        )
+        names = f"0 to {len(tree.class_nodes) - 1}"
+        job.guess(f"the classes are named {names} and are sorted as text, so label 2 is '10'", "classes=")
     return tree
 
 

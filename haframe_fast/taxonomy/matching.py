@@ -17,18 +17,18 @@ from .tree import Ints, Name
 SHOWN = 8
 
 
-def match_classes(forest: Forest, parents: Ints, readings: list[list[Name]]) -> tuple[list[int], list[Name]]:
-    """The nodes and names of the first of `readings` (the columns of a class list) that matches whole."""
+def match_classes(forest: Forest, parents: Ints, choices: list[list[Name]]) -> tuple[list[int], list[Name]]:
+    """The nodes and names of the first of `choices` (the columns of a class list) that matches whole."""
     finder = _Finder(forest, parents)
     failures = []
-    for classes in readings:
+    for classes in choices:
         nodes = finder.find(classes)
         if -1 not in nodes:
             check_unrepeated(classes)
             return nodes, classes
         failures.append([name for name, node in zip(classes, nodes) if node < 0])
-    best = min(range(len(readings)), key=lambda i: len(failures[i]))
-    raise TaxonomyError(finder.explain(failures[best], len(readings[best])))
+    best = min(range(len(choices)), key=lambda i: len(failures[i]))
+    raise TaxonomyError(finder.explain(failures[best], len(choices[best])))
 
 
 def check_unrepeated(classes: Sequence[Name]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import reprlib
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -54,7 +55,7 @@ def as_text(value: Any) -> str:
     try:
         return clean(as_name(value))
     except TaxonomyError:
-        return str(value) if isinstance(value, Real) else ""
+        return str(value) if isinstance(value, (Real, datetime.date, datetime.time)) else ""
 
 
 def clean(name: Name) -> str:

@@ -22,7 +22,8 @@ from .arrays import Arrays, json_array, names_from, tree_arrays, tree_from
 from .assemble import assemble_matrix, assemble_tree
 from .codes import Codes
 from .distances import MatrixDistances, TreeDistances
-from .io import Reading, writer
+from .io import Job, writer
+from .io.table import table_of
 from .parents import check_rule
 from .tree import Floats, Ints, Name, Tree, pick
 
@@ -36,6 +37,12 @@ class Taxonomy:
     `read`, `from_table`, `from_edges`, `from_paths` or `from_distances`. Two are equal where they
     have the same classes in the same order, under nodes of the same names and heights. Rank names do
     not count.
+
+    Example:
+        >>> from haframe_fast import Taxonomy
+        >>> taxonomy = Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> taxonomy.distance_matrix([0]).tolist()
+        [[0.0, 1.0, 2.0]]
     """
 
     def __init__(self, source: Tree | Floats, classes: Sequence[Name] = ()) -> None:
@@ -55,29 +62,49 @@ class Taxonomy:
         format: str | None = None,
         ranks: Sequence[str] | None = None,
         multiple_parents: str = "error",
+        header: bool | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
+        sheet: str | int | None = None,
+        missing: str | Iterable[str] | None = None,
     ) -> Taxonomy:
         """From a file, whose format is told from its content.
 
         Args:
-            path: an edge list, paths, a table of ranks or of parent ids, JSON, Newick, NCBI's
-                ``nodes.dmp``, a distance matrix, or a pickle of the HAFrame authors (no code in it
-                runs). It may be packed with gzip, xz or bzip2.
+            path: an edge list, paths, an outline, a table of ranks, parents or codes (as text or a
+                workbook), JSON, YAML, OBO, Newick, NCBI's ``nodes.dmp``, a distance matrix, or a pickle
+                of the HAFrame authors (no code in it runs). It may be packed with gzip, xz or bzip2.
             classes: the classes in label order, as names, ids or a file that lists them. The tree
                 is pruned to them. By default they are the leaves sorted by name, unless the file
                 numbers them from 0 or is a matrix.
-            format: overrules the content. One of "edges", "parent-child", "child-parent", "paths",
-                "ranks", "parents", "nested", "newick", "ncbi", "distances" and "pickle".
-            ranks: a table's rank columns from the root down, by name or, with no header, by number
-                from 1.
+            format: overrules the content. One of "edges", "parent-child", "child-parent", "children",
+                "paths", "outline", "ranks", "parents", "parent-rows", "codes", "darwin-core", "nested",
+                "yaml", "obo", "newick", "ncbi", "distances" and "pickle".
+            ranks: a table's rank columns from the root down, by title or by number from 1.
             multiple_parents: for a node with several parents, "error", or which one to keep: the
                 "first" in the file, or the "deepest".
+            header: whether the first row or line is a header, and not data.
+            delimiter: what separates the fields of a row, or the names on a line of paths.
+            encoding: the text's encoding, such as "cp1250". Unicode needs none.
+            sheet: a workbook's sheet, by name or by index from 0.
+            missing: the text, or texts, that stand for a blank cell or rank, such as "NA". With "", all
+                text is a name.
 
         Raises:
-            TaxonomyError: where the file is damaged or ambiguous. It names the cause and the remedy.
+            TaxonomyError: where the file has no sound reading. It names the cause and the remedy.
+
+        Warns:
+            TaxonomyWarning: for each choice that the content does not prove, with the option that does.
+
+        Example:
+            >>> from pathlib import Path
+            >>> from haframe_fast import Taxonomy
+            >>> _ = Path("tree.csv").write_text("parent,child\\npet,cat\\npet,dog\\ntree,oak\\n")
+            >>> Taxonomy.read("tree.csv", classes=["oak", "dog", "cat"]).distance(1, [0, 2]).tolist()
+            [2.0, 1.0]
         """
-        source, names, reading = loading.load_file(path, classes, format, ranks, multiple_parents)
-        _warn(reading, f"{os.fspath(path)}: ")
-        return cls(source, names)
+        job = Job(format, ranks, header, delimiter, encoding, sheet, missing)
+        return _warned(cls(*loading.load(path, classes, multiple_parents, job)), job)
 
     @classmethod
     def from_table(
@@ -88,26 +115,43 @@ class Taxonomy:
         format: str | None = None,
         ranks: Sequence[str] | None = None,
         multiple_parents: str = "error",
+        missing: str | Iterable[str] | None = None,
     ) -> Taxonomy:
-        """From a data frame, a dict of columns or a list of records, read as `read` reads a table."""
-        tree, reading = loading.load_table(table, classes, format, ranks, multiple_parents)
-        _warn(reading, "")
-        return cls(tree)
+        """From a data frame, a dict of columns or a list of records, with the options of `read`.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> Taxonomy.from_table({"family": ["Canidae", "Canidae"], "species": ["wolf", "fox"]}).ranks
+            ['family', 'species']
+        """
+        job = Job(format, ranks, missing=missing)
+        return _warned(cls(*loading.load(table_of(table), classes, multiple_parents, job)), job)
 
     @classmethod
     def from_edges(
         cls, pairs: Iterable[Sequence[Name]], *, classes: Classes = None, multiple_parents: str = "error"
     ) -> Taxonomy:
-        """From (parent, child) pairs. Without `classes`, the classes are the leaves sorted by name."""
+        """From (parent, child) pairs. Without `classes`, the classes are the leaves sorted by name.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> Taxonomy.from_edges([("pet", "dog"), ("pet", "cat"), ("tree", "oak")]).classes
+            ['cat', 'dog', 'oak']
+        """
         check_rule(multiple_parents)
-        readings = inputs.class_readings(classes)
-        return cls(assemble_tree(inputs.forest_of_edges(pairs), readings, multiple_parents))
+        choices = inputs.class_choices(classes, job := Job())
+        return _warned(cls(assemble_tree(inputs.forest_of_edges(pairs), choices, multiple_parents)), job)
 
     @classmethod
     def from_paths(cls, paths: Iterable[Sequence[Name]]) -> Taxonomy:
         """From one path for each class, root first: a list of names, or text such as ``"A > B"``.
 
         The classes keep the paths' order. Those that share a name get ancestors put before it.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> Taxonomy.from_paths(["Men > Shoes", "Women > Shoes", ("Women", "Hats")]).classes
+            ['Men > Shoes', 'Women > Shoes', 'Hats']
         """
         return cls(assemble_tree(inputs.forest_of_paths(paths), None))
 
@@ -117,15 +161,27 @@ class Taxonomy:
 
         An ultrametric gives back its tree and heights. Any other matrix is kept as it is:
         `is_tree` is then False, and its frame needs ``method="eigen"``.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> Taxonomy.from_distances([[0, 1, 3], [1, 0, 3], [3, 3, 0]]).height
+            3.0
         """
-        readings = inputs.class_readings(classes)
-        return cls(*assemble_matrix(inputs.matrix_of(matrix, readings), readings))
+        choices = inputs.class_choices(classes, job := Job())
+        return _warned(cls(*assemble_matrix(inputs.matrix_of(matrix, choices), choices)), job)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Store the taxonomy, atomically, so that `read` gives the same classes, order and distances.
 
         The name ends in ``.json``, ``.csv`` or ``.tsv``, and may add ``.gz``, ``.xz`` or ``.bz2``.
         A table gives integer names back as text.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> taxonomy = Taxonomy.from_paths(["pet > cat", "pet > dog"])
+            >>> taxonomy.write("tree.json")
+            >>> Taxonomy.read("tree.json") == taxonomy
+            True
         """
         writer.write(path, self._source, self._classes)
 
@@ -136,6 +192,7 @@ class Taxonomy:
 
     @property
     def num_classes(self) -> int:
+        """The number of classes, K."""
         return len(self._classes)
 
     @property
@@ -276,6 +333,7 @@ _PICKLED = Envelope("taxonomy", 1, safetensors.numpy, TaxonomyError)
 torch.serialization.add_safe_globals([unpickle_taxonomy])
 
 
-def _warn(reading: Reading, prefix: str) -> None:
-    for doubt in reading.doubts:
-        warnings.warn(prefix + doubt, TaxonomyWarning, stacklevel=3)
+def _warned(taxonomy: Taxonomy, job: Job) -> Taxonomy:
+    for warning in job.warnings:
+        warnings.warn(warning, TaxonomyWarning, stacklevel=3)
+    return taxonomy

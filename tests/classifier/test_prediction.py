@@ -151,7 +151,7 @@ def test_repeated_names_need_a_path():
     assert kept.isfinite().tolist() == [False, True, True, False]
 
 
-@pytest.mark.parametrize("joiner", [" > "])
+@pytest.mark.parametrize("joiner", [" > ", ">"])
 def test_a_path_keeps_the_whole_group_where_inner_nodes_are_classes(joiner, tmp_path):
     paths = [
         "Pets",

@@ -1,5 +1,6 @@
 import io
 import re
+import shlex
 import subprocess
 import sys
 
@@ -79,8 +80,26 @@ def test_names_on_a_terminal_that_lacks_their_letters(inspect, monkeypatch):
     assert rb"caf\xe9" in terminal.buffer.getvalue()
 
 
-def test_a_doubt_is_one_line_of_warning(inspect):
+def test_a_guess_is_one_line_of_warning(inspect):
     assert re.fullmatch(r"haframe-fast: warning: .*'G' and 'g'.*\n", inspect("r,g\ng,x\ng,y\nG,z\n").err)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("b,z\na,x\na,y\nc,v\n", "--no-header"),
+        ("Reich,Gattung,Art\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", "--header"),
+        ("group,latin,full name\na,p,x\na,q,y\nb,s,z\n", "--ranks 'group,full name'"),
+        ("family,genus\nF,x\nF,NA\nG,NA\nG,y\n", "--missing NA"),
+        ("2 wheels > x\n4 wheels > y\n6 legs > z\n", "--delimiter ' '"),
+    ],
+)
+def test_a_warning_gives_flags_that_work(inspect, text, flags):
+    first = inspect(text)
+    second = inspect(text, *shlex.split(flags))
+    assert f"confirm that with {flags}" in first.err
+    assert flags not in second.err
+    assert second.out == first.out
 
 
 @pytest.mark.parametrize(
@@ -88,7 +107,7 @@ def test_a_doubt_is_one_line_of_warning(inspect):
     [
         ("parent,child\na,x\nb,x\na,y\n", [], "--multiple-parents first"),
         ("a1,x1\na2,x2\n", [], "--format parent-child"),
-        ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", [], "--ranks with"),
+        ("group,tint,name\na,p,x\na,q,y\nb,p,z\nb,q,w\n", [], "--ranks from"),
         (SAMPLES["edges.csv"], ["--classes", "absent.txt"], "no file 'absent.txt'"),
         (SAMPLES["edges.csv"], ["--gamma", "0"], "gamma must be"),
         (SAMPLES["edges.csv"], ["--s-min", "0"], "needs --gamma"),
@@ -98,6 +117,7 @@ def test_a_mistake_is_one_line(inspect, text, options, message):
     assert re.fullmatch(f"haframe-fast: error: .*{message}.*\n", inspect(text, *options, status=1).err)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_no_error_message(tmp_path):
     (path := tmp_path / "tree.txt").write_text("x g\ny g\ng r\nz r\n")
     command = [sys.executable, "-m", "haframe_fast", "inspect", path]

@@ -12,7 +12,7 @@ def read(tmp_path):
     def read(content, warns=None, **options):
         path = tmp_path / "taxonomy"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        with pytest.warns(UserWarning, match=warns) if warns else warnings.catch_warnings():
+        with pytest.warns(hf.TaxonomyWarning, match=warns) if warns else warnings.catch_warnings():
             if not warns:
                 warnings.simplefilter("error")
             return hf.Taxonomy.read(path, **options)

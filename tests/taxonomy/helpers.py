@@ -1,5 +1,7 @@
 """Small trees written out by hand, and the design's rules applied by brute force."""
 
+import ast
+import re
 from itertools import pairwise
 
 from hypothesis import strategies as st
@@ -36,6 +38,13 @@ def assert_sample(taxonomy):
 def assert_same(actual, expected):
     assert actual.classes == expected.classes
     assert actual.distance_matrix().equal(expected.distance_matrix())
+
+
+def advised_options(caught):
+    """The options with which the warnings say to confirm their guesses."""
+    pattern = r"""confirm that with (\w+)=(\[.*?\]|"[^"]*"|'[^']*'|True|False)"""
+    found = [re.search(pattern, str(warning.message)) for warning in caught]
+    return {match[1]: ast.literal_eval(match[2]) for match in found if match}
 
 
 def chain_up(parents, node):

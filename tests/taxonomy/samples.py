@@ -30,6 +30,15 @@ def as_newick(name):
     return f"({','.join(map(as_newick, children(name)))}){name}:0.5" if children(name) else f"{name}:1e-2"
 
 
+def as_outline(name, step, lead=""):
+    return f"{lead}{name}\n" + "".join(as_outline(child, step, step + lead) for child in children(name))
+
+
+def as_term(name):
+    above = f"is_a: T:{IDS[PARENT[name]]} ! {PARENT[name]}\n" if name in PARENT else ""
+    return f"[Term]\nid: T:{IDS[name]}\nname: {name}\n{above}\n"
+
+
 def dump(value):
     return json.dumps(value, ensure_ascii=False, indent=1) + "\n"
 
@@ -48,6 +57,8 @@ LINE_SAMPLES = {
     "ranks.csv": lines([RANKS, *PATHS]),
     "ranks-bare.csv": lines(PATHS),
     "ranks-unknown.tsv": lines([("world", "realm", "kind", "name"), *PATHS], "\t"),
+    "paths-dashes.txt": lines(PATHS, "--"),
+    "children.tsv": lines(((name, *children(name)) for name in NAMES if children(name)), "\t"),
     "parents.csv": lines([RECORDS[0], *((r["id"], r["name"], r["parent_id"] or "") for r in RECORDS)]),
 }
 SAMPLES = LINE_SAMPLES | {
@@ -59,6 +70,10 @@ SAMPLES = LINE_SAMPLES | {
     "lists.json": dump({name: children(name) for name in NAMES if children(name)}),
     "child-to-parent.json": dump(PARENT),
     "pairs.json": dump(EDGES),
+    "indented.txt": as_outline("life", "  "),
+    "bullets.md": as_outline("life", "    ", "- "),
+    "keys.yaml": as_outline("life", "  ").replace("\n", ":\n"),
+    "terms.obo": "".join(map(as_term, NAMES)),
     "tree.nwk": as_newick("life") + ";\n",
 }
 

@@ -52,6 +52,11 @@ def test_a_shared_name_needs_its_path(read):
         read(SHOP, classes=["Shoes", "Hats"])
 
 
+def test_many_paths_that_end_alike(read):
+    paths = [f"group {number} > Misc > Other" for number in range(20_000)]  # minutes, were it quadratic
+    assert read("\n".join(paths), classes=paths[::-1], delimiter=">").classes == paths[::-1]
+
+
 def test_a_leaf_wins_over_an_inner_node_of_its_name(read):
     assert lineages(read("a/gorilla/gorilla\na/gorilla/beringei\n", classes=["gorilla", "beringei"])) == [
         "gorilla",
@@ -103,6 +108,8 @@ def test_mappings_give_the_labels(mapping):
         "class,label\nred,2\nwolf,0\n007,1\n",
         "n01 wolf\nn07 007\nn02 red\n",
         json.dumps(WANTED),
+        json.dumps([[2, "red"], [0, "wolf"], [1, "007"]]),
+        "names:\n  0: wolf\n  1: 007\n  2: red\n",
         json.dumps({"id2label": {"2": "red", "0": "wolf", "1": "007"}}),
         json.dumps({"2": ["red", "c"], "0": ["wolf", "a"], "1": ["007", "b"]}),
         json.dumps([{"id": 2, "name": "red"}, {"id": 0, "name": "wolf"}, {"id": 1, "name": "007"}]),

@@ -57,7 +57,7 @@ def test_encode_takes_back_what_decode_gives(seed):
 def test_ranks_stay_right_past_a_blank_and_survive_storage(tmp_path):
     taxonomy = Taxonomy.from_table(RANKED)
     copies = [taxonomy, pickle.loads(pickle.dumps(taxonomy))]
-    for suffix in ["json"]:
+    for suffix in ["json", "csv"]:
         taxonomy.write(tmp_path / f"tree.{suffix}")
         copies.append(Taxonomy.read(tmp_path / f"tree.{suffix}"))
     for copy in copies:

@@ -1,4 +1,5 @@
 import gzip
+import json
 import lzma
 
 import pytest
@@ -27,6 +28,23 @@ def test_nodes(read, monkeypatch, name):
 def test_nesting(read, level):
     with pytest.raises(TaxonomyError, match="limit of 100,000 levels"):
         read(level * 100_002 + "x")
+
+
+def test_json_past_the_limit_is_not_parsed(read, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_NODES", 100)
+    with pytest.raises(TaxonomyError, match="more JSON values than the limit"):
+        read("[" + '"a",' * 101 + "this is never reached")
+    assert read(json.dumps({"r": ["a," * 200, "b"]})).num_classes == 2
+
+
+def test_yaml_aliases_count_as_written_out(read):
+    levels = "".join(f"l{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 10)}]\n" for i in range(12))
+    with pytest.raises(TaxonomyError, match="more YAML values than the limit"):
+        read("l0: &a0 [x, y]\n" + levels)
+    with pytest.raises(TaxonomyError, match="no anchor that ends before it"):
+        read("a: &a\n  b: *a\n")
+    with pytest.raises(TaxonomyError, match="limit of 2,000 levels"):
+        read("a: " + "[" * 100_000)
 
 
 def test_one_very_wide_row_is_not_padded_into_a_table(read):

@@ -1,6 +1,7 @@
-"""JSON, Newick and nodes.dmp."""
+"""JSON, YAML, OBO, Darwin Core, Newick and nodes.dmp."""
 
 import json
+import sys
 
 import pytest
 
@@ -156,6 +157,64 @@ def test_newick_labels(read):
 def test_refusals_name_the_cause(read, text, message):
     with pytest.raises(TaxonomyError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a:\n- x\n- y\nb: [z]\n", AB),
+        ("---\n- g:\n    - x\n    - y\n- z\n", XYZ),
+        ("x: a\ny: a\nz: b\n", AB),
+        ("name: r\nnote: a long\n  remark\nchildren:\n- name: g\n  children: [x, y]\n- name: z\n", XYZ),
+        ("- {id: 1, name: g, parent: ~}\n- {id: 2, name: x, parent: 1}\n- {id: 3, name: z}\n", ["g/x", "z"]),
+        ("on: [no, 007, 1e3, null, 12:30]\n", ["007", "12:30", "1e3", "no", "null"]),
+        ("a: &s\n  x:\nb:\n  <<: *s\n  y:\n", ["a/a > x", "b/b > x", "b/y"]),
+    ],
+)
+def test_yaml(read, text, expected):
+    assert lineages(read(text)) == expected
+
+
+def test_yaml_needs_its_extra(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "yaml", None)
+    with pytest.raises(TaxonomyError, match=r"haframe-fast\[yaml\]"):
+        read("a:\n- x\n- y\n")
+
+
+def test_obo(read):
+    terms = [
+        "id: T:1\nname: g",
+        'id: T:2\nname: x\\, big\nalt_id: T:9\nis_a: T:1 {source="a"} ! g',
+        "id: T:3\nname: old\nis_obsolete: true",
+        "id: T:4\nname: y\nis_a: T:1",
+        "id: T:5\nname: z\nrelationship: part_of T:1",
+    ]
+    text = "".join(f"[Term]\n{term}\n\n" for term in terms) + "[Typedef]\nid: part_of\nname: part of\n"
+    assert lineages(read(text, warns="no is_a, such as 'z'")) == ["g/x, big", "g/y", "z"]
+    assert lineages(read(text, format="obo", classes=["T:9", "T:5"])) == ["g/T:9", "T:5"]
+
+
+def test_darwin_core_without_parent_ids(read):
+    taxonomy = read(
+        "dwc:taxonID,dwc:scientificName,dwc:taxonRank,dwc:taxonomicStatus,dwc:family,dwc:genus\n"
+        "1,a L.,genus,accepted,F,a\n2,x,species,accepted,F,a\n3,old,species,heterotypic synonym,F,a\n"
+        "4,y,species,accepted,F,b\n5,z,species,doubtful,G,\n"
+    )
+    assert lineages(taxonomy) == ["F/a L./x", "F/b/y", "G/z"]
+    assert taxonomy.ranks == ["family", "genus", "species"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1\t|\t1\t|\tno rank\t|\n2\t|\t1\t|\tgenus\t|\n3\t|\t2\t|\tspecies\t|\n4\t|\t1\t|\tspecies\t|\n",
+        "id,parent_id,rank\n1,,clade\n2,1,Genus\n3,2,Species\n4,1,Species\n",
+        "g__a; s__x\ng__; s__y\n",
+    ],
+)
+def test_ranks_that_a_file_gives_for_each_node(read, text):
+    taxonomy = read(text)
+    assert (taxonomy.ranks, taxonomy.node_ranks.tolist()) == (["genus", "species"], [-1, 0, 1, 1])
 
 
 def test_nodes_dmp(read):

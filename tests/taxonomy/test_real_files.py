@@ -20,10 +20,12 @@ LEAVES = {
     "inat2018_categories.json": 8142,
     "shopify_en.json": 8251,
     "openimages_bbox_labels_600_hierarchy.json": 525,
+    "hp.obo.gz": 13_206,
     "wol_nodes.dmp": 9688,
     "greengenes2011.nwk.gz": 408_135,
 }
 SEVERAL_PARENTS = {"wordnet.parent-child.txt": "1,416", "openimages_bbox_labels_600_hierarchy.json": "45"}
+SEVERAL_PARENTS["hp.obo.gz"] = "3,627"
 
 
 def read(name, **options):

@@ -4,13 +4,16 @@ import gzip
 import json
 import pickle
 import random
+import re
 import warnings
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haframe_fast import Taxonomy, TaxonomyError
+from haframe_fast import Taxonomy, TaxonomyError, TaxonomyWarning
+from haframe_fast.taxonomy.io import FORMATS
+from tests.taxonomy import confusing
 from tests.taxonomy.helpers import EDGES, assert_same, chain_up, edges_of, forests, lineages
 from tests.taxonomy.samples import OTHER_SAMPLES, SAMPLES, lines
 
@@ -93,6 +96,40 @@ def test_every_format_gives_the_same_tree(read, parents):
         assert lineages(read(text)) == expected, text
 
 
+@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)], ids=str)
+def test_confusing_files_give_the_true_tree_or_say_so(tmp_path, seeds):
+    path, outcomes = tmp_path / "confusing", []
+    for rng in map(random.Random, seeds):
+        true = Taxonomy.from_paths(paths := confusing.random_paths(rng))
+        for form, text in confusing.spellings(paths, rng):
+            path.write_bytes(text.encode())
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", TaxonomyWarning)
+                try:
+                    outcomes.append(confusing.distances(Taxonomy.read(path)) == confusing.distances(true))
+                except TaxonomyError:
+                    outcomes.append(False)
+                else:
+                    assert outcomes[-1] or caught, f"{form} was misread in silence:\n{text}"
+    assert sum(outcomes) > 0.95 * len(outcomes)
+
+
+def test_a_written_table_holds_no_formula(tmp_path):
+    names = ["=1+1", "'=1+1", "@x"]
+    for taxonomy in (
+        Taxonomy.from_paths([["-g", name] for name in names]),
+        Taxonomy.from_distances(NO_TREE, classes=names),
+    ):
+        taxonomy.write(path := tmp_path / "tree.csv")
+        assert not re.search(r'"[=@+-]', path.read_text())
+        assert Taxonomy.read(path) == taxonomy
+
+
+def test_an_apostrophe_stays_in_a_table_that_marks_no_escapes(read):
+    text = '"id","parent_id","name","label","height"\n0,"","r","",""\n1,0,"\'=x",0,""\n2,0,"=y",1,""\n'
+    assert read(text).classes == ["'=x", "=y"]
+
+
 def damage(data, rng):
     start = rng.randrange(len(data) + 1)
     end = start + rng.choice([0, 1, 1, 2, 8, 40, len(data)])
@@ -118,21 +155,12 @@ def binary_samples(folder):
             yield (folder / name).read_bytes()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 def test_damage_ends_in_a_result_or_in_our_error(tmp_path, seed):
     rng, path, refused = random.Random(seed), tmp_path / "damaged", 0
     texts = [text.encode() for text in (SAMPLES | OTHER_SAMPLES).values()]
-    formats = [None] * 12 + [
-        "edges",
-        "child-parent",
-        "paths",
-        "ranks",
-        "parents",
-        "nested",
-        "distances",
-        "ncbi",
-    ]
-    for data in [*texts, *binary_samples(tmp_path)] * 40:
+    formats = [*FORMATS, *[None] * len(FORMATS)]
+    for data in [*texts, *binary_samples(tmp_path)] * 20:
         for _ in range(rng.randint(1, 3)):
             data = damage(data, rng)
         path.write_bytes(data)

@@ -32,7 +32,6 @@ ANY_TEXT = {
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
     "UTF-16, big-endian": lambda text: text.encode("utf-16-be"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "CR": lambda text: text.replace("\n", "\r"),
     "no last line end": str.rstrip,
@@ -74,6 +73,12 @@ def test_any_text(read, habit):
     for name, text in ALL.items():
         print(name)
         assert_same(read(ANY_TEXT[habit](text)), read(text))
+
+
+def test_a_legacy_encoding_is_read_with_a_warning(read):
+    for text in SAMPLES.values():
+        assert read(text.encode("cp1252"), warns="read as cp125.*encoding=").num_classes == 7
+        assert_same(read(text.encode("cp1252"), encoding="cp1252"), read(text))
 
 
 @pytest.mark.parametrize("habit", ANY_TABLE)

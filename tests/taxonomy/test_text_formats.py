@@ -2,8 +2,8 @@
 
 import pytest
 
-from haframe_fast import TaxonomyError
-from tests.taxonomy.helpers import EDGES, assert_sample, lineages
+from haframe_fast import Taxonomy, TaxonomyError, TaxonomyWarning
+from tests.taxonomy.helpers import EDGES, advised_options, assert_sample, lineages
 from tests.taxonomy.samples import SAMPLES, lines
 
 BODY = "r,g\ng,x\ng,y\nr,z\n"
@@ -105,6 +105,28 @@ READINGS = [
     ("level1,level2,product\nF,a,x\nF,a,y\nG,b,z\n", "F/a/x F/a/y G/b/z"),
     ("grandparent,parent,child\nF,a,x\nF,a,y\nG,b,z\n", "F/a/x F/a/y G/b/z"),
     ("level1,level2,level3\nF,a,x\nF,a,y\nF,b,b\n", "b/b a/x a/y"),
+    ('"","family","genus"\n"v1","a","x"\n"v2","a","y"\n"v3","b",NA\n"v4","b","NA"\n', "b/NA a/x a/y"),
+    ('"family" "genus"\n"v1" "a" "x"\n"v2" "a" "y"\n"v3" "b" "z"\n', TWO_GROUPS),
+    ("family,genus\nf__a,g__x\nf__a,g__\nf__b,g__\n", "f__b f__a/g__x"),
+    # Outlines
+    ("g\n\tx\n\ty\nz\n", XYZ),
+    ("g\n- x\n- y\nz\n", XYZ),
+    ("r\n-g\n--x\n--y\n-z\n", XYZ),
+    ("* g\n** x\n** y\n* z\n", XYZ),
+    ("1. g\n   a) x\n   b) y\n2. z\n", XYZ),
+    ("g:\n  x\n  y\nz\n", XYZ),
+    ("r,,\n,g,\n,,x\n,,y\n,z,\n", XYZ),
+    (".\n├── g\n│   ├── x\n│   └── y\n└── z\n\n2 directories, 3 files\n", XYZ),
+    ("r\n|-- g\n|   |-- x\n|   `-- y\n`-- z\n", XYZ),
+    ("big cat\n  red lion\n  old lynx\nsea bird\n", ["big cat/old lynx", "big cat/red lion", "sea bird"]),
+    ("r\n  -1\n  .NET\n", "-1 .NET"),
+    # A parent and its children
+    ("r g z\ng x y w\n", "g/w " + XYZ),
+    ("a: x, y\nb: z\n", TWO_GROUPS),
+    ("parent,child1,child2\na,x,y\nb,z,\n", TWO_GROUPS),
+    # Codes
+    ("1 g\n1.1 x\n1.10 y\n2 z\n", XYZ),
+    ("code,name\nA1,g\nA1-1,x\nA1-10,y\nA10,z\n", XYZ),
     # Ids and parent ids
     ("id,parent_id,name\n1,0,g\n2,1,x\n3,1,y\n4,0,z\n", XYZ),
     ("id,parent_id,name\n1,NULL,g\n2,1,x\n3,1,y\n4,NULL,z\n", XYZ),
@@ -134,24 +156,13 @@ def test_readings(read, text, expected):
 @pytest.mark.parametrize(
     ("text", "message", "options", "expected"),
     [
-        ("a,x\nb,y\n", "header or data", {"format": "parent-child"}, "a/x b/y"),
-        (
-            "b,z\na,x\na,y\nc,v\nc,w\n",
-            "line 1.*header or data",
-            {"format": "parent-child"},
-            "c/v c/w " + TWO_GROUPS,
-        ),
         ("a1,x1\na2,x2\n", "which column", {"format": "child-parent"}, "x1/a1 x2/a2"),
-        ("misc\na > x\na > y\n", "line 1.*title or a class", {"format": "paths"}, "misc a/x a/y"),
         (BODY.replace(",", " -> "), "edges or paths", {"format": "edges"}, XYZ),
         ("a,x\na,y\nz\n", "line 3 has 'z' alone", {"format": "paths"}, "a/x a/y z"),
-        (
-            "level1,level2,item\nF,a,x\nF,a,o\nF,b,o\n",
-            "'item' could be a rank",
-            {"ranks": "level1,level2"},
-            "a b",
-        ),
         ("x\ny\nz\n", "one column", {"format": "paths"}, "x y z"),
+        ("a^x\na^y\nb^z\n", "delimiter=", {"delimiter": "^", "header": False}, TWO_GROUPS),
+        ("1,,g\n2,1,x\n3,1,y\n4,,z\n", 'format="parents"', {"format": "parents"}, XYZ),
+        ("genus,species\na,x\n,y\nb,z\n", 'line 3.*merged cells.*missing=""', {"missing": ""}, "a/x y b/z"),
         ("category,subcategory\n" + BODY, "many names stand in both", {"format": "edges"}, XYZ),
         (
             "category,colour,name\na,red,x\na,blue,y\nb,red,z\nb,blue,zz\n",
@@ -159,8 +170,6 @@ def test_readings(read, text, expected):
             {"ranks": ["Category", "name"]},
             TWO_GROUPS + " b/zz",
         ),
-        ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", "two ranks or one", {"ranks": "group,name"}, TWO_GROUPS),
-        ("a,red,x\na,blue,y\nb,red,z\nb,blue,zz\n", "no header", {"ranks": [1, 3]}, TWO_GROUPS + " b/zz"),
         (
             "id,parent_id\ng,\nx,g\ny,q\n",
             "no row of their own: 'q' on line 4",
@@ -196,19 +205,13 @@ def test_an_ambiguous_file_is_refused_and_an_option_settles_it(read, text, messa
         ('parent,child\nr,"a\nr,b\nr,c\n', "line 2 has a quote"),
         ('parent,child\nr,"a\nb"\nr,c\n', "line 2 has a line break"),
         ("parent,child\na,x\n,y\nb,z\n", "line 3.*merged cells"),
-        ("genus,species\na,x\n,y\nb,z\n", "line 3.*merged cells"),
-        ("1,,g\n2,1,x\n3,1,y\n4,,z\n", "id and parent_id"),
+        ("a,x\n,y\n,w\n,v\nb,z\n", "line 2.*merged cells"),
         ("id,parent_id,name\n1,,g\n2,1,x\n2,1,y\n", "line 4 names the id '2'"),
         ("1 - a > x\n2 - a > y\n3 - a > w\nb > z\n", "start with an id.*'b > z'"),
         ('parent,children\nr,"a, b"\n', "list of children"),
-        ("animal:\n  - cat\n  - dog\n", "YAML"),
-        ("animal\n  cat\n  dog\nplant\n  oak\n", "indent"),
-        ("animal\n\tcat\n\tdog\nplant\n\toak\n", "indent|merged"),
         ("<?xml version='1.0'?><a/>", "XML"),
         (b"PK\x03\x04\x00\x00", "spreadsheet"),
-        (BODY + "g,w\x00\n", "line 5 has the control character"),
-        (BODY.encode() + "g,собака\n".encode("cp1251"), "line 5 is not valid UTF-8"),
-        ("r,é\n".encode() + "r,à\n".encode("cp1252"), "line 2 is not valid UTF-8"),
+        (BODY * 9 + "g,w\x00\n", "line 37 has the control character"),
     ],
 )
 def test_refusals_name_the_cause(read, text, message):
@@ -230,6 +233,8 @@ def test_refusals_name_the_cause(read, text, message):
         ("family,genus,species\nF,a,x\nF,a,y\n,a,z\n", "line 4 has no rank above", "F/a/x F/a/y a/z"),
         ("#g,w\n" + BODY, "line 1 for a comment", XYZ),
         ("genus,species\na,x\nA,y\n", "'a' and 'A'", "a/x A/y"),
+        ("# a\n- x\n- y\n# b\n- z\n", "headings", TWO_GROUPS),
+        ("r\n    g\n        x\n        y\n  z\n", "line 5.*lines up with no line", XYZ),
         ("level1,level2\nx,a\ny,a\nz,b\n", "against their names", TWO_GROUPS),
     ],
 )
@@ -237,10 +242,73 @@ def test_a_likely_reading_comes_with_a_warning(read, text, warning, expected):
     assert lineages(read(text, warns=warning)) == expand(expected)
 
 
+RANKED = "F/b/w F/a/x F/a/y G/c/z"
+# A file, the tree that is guessed, an option for the other reading, and that tree.
+GUESSES = [
+    (
+        "Art,Sorte\na,x\na,y\nb,w\nb,z\n",
+        "b/w " + TWO_GROUPS,
+        {"header": False},
+        "Art/Sorte b/w " + TWO_GROUPS,
+    ),
+    ("b,z\na,x\na,y\nc,v\n", "c/v " + TWO_GROUPS, {"header": True}, "c/v a/x a/y"),
+    ("My tree\na > x\na > y\n", "x y", {"header": False}, ["My tree", "a/x", "a/y"]),
+    ("misc\na\n  x\n  y\nz\n", "misc a/x a/y z", {"header": True}, "a/x a/y z"),
+    ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", TWO_GROUPS, {"ranks": [1, 2, 3]}, "a/p/x a/q/y b/s/z"),
+    ("genre,author,title\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", RANKED, {"ranks": "genre,title"}, "F/w F/x F/y G/z"),
+    (
+        "maker,model,variant\nF,a,7\nF,a,8\nF,b,5\nG,c,9\n",
+        "F/b/5 F/a/7 F/a/8 G/c/9",
+        {"ranks": [1, 2]},
+        "F/a F/b G/c",
+    ),
+    ("a,r,x\na,s,y\nb,r,z\nb,s,zz\n", "a/r/x a/s/y b/r/z b/s/zz", {"ranks": [1, 3]}, TWO_GROUPS + " b/zz"),
+    (
+        "family,genus\nF,x\nF,NA\nG,NA\nG,y\n",
+        "F/x G/y",
+        {"missing": ""},
+        ["F/F > NA", "G/G > NA", "F/x", "G/y"],
+    ),
+    (
+        "2 wheels > x\n4 wheels > y\n6 legs > z\n",
+        "wheels/x wheels/y legs/z",
+        {"delimiter": ">"},
+        ["2 wheels/x", "4 wheels/y", "6 legs/z"],
+    ),
+    ("a.x\na.y\nb.z\n", TWO_GROUPS, {"delimiter": ">"}, "a.x a.y b.z"),
+    ("a -1\nx 0\ny 0\nz -1\n", "a/x a/y z", {"format": "child-parent"}, "-1/a 0/x 0/y -1/z"),
+    ("a,x,y\nb,z\n", TWO_GROUPS, {"format": "paths", "header": False}, "a/x/y b/z"),
+    ("level,name\n1,a\n2,x\n2,y\n1,b\n2,z\n", TWO_GROUPS, {"ranks": [1, 2]}, "1/a 1/b 2/x 2/y 2/z"),
+    (
+        "10 a\n101 x\n102 y\n20 b\n201 z\n",
+        TWO_GROUPS,
+        {"format": "parent-child"},
+        "10/a 20/b 101/x 102/y 201/z",
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "guessed", "option", "other"), GUESSES)
+def test_each_guess_names_the_option_that_settles_it(read, tmp_path, text, guessed, option, other):
+    (path := tmp_path / "guessed").write_text(text)
+    with pytest.warns(TaxonomyWarning) as caught:
+        assert lineages(Taxonomy.read(path)) == expand(guessed)
+    assert lineages(read(text, **advised_options(caught))) == expand(guessed)
+    assert lineages(read(text, **option)) == expand(other)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "yaml"}, "one of edges"),
+        ({"format": "xml"}, "one of child-parent"),
+        ({"header": 0}, "True or False"),
+        ({"delimiter": ""}, "expected delimiter"),
+        ({"encoding": "utf-9"}, "not a text encoding"),
+        ({"encoding": "ascii"}, "line 6 is not valid ascii"),
+        ({"sheet": "Tree"}, "for workbooks"),
+        ({"format": "obo"}, "no .Term."),
+        ({"format": "codes"}, "no column has distinct codes"),
+        ({"format": "parent-rows"}, "rows of parents"),
         ({"format": "newick"}, "starts with"),
         ({"format": "nested"}, "not valid JSON"),
         ({"format": "ncbi"}, "nodes.dmp|no rows"),

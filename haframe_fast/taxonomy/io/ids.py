@@ -1,47 +1,40 @@
-"""Id columns: other keys for `classes=`, and the label order where they run from 0 to K - 1."""
-
-from __future__ import annotations
+"""What a source says of its nodes besides their parents: ids, labels and ranks."""
 
 from collections.abc import Sequence
+
+import numpy as np
 
 from ..forest import Forest
 from ..names import is_index, show
 from . import words
-from .reading import Reading
+from .job import Job
 from .table import Table
 
 
-def add_id_columns(
-    forest: Forest, table: Table, columns: Sequence[int], nodes: Sequence[int], reading: Reading
-) -> None:
-    """`nodes` has the node of each row, -1 for none."""
-    rows = [row for row, node in enumerate(nodes) if node >= 0]
-    kept = [nodes[row] for row in rows]
-    found = {
-        i: [table.columns[i][row] for row in rows] for i in columns if not words.is_remark(table.header[i])
-    }
-    for column in sorted(
-        found, key=lambda i: (words.joined(table.header[i]) != "id", not words.is_id(table.header[i]))
+def add_id_columns(forest: Forest, table: Table, columns: list[int], nodes: Sequence[int], job: Job) -> None:
+    """Other keys for `classes=`, and perhaps the labels. `nodes` has the node of each row, -1 for none."""
+    if -1 in nodes:
+        job.guess(f"left out rows that name no node, such as {table.where(nodes.index(-1))}", "classes=")
+    rows = [row for row, node in enumerate(nodes) if node >= 0] if columns else []
+    kept, titles = [nodes[row] for row in rows], table.header
+    found = {i: [table.columns[i][row] for row in rows] for i in columns if not words.is_remark(titles[i])}
+    for i in sorted(found, key=lambda i: (words.joined(titles[i]) != "id", not words.is_id(titles[i]))):
+        forest.ids.append((found[i], kept))
+        if all(value.endswith(".0") for value in found[i] if value):  # as a data frame writes integers
+            found[i] = [value[:-2] for value in found[i]]
+            forest.ids.append((found[i], kept))
+    for i in sorted(
+        found, key=lambda i: (words.joined(titles[i]) not in words.LABELS, not words.is_id(titles[i]))
     ):
-        forest.ids.append((found[column], kept))
-    for column in sorted(
-        found, key=lambda i: (not is_label(table.header[i]), not words.is_id(table.header[i]))
-    ):
-        take_labels(forest, found[column], kept, table.header[column], reading)
+        take_labels(forest, found[i], kept, titles[i], job)
 
 
-def is_label(name: str) -> bool:
-    return words.joined(name) in words.LABELS
-
-
-def take_labels(
-    forest: Forest, values: Sequence[str], nodes: Sequence[int], name: str, reading: Reading
-) -> None:
+def take_labels(forest: Forest, values: Sequence[str], nodes: Sequence[int], name: str, job: Job) -> None:
     """Make `values` the labels if they number the classes from 0, and nothing else has."""
     if forest.class_nodes is not None or not all(map(is_index, filter(None, values))):
         return
     pairs = {(int(value), node) for value, node in zip(values, nodes) if value}
-    is_leaf = forest.is_leaf().tolist()
+    is_leaf, is_label = forest.is_leaf().tolist(), words.joined(name) in words.LABELS
     on_leaves = {pair for pair in pairs if is_leaf[pair[1]]}
     if len({node for _, node in on_leaves}) < sum(is_leaf):
         return
@@ -49,16 +42,23 @@ def take_labels(
     roots = forest.roots()
     numbered = {node for _, node in pairs}.union(roots if len(roots) == 1 else ())
     lists_all = len(numbered) == len(is_leaf)
-    chosen = on_leaves if lists_all and not (is_label(name) and "" in values) else pairs
+    chosen = on_leaves if lists_all and not (is_label and "" in values) else pairs
     if _counts_up(chosen) and len({node for _, node in chosen}) == len(chosen):
         forest.class_nodes = [node for _, node in sorted(chosen)]
-        if not reading.has_classes:
-            reading.notes.append(f"labels from {show(name)}, which runs from 0 to {len(chosen) - 1}")
-    elif _counts_up(pairs) and (not lists_all or is_label(name) or len(numbered) < len(pairs)):
-        reading.doubt_labels(
-            f"{show(name)} runs from 0 to {len(pairs) - 1}, but not over the {sum(is_leaf)} leaves alone, so "
-            "the classes are the leaves sorted by name; if the numbers are labels, list them in classes="
-        )
+        job.notes += [f"labels from {show(name)}, which runs from 0 to {len(chosen) - 1}"] * (not job.classes)
+    elif _counts_up(pairs) and (not lists_all or is_label or len(numbered) < len(pairs)):
+        problem = f"{show(name)} runs from 0 to {len(pairs) - 1}, but not over the leaves alone"
+        job.guess(f"{problem}, so the classes are the leaves sorted by name", "classes=")
+
+
+def take_ranks(forest: Forest, values: Sequence[str], nodes: Sequence[int]) -> None:
+    """Keep the biological ranks among `values`. Others, such as "clade", have no order."""
+    known = {value: value.lower() for value in set(values) if value.lower() in words.BIOLOGICAL}
+    if ranks := sorted(set(known.values()), key=words.BIOLOGICAL.index):
+        places = {value: ranks.index(rank) for value, rank in known.items()}
+        node_ranks = np.full(len(forest.names) + 1, -1)
+        node_ranks[nodes] = [places.get(value, -1) for value in values]
+        forest.ranks, forest.node_ranks = ranks, node_ranks[:-1]
 
 
 def _counts_up(pairs: set[tuple[int, int]]) -> bool:

@@ -9,13 +9,16 @@ from itertools import islice
 from typing import Any
 
 from ...errors import TaxonomyError
+from .. import limits
 from ..forest import number_names
-from ..names import as_text, fold, show, show_some
+from ..names import as_text, fold, is_index, show, show_some
 from ..tree import Ints
 from . import words
+from .job import Job
 
 NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 INTEGER = re.compile(r"-?\d+")
+FOREIGN = re.compile(r"\[.*\]|\{.*\}|\w+://\S+|.*\.(?i:jpe?g|png|gif|tiff?|bmp|webp|wav|mp[34]|flac|txt|npy)")
 
 
 @dataclass
@@ -24,10 +27,13 @@ class Table:
     columns: list[Sequence[str]]
     has_header: bool = True
     lines: Sequence[int] | None = None  # the line of each row in a text file
+    delimiter: str = ""
+    lists: set[str] = field(default_factory=set)  # titles of columns whose cells were lists
     _codes: dict[int, Ints] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Drop empty columns, and the row numbers that a data frame writes under no name."""
+        self.titles = self.header  # of empty columns too
         used = [i for i, column in enumerate(self.columns) if any(column)]
         if not used:
             raise TaxonomyError("the table has no rows of data")
@@ -36,31 +42,27 @@ class Table:
         self.header = [self.header[i] or str(i + 1) for i in used]
         self.columns = [self.columns[i] for i in used]
 
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
     @classmethod
     def from_columns(cls, columns: Sequence[tuple[Any, Sequence[Any]]]) -> Table:
         if len({len(values) for _, values in columns}) > 1:
             lengths = {name: len(values) for name, values in columns}
             raise TaxonomyError(f"expected columns of one length, got {show(lengths)}")
-        return cls(
-            [as_text(name) for name, _ in columns],
-            [[_cell(value) for value in cells] for _, cells in columns],
-        )
+        lists = {as_text(name) for name, cells in columns if list in map(type, cells[:1000])}
+        titles = [as_text(name) for name, _ in columns]
+        return cls(titles, [list(map(as_cell, cells)) for _, cells in columns], lists=lists)
 
     @classmethod
     def from_records(cls, records: Sequence[Mapping[Any, Any]]) -> Table:
         """A record with a list of parents becomes one row for each."""
         keys = list(dict.fromkeys(key for record in records for key in record))
-        check_cells(len(records) * len(keys), sum(map(len, records)))
+        limits.check_cells(len(records) * len(keys), sum(map(len, records)))
         for key in [key for key in keys if words.is_parent(str(key))][:1]:
-            records = [
-                row
-                for record in records
-                for row in (
-                    [{**record, key: parent} for parent in record[key] or [None]]
-                    if isinstance(record.get(key), list)
-                    else [record]
-                )
-            ]
+            if any(isinstance(record.get(key), list) for record in records):
+                lists = [r[key] if isinstance(r.get(key), list) else [r.get(key)] for r in records]
+                records = [{**r, key: up} for r, ups in zip(records, lists) for up in ups or [None]]
         return cls.from_columns([(key, [record.get(key) for record in records]) for key in keys])
 
     def where(self, row: int) -> str:
@@ -75,6 +77,8 @@ class Table:
     def find(self, name: str) -> int:
         found = [i for i, title in enumerate(self.header) if title == name]
         found = found or [i for i, title in enumerate(self.header) if fold(title) == fold(name)]
+        if not found and is_index(name) and 0 < int(name) <= len(self.titles) and self.has_header:
+            found = [i for i, title in enumerate(self.header) if title == self.titles[int(name) - 1]]
         if len(found) != 1:
             problem = "several columns are" if found else "no column with values is"
             raise TaxonomyError(f"{problem} named {show(name)}: {self.listing()}")
@@ -96,7 +100,7 @@ class Table:
 
     def is_constant(self, column: int) -> bool:
         values = self.columns[column]
-        return values.count(values[0]) == len(values)
+        return values[0] == values[-1] and values.count(values[0]) == len(values)
 
     def is_integer(self, column: int) -> bool:
         return all(map(INTEGER.fullmatch, filter(None, self.columns[column])))
@@ -104,29 +108,40 @@ class Table:
     def is_numeric(self, column: int) -> bool:
         return all(map(NUMBER.fullmatch, filter(None, self.columns[column])))
 
+    def is_code(self, column: int) -> bool:
+        return words.is_id(self.header[column]) or self.is_numeric(column)
+
+    def is_foreign(self, column: int) -> bool:
+        """Lists, addresses or files, which name no nodes."""
+        return self.header[column] in self.lists or all(map(FOREIGN.fullmatch, self.sample(column)))
+
+    def has_ids(self, column: int) -> bool:
+        """Whether it says so, or has another word with a digit on each row."""
+        is_coded = all(re.fullmatch(r"\D*\d.*", value) and " " not in value for value in self.sample(column))
+        return words.is_id(self.header[column]) or (is_coded and len(set(self.columns[column])) == len(self))
+
     def sample(self, column: int) -> list[str]:
         return list(islice(filter(None, self.columns[column]), 1000))
 
 
-def check_cells(cells: int, filled: int) -> None:
-    """Padding a few very wide rows into a table would take memory out of all proportion."""
-    if cells > 50 * filled + 1_000_000:
-        raise TaxonomyError(f"the rows differ too much in their fields to be one table ({cells:,} cells)")
+def prepare(table: Table, job: Job) -> Table:
+    if len(table.header) > limits.MAX_COLUMNS and not (job.ranks or job.format == "paths"):
+        advice = 'pass ranks=, or format="paths" if each row is a path'
+        raise TaxonomyError(f"the table has more columns than the limit of {limits.MAX_COLUMNS:,}: {advice}")
+    if job.missing:
+        table.columns = [["" if cell in job.missing else cell for cell in cells] for cells in table.columns]
+    return table
 
 
 def table_of(data: Any) -> Table:
     """From a data frame, a mapping of columns, or a list of records."""
     names = getattr(data, "column_names", None) or getattr(data, "columns", None)
-    if names is None and isinstance(data, Mapping):
-        names = data
-    elif names is None:
-        names = getattr(getattr(data, "dtype", None), "names", None)
+    if names is None:
+        names = data if isinstance(data, Mapping) else getattr(getattr(data, "dtype", None), "names", None)
     if names is None:
         if isinstance(data, Sequence) and all(isinstance(record, Mapping) for record in data):
             return Table.from_records(data)
-        raise TaxonomyError(
-            f"expected a data frame, a dict of columns or a list of records, got {type(data).__name__}"
-        )
+        raise TaxonomyError(f"expected a data frame, a dict of columns or records, got {type(data).__name__}")
     names = list(names)
     if len(set(names)) < len(names):
         raise TaxonomyError(f"expected columns with distinct names, got {show_some(names, 40)}")
@@ -136,19 +151,14 @@ def table_of(data: Any) -> Table:
 
 
 def _values(name: Any, column: Any) -> list[Any]:
-    for method in ("tolist", "to_pylist", "to_list"):
-        if hasattr(column, method):
-            column = getattr(column, method)()
-            break
+    column = next((getattr(column, m)() for m in ("tolist", "to_pylist") if hasattr(column, m)), column)
     if isinstance(column, (str, bytes)) or not hasattr(column, "__iter__"):
         raise TaxonomyError(f"expected column {show(name)} to be a list of values, got {show(column)}")
     return list(column.values() if isinstance(column, Mapping) else column)
 
 
-def _cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     """A list of names is a path, and an object stands for its id or its name."""
-    if isinstance(value, dict):
-        return as_text(value.get("id", value.get("name")))
     if isinstance(value, (list, tuple)):
-        return " > ".join(map(as_text, value))
-    return as_text(value)
+        return " > ".join(as_cell(item) if type(item) is dict else as_text(item) for item in value)
+    return as_text(value.get("id", value.get("name")) if isinstance(value, dict) else value)

@@ -1,16 +1,13 @@
-"""What the name of a column or of a JSON key says about its values."""
-
-from __future__ import annotations
+"""What the title of a column or a JSON key suggests about its values. It proves nothing by itself."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
-_MAIN_RANKS = ("kingdom", "phylum", "class", "order", "family", "tribe", "genus", "species")
-BIOLOGICAL = (
-    "domain",
-    *(prefix + rank for rank in _MAIN_RANKS for prefix in ("super", "", "sub", "infra")),
-)
+MAIN_RANKS = ("kingdom", "phylum", "class", "order", "family", "tribe", "genus", "species")
+BIOLOGICAL = ("domain", *(start + rank for rank in MAIN_RANKS for start in ("super", "", "sub", "infra")))
 LADDERS = (
     BIOLOGICAL,
     ("supercategory", "category", "subcategory", "subsubcategory"),
@@ -18,7 +15,8 @@ LADDERS = (
     ("coarse", "mid", "middle", "medium", "fine"),
     ("grandparent", "parent", "child", "grandchild"),
 )
-LEVEL_STEMS = {"level", "lvl", "l", "tier", "rank", "depth", "category", "cat", "col", "column", "v"}
+DEPTHS = {"level", "lvl", "tier", "depth"}
+LEVEL_STEMS = {*DEPTHS, "l", "rank", "category", "cat", "col", "column", "v"}
 # In falling order of preference.
 NAMES = ("name", "scientificname", "classname", "displayname", "title", "label", "preflabel", "leaf", "text")
 LABELS = ("label", "labelid", "labelindex", "classid", "classindex", "classidx", "target", "index", "idx")
@@ -42,9 +40,8 @@ VOCABULARY = {*GROUPINGS, *NAMES, *PARENTS, *CHILDREN, *ENDS, *IDS, *PATHS, *REM
 @lru_cache(maxsize=1024)
 def tokens(name: str) -> tuple[str, ...]:
     """``parentTaxID`` and ``Parent tax id`` both give parent, tax, id."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200])
-    whole = name.lower()
-    return (whole,) if whole in VOCABULARY else tuple(re.findall(r"[^\W\d_]+|\d+", spaced.lower()))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200]).lower()
+    return (name.lower(),) if name.lower() in VOCABULARY else tuple(re.findall(r"[^\W\d_]+|\d+", spaced))
 
 
 def joined(name: str) -> str:
@@ -71,11 +68,44 @@ def is_remark(name: str) -> bool:
     return has(name, REMARKS)
 
 
-def name_preference(name: str) -> int | None:
-    """Lower for a likelier column of class names, None for one that is not."""
-    if joined(name) in NAMES:
-        return NAMES.index(joined(name))
-    return len(NAMES) if "name" in tokens(name) and not (is_parent(name) or is_remark(name)) else None
+def is_name(name: str) -> bool:
+    return name_order(name) <= len(NAMES)
+
+
+def name_order(name: str) -> int:
+    """Lower for a likelier column of class names."""
+    is_other = "name" not in tokens(name) or is_parent(name) or is_remark(name)
+    return NAMES.index(joined(name)) if joined(name) in NAMES else len(NAMES) + is_other
+
+
+def is_plain(name: str) -> bool:
+    """Whether it has no word but those that columns are named by, as ``parent_id`` or ``Level 2``."""
+    parts = [part for part in tokens(name) if not part.isdecimal()]
+    if len(parts) < len(tokens(name)):
+        return has(name, LEVEL_STEMS) and set(parts) <= VOCABULARY | LEVEL_STEMS
+    return joined(name) in VOCABULARY or (bool(parts) and set(parts) <= VOCABULARY | DEPTHS | {"tax", "sub"})
+
+
+def has_keys(row: Sequence[str]) -> bool:
+    return known_cells(row) > 1 and any(is_plain(c) and (is_parent(c) or joined(c) == "id") for c in row)
+
+
+def are_roles(row: Sequence[str]) -> bool:
+    """Whether the cells name the parts of a hierarchy: a parent and a node, two ends, or ranks."""
+    plain = [cell for cell in row[:100] if is_plain(cell)]
+    return has_keys(row) or sum(joined(cell) in ENDS for cell in plain) > 1 or bool(ladders(plain))
+
+
+def ladders(titles: Sequence[str]) -> list[list[list[int]]]:
+    """Each run of two or more ranks that the titles name, as the columns of each step from the top."""
+    found: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for column, name in enumerate(titles):
+        for ladder in LADDERS:
+            if (place := step(name, ladder)) is not None:
+                found[ladder][place].append(column)
+        if (level := numbered(name)) and not is_remark(name):
+            found[level[0]][level[1]].append(column)
+    return [[steps[place] for place in sorted(steps)] for steps in found.values() if len(steps) > 1]
 
 
 def step(name: str, ladder: Sequence[str]) -> int | None:
@@ -97,8 +127,6 @@ def numbered(name: str) -> tuple[tuple[str, ...], int] | None:
 def known_cells(row: Sequence[str]) -> int:
     """How many cells read like column names."""
     levels = [level[0] for cell in row[:100] if (level := numbered(cell)) and LEVEL_STEMS & set(level[0])]
-    plain = [
-        cell for cell in row[:100] if len(tokens(cell)) < 5 and not any(map(str.isdecimal, tokens(cell)))
-    ]
+    plain = [cell for cell in row[:100] if len(tokens(cell)) < 5 and not re.search(r"\d", cell)]
     words = sum(has(cell, VOCABULARY) or joined(cell) in VOCABULARY for cell in plain)
     return words + (len(levels) if len(set(levels)) < len(levels) else 0)

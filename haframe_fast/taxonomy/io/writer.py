@@ -1,7 +1,5 @@
 """Writing a taxonomy so that `Taxonomy.read` gives it back."""
 
-from __future__ import annotations
-
 import bz2
 import csv
 import gzip
@@ -9,24 +7,22 @@ import io
 import json
 import lzma
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..._core.files import write_atomically
+from ..._core.files import escape_cell, write_atomically
 from ...errors import TaxonomyError
 from ..names import clean, show
 from ..tree import Floats, Name, Tree
-from . import saved
-from .source import is_plain
+from .formats import saved
+from .text import CONTROL, INVISIBLE
 
-PACKERS: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": lambda data: gzip.compress(data, 6, mtime=0),
-    ".xz": lzma.compress,
-    ".bz2": bz2.compress,
-}
+PACKERS: dict[str, Any] = {".xz": lzma.compress, ".bz2": bz2.compress}
+PACKERS[".gz"] = lambda data: gzip.compress(data, 6, mtime=0)
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -34,12 +30,9 @@ def write(path: str | os.PathLike[str], source: Tree | Floats, classes: list[Nam
     name = Path(path)
     pack = PACKERS.get(name.suffix.lower())
     suffix = (name.with_suffix("") if pack else name).suffix.lower()
-    if suffix == ".json":
-        text = _as_json(source, classes)
-    elif suffix in DELIMITERS:
-        text = _as_table(source, classes, DELIMITERS[suffix])
-    else:
+    if suffix not in (".json", *DELIMITERS):
         raise TaxonomyError(f"expected a file name that ends in .json, .csv or .tsv, got {name.name!r}")
+    text = _as_json(source, classes) if suffix == ".json" else _as_table(source, classes, DELIMITERS[suffix])
     write_atomically(path, pack(text.encode()) if pack else text.encode())
 
 
@@ -55,17 +48,25 @@ def _as_json(source: Tree | Floats, classes: list[Name]) -> str:
 
 
 def _as_table(source: Tree | Floats, classes: list[Name], delimiter: str) -> str:
-    for name in source.names if isinstance(source, Tree) else classes:
-        if isinstance(name, str) and not (name == clean(name) and is_plain(name)):
+    names = source.names if isinstance(source, Tree) else classes
+    unfit = re.compile(f"{CONTROL.pattern}|{INVISIBLE.pattern}|[\r\n\ud800-\udfff]")
+    for name in names:
+        if isinstance(name, str) and (name != clean(name) or unfit.search(name)):
             raise TaxonomyError(f"a table would not keep the name {show(name)} as it is: write a .json file")
+    cells = [escape_cell(name) if isinstance(name, str) else name for name in names]
+    escaped = [saved.ESCAPED] * (cells != list(names))
     text = io.StringIO()
     table = csv.writer(text, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     if isinstance(source, Tree):
-        table.writerow(saved.COLUMNS)
-        table.writerows([node.get(column) for column in saved.COLUMNS] for node in _nodes(source))
+        table.writerow([*saved.COLUMNS, *escaped, *(saved.RANK + rank for rank in source.ranks)])
+        for node, cell in zip(_nodes(source), cells):
+            marks = [cell != node["name"]] * len(escaped)
+            marks += [node.get("rank") == place for place in range(len(source.ranks))]
+            node["name"] = cell
+            table.writerow([*map(node.get, saved.COLUMNS), *(1 if mark else None for mark in marks)])
     else:
-        table.writerow(["", *classes])
-        table.writerows([name, *row] for name, row in zip(classes, source.tolist()))
+        table.writerow(["".join(escaped), *cells])
+        table.writerows([cell, *row] for cell, row in zip(cells, source.tolist()))
     return text.getvalue()
 
 

@@ -1,0 +1,74 @@
+"""Codes that extend their parent's, as ``A1-2`` does ``A1``, or ``3112`` does ``311``."""
+
+import re
+from collections.abc import Sequence
+
+from . import Forest, Job, Table, TaxonomyError, Text, add_id_columns, named_ranks, show, words
+from .paths import path_column, strong_separator
+
+CODE = re.compile(r"[A-Z]{1,3}|[A-Za-z]{0,8}[-_:]?\d[\w.:/-]{0,60}")
+LINE = re.compile(r"\s*([^\s,;|]+?)[.):]? +(?:- +)?(\S[^\t]*)")
+BREAK = re.compile(r"(?<=\w)[-._/](?=\w)")
+
+
+def parents_of(codes: Sequence[str], is_forced: bool = False) -> list[int] | None:
+    """The row of each code's longest start that is a code too. None unless the codes make a tree."""
+    rows = {code.rstrip("."): row for row, code in enumerate(codes)}
+    if len(rows) < len(codes) or not all(CODE.fullmatch(c) or (is_forced and len(c) < 80) for c in codes):
+        return None
+    for has_breaks in (True, False):  # with breaks, A1-10 is not under A1-1
+        ends = ([m.start() for m in BREAK.finditer(c)] if has_breaks else range(1, len(c)) for c in rows)
+        parents = [next((rows[c[:i]] for i in at[::-1] if c[:i] in rows), -1) for c, at in zip(rows, ends)]
+        if 3 * (len(parents) - parents.count(-1)) >= len(parents) and has_breaks:
+            return parents
+    numbers = {int(re.sub(r"\D", "", code)[:18] or -1) for code in rows} - {-1}
+    is_running = 2 * len(numbers) > max(numbers, default=0) - min(numbers, default=0)  # 1 to 99 nest too
+    return parents if is_forced or (2 * parents.count(-1) <= len(parents) and not is_running) else None
+
+
+def read_lines(text: Text, job: Job) -> Table | None:
+    """A code, a space and a name on each line, perhaps under a title."""
+    found = [LINE.fullmatch(line.rstrip()) for line in text.sample]
+    has_title = len(found) > 1 and not (found[0] and CODE.fullmatch(found[0][1]))
+    pairs = [match.groups() for match in found[has_title:] if match]
+    if not pairs or len(pairs) + has_title < len(found) or job.delimiter or strong_separator(text.sample):
+        return None
+    codes, names = zip(*pairs)
+    if any(name.split()[0] in codes for name in names) or not parents_of(codes, bool(job.format)):
+        return None
+    lines = list(text.lines())
+    lines = lines[job.guess_header(*lines[0], True) :] if has_title or job.header else lines
+    cells = [m.groups() if (m := LINE.fullmatch(line.rstrip())) else (line.strip(), "") for _, line in lines]
+    return Table(["code", "name"], list(zip(*cells)), lines=[number for number, _ in lines])
+
+
+def read(table: Table, job: Job) -> Forest | None:
+    for key, codes in enumerate(table.columns[:40]):
+        others, head = [i for i in range(len(table.header))[:40] if i != key], set(codes[:1000])
+        if len(head) < len(codes[:1000]) or not (job.format or all(map(CODE.fullmatch, head))):
+            continue
+        values = [set(table.sample(i)) for i in others if not (table.has_header and table.is_integer(i))]
+        names_parents = not job.format and any(2 * len(head & found) >= len(found) for found in values)
+        if not names_parents and (parents := parents_of(codes, bool(job.format))) and max(parents) >= 0:
+            break
+    else:
+        if job.format:
+            raise TaxonomyError(f"no column has distinct codes that extend one another; {table.listing()}")
+        return None
+    texts = {i: len(set(table.columns[i])) for i in others if not table.is_numeric(i) | table.is_foreign(i)}
+    has_breaks = all(up < 0 or BREAK.match(c, len(codes[up].rstrip("."))) for c, up in zip(codes, parents))
+    # A column that groups the rows, other than by their depth, may be the hierarchy instead.
+    sizes = [len(BREAK.findall(code)) if has_breaks else len(code) for code in codes]
+    repeats = [table.columns[i] for i in texts if 3 * texts[i] <= 2 * len(table)]
+    has_groups = any(len(set(zip(sizes, cells))) > len(set(sizes)) for cells in repeats)
+    has_rival = named_ranks(table) or path_column(table, job) is not None or (has_groups and not has_breaks)
+    if not job.format and (has_rival or 2 * max(texts.values(), default=len(table)) <= len(table)):
+        return None
+    if has_groups or not has_breaks or len(texts) > 2 or 2 * parents.count(-1) > len(parents):
+        job.guess(f"took the codes in column {show(table.header[key])} for the tree", 'format="codes"')
+    name = min(texts, key=lambda i: (words.name_order(table.header[i]), -texts[i]), default=key)
+    forest = Forest.from_parents([text or code for text, code in zip(table.names(name), codes)], parents)
+    add_id_columns(forest, table, [key, *others], range(len(table)), job)
+    job.found = "codes"
+    job.notes.append(f"codes in {show(table.header[key])}, names in {show(table.header[name])}")
+    return forest
