@@ -7,7 +7,7 @@ from ..errors import TaxonomyError
 MAX_BYTES = 2**30  # unpacked
 MAX_NODES = 20_000_000  # also the most lines
 MAX_NESTING = 100_000
-MAX_YAML_NESTING = 2_000  # its parser takes quadratic time in the depth
+MAX_YAML_NESTING = 1_000  # its parser takes quadratic time in the depth
 MAX_CELLS = 200_000_000
 MAX_COLUMNS = 1_000  # of a table whose ranks are not given
 

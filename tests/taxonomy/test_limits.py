@@ -43,8 +43,8 @@ def test_yaml_aliases_count_as_written_out(read):
         read("l0: &a0 [x, y]\n" + levels)
     with pytest.raises(TaxonomyError, match="no anchor that ends before it"):
         read("a: &a\n  b: *a\n")
-    with pytest.raises(TaxonomyError, match="limit of 2,000 levels"):
-        read("a: " + "[" * 100_000)
+    with pytest.raises(TaxonomyError, match="limit of 1,000 levels"):
+        read("a:\n" + "- " * 100_000)
 
 
 def test_one_very_wide_row_is_not_padded_into_a_table(read):

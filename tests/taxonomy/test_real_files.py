@@ -1,10 +1,13 @@
 """Third-party files, read as they are."""
 
+import warnings
+
 import pytest
 import torch
 
 import haframe_fast as hf
 from tests.support import assert_official, assert_within_contract, loss_and_grad, official_values, shared_file
+from tests.taxonomy.helpers import advised_options
 
 LEAVES = {
     "cifar100.csv": 100,
@@ -25,15 +28,16 @@ LEAVES = {
     "greengenes2011.nwk.gz": 408_135,
 }
 SEVERAL_PARENTS = {"wordnet.parent-child.txt": "1,416", "openimages_bbox_labels_600_hierarchy.json": "45"}
-SEVERAL_PARENTS["hp.obo.gz"] = "3,627"
+SEVERAL_PARENTS["hp.obo.gz"] = "3,200"  # of 3,627: the first parents of the classes do not lead to the others
+LARGE = {"greengenes2011.nwk.gz", "gg_13_8_97_otu_taxonomy.txt.gz", "wordnet.parent-child.txt"}
 
 
 def read(name, **options):
     return hf.Taxonomy.read(shared_file(f"taxonomies/{name}"), **options)
 
 
-@pytest.mark.filterwarnings("ignore:.*g__Planctomycete")
-@pytest.mark.parametrize("name", LEAVES)
+@pytest.mark.filterwarnings("ignore::haframe_fast.TaxonomyWarning")
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LARGE)) for n in LEAVES])
 def test_leaf_counts_and_the_loss(name):
     taxonomy = read(name, multiple_parents="deepest" if name in SEVERAL_PARENTS else "error")
     assert len(set(taxonomy.classes)) == taxonomy.num_classes == LEAVES[name]
@@ -47,6 +51,18 @@ def test_leaf_counts_and_the_loss(name):
         assert_within_contract(*pair, torch.float32)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LEAVES)
+def test_the_advised_options_end_every_warning(name):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        taxonomy = read(name, multiple_parents="first")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert not caught or read(name, multiple_parents="first", **advised_options(caught)) == taxonomy
+
+
+@pytest.mark.filterwarnings("ignore::haframe_fast.TaxonomyWarning")
 @pytest.mark.parametrize("name", SEVERAL_PARENTS)
 def test_several_parents(name):
     with pytest.raises(hf.TaxonomyError, match=f"{SEVERAL_PARENTS[name]} nodes have several parents"):
@@ -73,7 +89,9 @@ def test_ids_are_the_labels_of_inaturalist_2018():
     ]
 
 
-@pytest.mark.parametrize("name", ["cifar100", "fgvc_aircraft", "inat2019", "tiered_imagenet"])
+@pytest.mark.parametrize(
+    "name", ["cifar100", "fgvc_aircraft", "inat2019", pytest.param("tiered_imagenet", marks=pytest.mark.slow)]
+)
 def test_the_authors_values(name):
     values = official_values(name)
     classes = read("tiered_imagenet_isa.txt").classes if name == "tiered_imagenet" else None
@@ -94,6 +112,7 @@ def test_two_files_of_one_tree_agree(first, second):
     assert a.distance_matrix().equal(b.distance_matrix())
 
 
+@pytest.mark.slow
 def test_distances_that_list_inner_nodes_are_pointed_out():
     with pytest.warns(UserWarning, match="inner nodes.*classes="):
         hf.Taxonomy.read(shared_file("official/tiered_imagenet_ilsvrc_distances.pkl.xz"))

@@ -151,7 +151,7 @@ class _Head:
             return plain == len(row) or is_typed, False
         counts = Counter(chain.from_iterable(below))
         lonely = sum(all(counts[cell] == 1 for cell in other if cell) for other in below)
-        is_full = len(row) >= self.width and all(row[1:])
+        is_full = len(row) >= self.width and all(row[1:]) and bool(known or below[0][0])
         return is_full and bool(known or is_typed or has_one_root or 4 * lonely <= len(below)), False
 
 

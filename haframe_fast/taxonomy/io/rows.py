@@ -93,7 +93,7 @@ def _split(text: str, delimiter: str, strict: bool) -> tuple[list[Row], Sequence
         while block := list(islice(numbered, 500)):
             lines.extend([before + 1 for before, _ in block])
             cells = list(map(str.strip, chain.from_iterable(row for _, row in block)))
-            shared = map({}.setdefault, cells, cells)  # one string for a name that stands on many rows
+            shared = map(dict[str, str]().setdefault, cells, cells)  # one string for each repeated name
             rows += map(tuple, map(islice, repeat(shared), [len(row) for _, row in block]))
             for before, row in () if strict else block:
                 if "\n" in "".join(row):

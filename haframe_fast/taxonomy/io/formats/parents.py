@@ -19,8 +19,8 @@ def read(table: Table, job: Job) -> Forest | None:
     if job.format == "parents" and not parent_columns(table) and (links := linked_columns(table)):
         key, parent = sorted(links[0], key=lambda i: -len(set(table.columns[i]) - {""}))
         table.header[key], table.header[parent] = "id", "parent_id"
-        for name in [i for i in content_columns(table) if i not in links[0] and not table.has_header][:1]:
-            table.header[name] = "name"
+        for first in [i for i in content_columns(table) if i not in links[0] and not table.has_header][:1]:
+            table.header[first] = "name"
     if len(parent_columns(table)) in (0, len(table.header)):
         if job.format == "parents":
             raise TaxonomyError(f"expected columns such as id and parent_id, but {table.listing()}")

@@ -33,7 +33,7 @@ def read(text: Text, job: Job) -> Document | None:
                 continue
             if isinstance(event, yaml.CollectionEndEvent):
                 event, before = start, stack.pop()[2]
-                value = _mapping(items) if isinstance(start, yaml.MappingStartEvent) else items
+                value: Any = _mapping(items) if isinstance(start, yaml.MappingStartEvent) else items
                 count += 1
             elif isinstance(event, yaml.ScalarEvent):
                 is_key = isinstance(start, yaml.MappingStartEvent) and not len(items) % 2
