@@ -277,7 +277,7 @@ class FrameLinear(nn.Module):
             setattr(self.criterion, name, value)
         elif name == "frame":
             raise AttributeError("the weights belong to this frame: use layer.with_frame(frame)")
-        elif name == "weight" and value.dim():
+        elif name == "weight" and getattr(value, "ndim", 0):
             raise AttributeError(
                 "a FrameLinear has no weight by class: take one over with from_linear(linear, frame), "
                 "or set the loss's class weights as layer.criterion.weight"

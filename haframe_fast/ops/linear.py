@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import private
@@ -18,6 +19,7 @@ from .loss import (
     CALL_SCHEMA,
     Call,
     flatten_call,
+    fused_loss,
     refuse_export,
     refuse_second_derivative,
     run,
@@ -44,6 +46,10 @@ def linear_loss(
     hidden: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, chunk_size: int, call: Call
 ) -> Tensor:
     """The loss of the features ``F.linear(hidden, matrix, bias)``, for [rows, width] `hidden`."""
+    if hidden.shape[0] <= chunk_size:  # autograd then holds no more, and saves two passes over the matrix
+        features = F.linear(hidden, matrix, bias)
+        options = call.options._replace(need_grad=features.requires_grad)
+        return fused_loss(features, call._replace(options=options)).loss
     refuse_export()
     dispatch.refuse_dtensors(hidden, matrix, call.target)
     if not torch.compiler.is_compiling():
@@ -72,7 +78,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, unit: Tensor | None 
     """``total += unit * left @ right``, where the factors may be of a half type and `total` is not."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif left.is_cuda and unit is None:
+    elif unit is None and left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     elif unit is None:
         total.add_(left @ right)  # bfloat16, whose range is that of float32

@@ -76,9 +76,45 @@ def test_loss_and_gradients_equal_the_definition(case, name, soft):
     assert_all_within_contract(actual, exact(layer, case, hidden, target, upstream, **options))
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_it_compiles_into_one_graph(reduction):
-    layer, (hidden, target) = make(reduction=reduction), batch()
+@pytest.mark.parametrize("chunk_size", [1, ROWS - 1, ROWS, None])
+@pytest.mark.parametrize("name", ["weighted", "none"])
+def test_any_chunk_size_and_leading_dimensions(name, chunk_size):
+    layer, (hidden, target) = make(chunk_size=chunk_size, **OPTIONS[name]), batch()
+    actual = results(
+        lambda x: layer(x.T.contiguous().T[None], target[None]).squeeze(), hidden, layer.parameters()
+    )
+    assert_all_within_contract(actual, exact(layer, CPU_TREE, hidden, target, **OPTIONS[name]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["tree", "narrow"])
+def test_inductor_takes_any_rows_under_autocast(kind):
+    case = Case("cpu", kind)
+    layer = make(case)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for rows in (ROWS, 14, 3):
+        hidden, target = batch(rows=rows)
+        actual, expected = (
+            results(torch.autocast("cpu")(lambda x, run=run, y=target: run(x, y)), hidden, layer.parameters())
+            for run in (compiled, layer)
+        )
+        assert max(map(relative_error, actual, expected)) < 0.01
+    top_k = torch.compile(layer.top_k, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(top_k(hidden, 2), layer.top_k(hidden, 2))
+    torch._dynamo.reset()
+
+
+@pytest.mark.slow
+def test_the_logits_export_without_folding():
+    layer, hidden = make(), torch.randn(5, WIDTH)
+    program = torch.export.export(layer, (hidden[:2],), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert "haframe_fast" not in program.graph_module.code
+    torch.testing.assert_close(program.module()(hidden), layer(hidden))
+
+
+@pytest.mark.parametrize(("reduction", "chunk_size"), [("mean", 4), ("none", 4), ("mean", None)])
+def test_it_compiles_into_one_graph(reduction, chunk_size):
+    layer, (hidden, target) = make(reduction=reduction, chunk_size=chunk_size), batch()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     upstream = torch.randn(ROWS if reduction == "none" else ())
     for alpha in (0.3, 0.1):
@@ -103,9 +139,7 @@ def test_top_k_gives_the_best_of_the_softmax():
 @pytest.mark.parametrize("name", OPTIONS)
 def test_ancestor_labels_equal_the_unfused_loss(name, kind):
     frame = hf.build_frame(CPU_TREE.frame(CLASSES).taxonomy, gamma=2.0, method=kind)
-    layer = hf.FrameLinear(
-        WIDTH, frame, partial_labels=True, backend="reference", chunk_size=3, **OPTIONS[name]
-    ).double()
+    layer = hf.FrameLinear(WIDTH, frame, partial_labels=True, chunk_size=3, **OPTIONS[name]).double()
     hidden, target = batch()
     target[::3] = CLASSES + torch.arange(4)
     actual = results(lambda rows: layer(rows, target), hidden.double(), layer.parameters())
@@ -194,12 +228,12 @@ def profile(step):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_what_is_frozen_costs_no_product(frozen, reduction):
-    layer, (hidden, target) = make(chunk_size=ROWS, reduction=reduction), batch()
+    layer, (hidden, target) = make(chunk_size=6, reduction=reduction), batch()
     expected = exact(layer, CPU_TREE, hidden, target, reduction=reduction)[1:]
     leaves = [hidden.requires_grad_(), *layer.parameters()]
     leaves[frozen].requires_grad_(False)
     events = profile(lambda: layer(hidden, target).sum().backward())
-    assert [event.name for event in events].count("aten::addmm_") == 1
+    assert [event.name for event in events].count("aten::addmm_") == 2  # one for each chunk
     assert leaves.pop(frozen).grad is None
     assert_all_within_contract([leaf.grad for leaf in leaves], expected[:frozen] + expected[frozen + 1 :])
     with torch.inference_mode():
@@ -217,7 +251,7 @@ def test_no_tensor_has_all_rows_and_classes(name, soft):
     assert 100 * CLASSES * 4 <= max(sizes) <= hidden.nbytes
 
 
-@pytest.mark.parametrize("rows", [0, 3])
+@pytest.mark.parametrize("rows", [0, 9])
 def test_a_batch_with_nothing_to_count(rows):
     layer, target = make(), torch.full((rows,), -100)
     loss, *grads = results(lambda x: layer(x, target), torch.randn(rows, WIDTH), layer.parameters())
