@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import haframe_fast as hf
+
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("HAFRAME_FAST_DATA", ROOT.parent / "shared"))
 
@@ -101,14 +103,32 @@ def loss_and_grad(loss_of, x, upstream=None):
     return loss.detach(), x.grad
 
 
+def compare_with_reference(backend, frame, features, target, **options):
+    """A back end's loss, terms, logits and gradient are within the contract of the float64 reference's."""
+
+    def run(backend, x):
+        x = x.detach().requires_grad_()
+        details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
+        details.loss.sum().backward()
+        return *details, x.grad
+
+    for actual, exact in zip(run(backend, features), run("reference", features.double())):
+        assert_within_contract(actual, exact, features.dtype)
+
+
+def compare_products_with_reference(backend, frame, values):
+    """The same for a tree frame's logits and their transpose."""
+    for product in (frame, frame.transpose):
+        exact = product(values.double(), backend="reference")
+        assert_within_contract(product(values, backend=backend), exact, values.dtype)
+
+
 def official_values(name):
     return json.loads(shared_file("official/values.json").read_text())[name]
 
 
 def assert_official(frame, values, tolerance=1e-9, backend="auto"):
     """Compare a frame with the figures computed with the authors' code."""
-    import haframe_fast as hf
-
     count = values["num_classes"]
     assert frame.num_classes == count
     assert frame.classes[:3] == values["first_classes"]

@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.tables.tree import draw_signs
-from tests.support import assert_official, official_values, relative_error, shared_file
+from tests.support import (
+    assert_official,
+    compare_products_with_reference,
+    compare_with_reference,
+    official_values,
+    relative_error,
+    shared_file,
+)
 
 taxonomies = st.builds(
     synthetic.ragged_taxonomy,
@@ -103,6 +110,12 @@ def test_the_frame_does_not_depend_on_how_the_tree_was_given():
     ):
         assert torch.equal(hf.build_frame(twin, gamma=2.0).vectors(), expected)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_frame_with_heights_of_its_own():
+    frame = hf.build_frame(synthetic.ragged_taxonomy(30).distance_matrix().sqrt(), gamma=2.0)
+    compare_with_reference("auto", frame, torch.randn(5, 30), torch.arange(5))
+    compare_products_with_reference("auto", frame, torch.randn(5, 30))
 
 
 def test_rows_by_label():
