@@ -19,7 +19,8 @@ def scheduled_alpha(
     Args:
         schedule: A constant, as a number or as text, or a name. With
             ``w = (1 - cos(2 pi t / period)) / 2``, "linear-increase" gives ``t / T``, "cosine" ``w``, and
-            "cosine-linear-increase" ``w t / T``. A name with "decrease" gives 1 minus its increase.
+            "cosine-linear-increase" ``w t / T``. "linear-decrease" and "cosine-linear-decrease" give
+            1 minus their increase.
         epoch: Counted from 0. It may be a fraction.
         epochs: Needed by the linear schedules.
         period: In epochs; needed by the cosine schedules.
