@@ -46,6 +46,8 @@ nav:
   - install.md
   - Train:
       - taxonomies.md
+      - layer.md
+      - frameworks.md
       - loss.md
       - frames.md
       - dense-frames.md

@@ -40,3 +40,13 @@ def test_the_examples_run(module, tmp_path, monkeypatch):
         for test in examples(name, member):
             runner.run(test, out=report.append)
     assert not report, "".join(report)
+
+
+def test_every_public_name_has_an_example(module):
+    wanted = {
+        name: member
+        for name, member in public_names(module).items()
+        if not (inspect.isclass(member) and issubclass(member, Exception))
+    }
+    assert wanted
+    assert [name for name, member in wanted.items() if not examples(name, member)] == []
