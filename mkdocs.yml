@@ -15,6 +15,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections, toc.follow]
+extra_css: [style.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -30,7 +31,9 @@ plugins:
         python:
           options:
             extensions: [docs/hooks.py]
-            filters: ["!^_"]
+            filters: ["!^_", "!^(device|tables)_for$"]
+            inherited_members: [hidden]
+            show_overloads: false
             merge_init_into_class: true
             docstring_options: { ignore_init_summary: true }
             docstring_section_style: list
