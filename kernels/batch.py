@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from haframe_fast.interface import common
 from haframe_fast.interface.backend import LossOptions, LossResult
 
 from . import rows as row
-from .launch import INTERPRETED, Block, Pointer, kernel, launch, resident_programs
+from .launch import INTERPRETED, Block, Kernel, Pointer, resident_programs
 from .rows import COUNT_DIVISOR, Call, as_mask, has, mean_divisor, store_rounded
 
 REDUCE_BLOCK = Block(rows=1, columns=4096, warps=16)
@@ -25,18 +24,29 @@ MOST_COUNTED_ROWS = 4096  # for more, the mean's divisor is counted once and not
 def call_arguments(
     target: Tensor,
     weight: Tensor | None,
-    mix: Tensor,
+    term_weights: Tensor,
     classes: int,
+    labels: int,
     options: LossOptions,
     unused: Tensor,
     flags: int,
 ) -> tuple[Any, ...]:
     """A kernel's `Call`. The float32 tensor `unused` stands in for a missing weight."""
     if INTERPRETED and not target.is_floating_point():  # it runs no device assertions
-        check_label_range(target[target != options.ignore_index].cpu(), classes)
+        check_label_range(target[target != options.ignore_index].cpu(), labels)
     flags |= row.WEIGHTED.value * (weight is not None) | row.NEED_GRAD.value * options.need_grad
     weight = unused if weight is None else weight
-    return target, weight, mix, len(target), classes, options.ignore_index, options.label_smoothing, flags
+    return (
+        target,
+        weight,
+        term_weights,
+        target.shape[0],
+        classes,
+        labels,
+        options.ignore_index,
+        options.label_smoothing,
+        flags,
+    )
 
 
 class Batch:
@@ -47,12 +57,13 @@ class Batch:
         features: Tensor,
         target: Tensor,
         weight: Tensor | None,
-        mix: Tensor,
+        term_weights: Tensor,
         classes: int,
+        labels: int,
         options: LossOptions,
         out: Tensor | None,
     ) -> None:
-        count, self.reduction, self.soft = len(features), options.reduction, target.is_floating_point()
+        count, self.reduction, self.soft = features.shape[0], options.reduction, target.is_floating_point()
         self.terms = factor = unused = features.new_empty((2, count), dtype=torch.float32)
         self.loss = unused.new_empty((count,) if self.reduction == "none" else ())
         self.grad, self.grad_scale = common.empty_grad(features, options, out)
@@ -69,7 +80,7 @@ class Batch:
                 factor = common.grad_factor(
                     common.mean_divisor(target, weight, options.ignore_index, torch.float32)
                 )
-        self.call = call_arguments(target, weight, mix, classes, options, unused, flags)
+        self.call = call_arguments(target, weight, term_weights, classes, labels, options, unused, flags)
         self.arguments = (
             features,
             features if self.grad is None else self.grad,
@@ -86,17 +97,15 @@ class Batch:
         if self.reduction != "none":
             terms, (*call, flags) = terms.new_empty(2), self.call
             flags |= COUNT_DIVISOR.value * (self.reduction == "mean")
-            launch(
-                reduce_rows, (1,), REDUCE_BLOCK, self.terms, terms, self.loss, *call, flags, SOFT=self.soft
-            )
+            reduce_rows.launch((1, 1), REDUCE_BLOCK, self.terms, terms, self.loss, *call, flags, self.soft)
         return LossResult(self.loss, terms, self.grad, self.grad_scale, self.logits)
 
 
-@kernel
+@Kernel
 def reduce_rows(
     row_terms: Pointer, terms: Pointer, loss: Pointer,
-    target: Pointer, weight: Pointer, mix: Pointer, count: tl.int64, classes: tl.int32,
-    ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
+    target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64, classes: tl.int32,
+    labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
     SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program adds up the rows, so the order of the sum is fixed."""
@@ -110,15 +119,19 @@ def reduce_rows(
         start += COLUMNS
     cross_entropy, cosine = tl.sum(cross_entropies), tl.sum(cosines)
     if has(flags, COUNT_DIVISOR):
-        call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
+        call = Call(target, weight, term_weights, count, classes, labels, ignore_index, smoothing, flags)
         divisor = mean_divisor(call, SOFT, COLUMNS)
         cross_entropy, cosine = tl.div_rn(cross_entropy, divisor), tl.div_rn(cosine, divisor)
     tl.store(terms, cross_entropy)
     tl.store(terms + 1, cosine)
-    tl.store(loss, tl.load(mix + 1).to(tl.float32) * cross_entropy + tl.load(mix).to(tl.float32) * cosine)
+    tl.store(
+        loss,
+        tl.load(term_weights + 1).to(tl.float32) * cross_entropy
+        + tl.load(term_weights).to(tl.float32) * cosine,
+    )
 
 
-@kernel
+@Kernel
 def scale_rows(
     grad: Pointer, out: Pointer, grad_scale: Pointer, upstream: Pointer, elements: tl.int64, width: tl.int32,
     scaled: tl.int32, by_row: tl.int32, in_place: tl.int32, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -141,8 +154,8 @@ def scale_rows(
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:
     out = grad if reuse else torch.empty_like(grad)
     block = SCALE_BLOCK._replace(columns=2**15) if INTERPRETED and grad.numel() > 2**15 else SCALE_BLOCK
-    programs = min(triton.cdiv(grad.numel(), block.columns), resident_programs(grad.device, block))
+    programs = min(-(-grad.numel() // block.columns), resident_programs(grad.device, block))
     scale = upstream if grad_scale is None else grad_scale
     flags = int(grad_scale is not None), upstream.dim(), int(reuse)
-    launch(scale_rows, (programs,), block, grad, out, scale, upstream, grad.numel(), grad.shape[1], *flags)
+    scale_rows.launch((programs, 1), block, grad, out, scale, upstream, grad.numel(), grad.shape[1], *flags)
     return out

@@ -2,7 +2,7 @@
 
 Triton has no loop over a node's children. But each of the frame's maps is a sweep up and a sweep
 down, both linear, so it can be written out as gates ``slot = sum(factor * earlier slot)``. Tree
-contraction gives O(nodes) gates in O(log nodes) levels, however deep the tree is. Gates only gather,
+contraction gives O(nodes) gates in O(log nodes) stages, however deep the tree is. Gates only gather,
 so no sum depends on timing, and products of rho are taken here in float64 and never divided by.
 
 All maps share one wiring. Every array of factors has a last axis with one entry for each map.
@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from haframe_fast.taxonomy.tree import Floats, Ints, path_sums
+from haframe_fast.taxonomy.contraction import Removal
+from haframe_fast.taxonomy.tree import Floats, Ints
 
-NARROW, WIDE = 4, 16  # terms of the two kinds of gate
-SHALLOW = 10  # up to this depth, a level at a time takes fewer gates than splicing out chains
+WIDTH = 4  # terms of a gate
 
 
 class Terms(NamedTuple):
@@ -40,18 +40,20 @@ class Circuit:
     def __init__(self, inputs: int) -> None:
         self.inputs = self.slots = inputs
         self.batches: list[Terms] = []  # sorted by owner, here a slot; each reads earlier batches only
+        self._ready = np.zeros(inputs, dtype=np.int64)  # the most gates on a path to each slot
 
     def add(self, terms: Terms) -> Ints:
         """The slots of the owners' sums, in the owners' order. Long sums take several gates."""
         while True:
-            terms = terms.pick(np.lexsort((terms.source, terms.owner)))
+            terms = terms.pick(np.lexsort((terms.source, self._ready[terms.source], terms.owner)))
             _, first, which, count = np.unique(terms.owner, True, True, True)
-            rank = np.arange(len(which)) - first[which]
-            # The newest terms are the last to be ready, so they wait for the last gate.
-            early = (count[which] > WIDE) & (rank < count[which] - WIDE // 2)
-            if not early.any():
+            if not (count > WIDTH).any():
                 return self._add_gates(terms._replace(owner=which))
-            starts = rank[early] % WIDE == 0
+            # The terms that are ready first share gates first, so the last ones pass through few.
+            rank, ready = np.arange(len(which)) - first[which], self._ready[terms.source]
+            in_time = np.bincount(which, ready <= ready[first + count.clip(0, WIDTH) - 1][which])
+            early = (count[which] > WIDTH) & (rank < in_time[which] // WIDTH * WIDTH)
+            starts = rank[early] % WIDTH == 0
             partial = self._add_gates(terms.pick(early)._replace(owner=np.cumsum(starts) - 1))
             ones = np.ones((len(partial), terms.factor.shape[1]))
             terms = terms.pick(~early).join(Terms(terms.owner[early][starts], partial, ones))
@@ -65,53 +67,30 @@ class Circuit:
         if len(terms.owner):
             self.batches.append(terms._replace(owner=start + terms.owner))
             self.slots += int(terms.owner[-1]) + 1
+            self._ready = np.pad(self._ready, (0, self.slots - start))
+            np.maximum.at(self._ready, start + terms.owner, self._ready[terms.source] + 1)
         return np.arange(start, self.slots)
 
 
-class Removal(NamedTuple):
-    """Nodes that leave the tree together: tips, or links of chains. No two are neighbours."""
-
-    nodes: Ints
-    parents: Ints  # at that time
-    children: Ints | None  # the one child of each link, which its grandparent adopts
-
-
-def contract(parent: Ints) -> list[Removal]:
-    """Shrink a tree to its root, node 0, in O(log nodes) steps."""
-    names, above, removals = np.arange(len(parent)), parent.copy(), []
-
-    def remove(leaving: np.ndarray, children: Ints | None) -> None:
-        nonlocal names, above
-        removals.append(Removal(names[leaving], names[above[leaving]], children))
-        above = np.where(leaving[above], above[above], above)
-        names, above = names[~leaving], (np.cumsum(~leaving) - 1)[above[~leaving]]
-        above[0] = -1
-
-    while len(names) > 1:
-        remove(np.bincount(above[1:], minlength=len(names)) == 0, None)
-        depth = path_sums(above, (above >= 0).astype(np.int64))
-        links = (np.bincount(above[1:], minlength=len(names)) == 1) & (depth % 2 == 1)
-        if depth.max() > SHALLOW and links.any():
-            child = np.zeros_like(names)
-            child[above[1:]] = names[1:]
-            remove(links, child[links])
-    return removals
-
-
-def sweep_up(circuit: Circuit, removals: list[Removal], own: Terms, factor: Floats) -> Ints:
-    """The slots of ``t[v] = own[v] + sum(factor[child] * t[child])``."""
-    slot, factor, unfinished = np.zeros(len(factor), dtype=np.int64), factor.copy(), []
+def sweep_up(circuit: Circuit, removals: list[Removal], own: Terms, factor: Floats) -> tuple[Ints, Floats]:
+    """A slot and a scale whose product is ``t[v] = own[v] + sum(factor[child] * t[child])``."""
+    slot, scale, factor = np.zeros(len(factor), dtype=np.int64), np.ones_like(factor), factor.copy()
+    unfinished = []
     for nodes, parents, children in removals:
         leaving = np.isin(own.owner, nodes, kind="table")
-        slot[nodes] = circuit.add(own.pick(leaving))
-        own = own.pick(~leaving).join(Terms(parents, slot[nodes], factor[nodes]))
+        terms = own.pick(leaving)
+        alone = np.bincount(terms.owner)[terms.owner] == 1  # a sum of one term needs no gate
+        slot[terms.owner[alone]], scale[terms.owner[alone]] = terms.source[alone], terms.factor[alone]
+        slot[np.unique(terms.owner[~alone])] = circuit.add(terms.pick(~alone))
+        own = own.pick(~leaving).join(Terms(parents, slot[nodes], factor[nodes] * scale[nodes]))
         if children is not None:
             unfinished.append((nodes, children, factor[children]))
             factor[children] *= factor[nodes]
     slot[:1] = circuit.add(own)
     for nodes, children, edge in reversed(unfinished):  # a link still lacks what lies below it
-        slot[nodes] = circuit.add_pairs(slot[nodes], np.ones_like(edge), slot[children], edge)
-    return slot
+        slot[nodes] = circuit.add_pairs(slot[nodes], scale[nodes], slot[children], edge * scale[children])
+        scale[nodes] = 1
+    return slot, scale
 
 
 def sweep_down(circuit: Circuit, removals: list[Removal], slot: Ints, scale: Floats, factor: Floats) -> Ints:
@@ -124,9 +103,9 @@ def sweep_down(circuit: Circuit, removals: list[Removal], slot: Ints, scale: Flo
             scale[children] = 1
             factor[children] *= factor[nodes]
 
-    # A node repeats its parent's terms while they fit a narrow gate, so one level serves three depths.
-    sources = np.full((len(slot), NARROW), -1)
-    factors = np.zeros((len(slot), NARROW, scale.shape[1]))
+    # A node repeats its parent's terms while they fit a gate, so one stage serves three levels.
+    sources = np.full((len(slot), WIDTH), -1)
+    factors = np.zeros((len(slot), WIDTH, scale.shape[1]))
     sources[:, 0], factors[:, 0] = slot, scale
 
     def emit(nodes: Ints) -> None:
@@ -147,70 +126,56 @@ def sweep_down(circuit: Circuit, removals: list[Removal], slot: Ints, scale: Flo
 class Schedule(NamedTuple):
     """A circuit as the kernels read it.
 
-    A row is cut into parts, one program each. Its gates fall into ``2 * parts + 1`` segments: for each
-    part, the gates that read that part alone; those that join parts; and for each part, the remaining
-    gates that it alone reads. A segment is a run of stages, whose gates are independent.
+    A row is cut into sections, one program each. Its gates fall into ``2 * sections + 1`` segments: for
+    each section, the gates that read it alone; those that join sections; and for each section, the
+    remaining gates that it alone reads. A segment is a run of stages, whose gates are independent.
     """
 
     segments: Ints  # [segments + 1], the first stage of each
-    stages: Ints  # [stages, 4]: first slot, first term, narrow gates, wide gates
-    sources: Ints  # [terms]
-    factors: Floats  # [maps, terms]
+    stages: Ints  # [stages + 1], the first gate of each. Gate g writes slot inputs + g
+    sources: Ints  # [gates, WIDTH]
+    factors: Floats  # [maps, gates, WIDTH]
     outputs: Ints
-    slots: int
 
 
-def schedule(circuit: Circuit, input_parts: Ints, outputs: Ints, output_parts: Ints) -> Schedule:
-    """Order the gates that lead to `outputs`, given the part that writes each input and reads each output."""
-    inputs, parts = circuit.inputs, int(input_parts[-1]) + 1
-    segment, needed = _segments(circuit, input_parts, outputs, output_parts, parts)
-    level = np.zeros(circuit.slots, dtype=np.int64)
+def schedule(circuit: Circuit, sections: Ints, outputs: Ints) -> Schedule:
+    """Order the gates that lead to `outputs`. ``sections[i]`` writes input i and reads ``outputs[i]``."""
+    segment, needed = _segments(circuit, sections, outputs)
+    wait = np.zeros(circuit.slots, dtype=np.int64)
     for owner, source, _ in circuit.batches:
-        np.maximum.at(level, owner, np.where(segment[source] == segment[owner], level[source] + 1, 0))
+        np.maximum.at(wait, owner, np.where(segment[source] == segment[owner], wait[source] + 1, 0))
 
     terms = Terms(*(np.concatenate(arrays) for arrays in zip(*circuit.batches)))
     terms = terms.pick(needed[terms.owner])
-    gates, first, which, count = np.unique(terms.owner, True, True, True)
-    stage_keys, stage = np.unique(segment[gates] * circuit.slots + level[gates], return_inverse=True)
-    order = np.lexsort((count > NARROW, stage))
+    gates, first, which = np.unique(terms.owner, True, True)
+    stage_keys, stage = np.unique(segment[gates] * circuit.slots + wait[gates], return_inverse=True)
+    order = np.argsort(stage, kind="stable")
     place = np.arange(circuit.slots)
-    place[gates[order]] = inputs + np.arange(len(gates))
+    place[gates[order]] = circuit.inputs + np.arange(len(gates))
 
-    widths = np.where(count[order] > NARROW, WIDE, NARROW)
-    first_term = np.cumsum(widths) - widths
     # Padding repeats a gate's first source with factor 0: any other slot might hold a stale NaN.
-    sources = np.repeat(place[terms.source[first[order]]], widths)
-    factors = np.zeros((terms.factor.shape[1], len(sources)))
-    at = first_term[place[terms.owner] - inputs] + np.arange(len(which)) - first[which]
-    sources[at], factors[:, at] = place[terms.source], terms.factor.T
-
-    sizes, wide = np.bincount(stage), np.bincount(stage[count > NARROW], minlength=len(stage_keys))
-    first_gate = np.cumsum(sizes) - sizes
-    return Schedule(
-        segments=np.searchsorted(stage_keys // circuit.slots, np.arange(2 * parts + 2)),
-        stages=np.stack([inputs + first_gate, first_term[first_gate], sizes - wide, wide], axis=1),
-        sources=sources,
-        factors=factors,
-        outputs=place[outputs],
-        slots=inputs + len(gates),
-    )
+    sources = np.repeat(place[terms.source[first[order]], None], WIDTH, 1)
+    factors = np.zeros((terms.factor.shape[1], *sources.shape))
+    gate, term = place[terms.owner] - circuit.inputs, np.arange(len(which)) - first[which]
+    sources[gate, term], factors[:, gate, term] = place[terms.source], terms.factor.T
+    segments = np.searchsorted(stage_keys // circuit.slots, np.arange(2 * sections[-1] + 4))
+    return Schedule(segments, np.append(0, np.cumsum(np.bincount(stage))), sources, factors, place[outputs])
 
 
-def _segments(
-    circuit: Circuit, input_parts: Ints, outputs: Ints, output_parts: Ints, parts: int
-) -> tuple[Ints, np.ndarray]:
+def _segments(circuit: Circuit, sections: Ints, outputs: Ints) -> tuple[Ints, np.ndarray]:
     """The segment of each slot, and whether an output depends on it."""
+    count = sections[-1] + 1
 
-    def spans(slots: Ints, slot_parts: Ints, links: list[tuple[Ints, Ints]]) -> tuple[Ints, Ints]:
-        low, high = np.full(circuit.slots, parts), np.full(circuit.slots, -1)
+    def spans(slots: Ints, links: list[tuple[Ints, Ints]]) -> tuple[Ints, Ints]:
+        low, high = np.full(circuit.slots, count), np.full(circuit.slots, -1)
         for span, extreme in ((low, np.minimum), (high, np.maximum)):
-            extreme.at(span, slots, slot_parts)
+            extreme.at(span, slots, sections)
             for to, origin in links:
                 extreme.at(span, to, span[origin])
         return low, high
 
     links = [(batch.owner, batch.source) for batch in circuit.batches]
-    first_read, last_read = spans(np.arange(circuit.inputs), input_parts, links)
-    first_user, last_user = spans(outputs, output_parts, [(source, owner) for owner, source in links[::-1]])
-    later = np.where(first_user == last_user, parts + 1 + first_user, parts)
+    first_read, last_read = spans(np.arange(circuit.inputs), links)
+    first_user, last_user = spans(outputs, [(source, owner) for owner, source in links[::-1]])
+    later = np.where(first_user == last_user, count + 1 + first_user, count)
     return np.where(first_read == last_read, first_read, later), last_user >= 0

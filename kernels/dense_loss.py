@@ -13,34 +13,39 @@ from haframe_fast.interface.dense import Chunk, chunked_loss
 from haframe_fast.tables.dense import DenseTables
 
 from .batch import Batch, call_arguments
-from .launch import Block, Pointer, kernel, launch
+from .dense_sums import (
+    Totals,
+    add_tile,
+    finish_rows,
+    fold,
+    label_totals,
+    logit_grad,
+    merge_lanes,
+    no_sums,
+    target_tile,
+    weighted_target,
+    zero_lanes,
+)
+from .launch import Block, Kernel, Pointer
 from .rows import (
     NEED_GRAD,
     NEED_LOGITS,
     Call,
     Rows,
-    Totals,
-    add_tile,
-    finish_rows,
+    check_labels,
     float16_gain,
-    fold,
     grad_factor,
     has,
     inverse_norm,
-    label_totals,
     labelled_rows,
-    logit_grad,
-    merge_lanes,
-    no_sums,
     row_sum,
     store_rounded,
     store_terms,
-    target_tile,
-    weighted_target,
-    zero_lanes,
 )
-from .tree_layout import LONG_ROWS, LONGEST_SHORT_ROW, SHORT_ROWS
 
+SHORT_ROWS = Block(rows=1, columns=128, warps=1)
+LONG_ROWS = Block(rows=1, columns=1024, warps=8)
+LONGEST_SHORT_ROW = 512
 SMALL_BLOCK = Block(rows=16, columns=32, warps=8, registers=255)
 SMALL_DIM = tl.constexpr(128)
 MOST_SMALL_CLASSES = 1024  # a program takes all classes in turn, so beyond this the library's products win
@@ -92,22 +97,23 @@ def _small_tile(call: Call, rows: Rows, frame: Frame, features: tl.tensor, label
     return _times_vectors(features, frame, labels, valid), target, inv_norms
 
 
-@kernel
+@Kernel
 def small_loss_kernel(
     features: Pointer, grad: Pointer, grad_scale: Pointer, logits: Pointer, terms: Pointer, losses: Pointer,
-    given_factor: Pointer, target: Pointer, weight: Pointer, mix: Pointer, count: tl.int64, classes: tl.int32,
-    ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
+    given_factor: Pointer, target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64, classes: tl.int32,
+    valid_labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
     vectors: Pointer, inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Two passes over the classes: one for the loss, and one that sums the gradient in registers."""
-    call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
+    call = Call(target, weight, term_weights, count, classes, valid_labels, ignore_index, smoothing, flags)
+    check_labels(call, COLUMNS)
     frame = Frame(vectors, inv_norms, cosines, source, dim)
     rows = labelled_rows(call, tl.program_id(0), False, ROWS)
     starts, column = features + rows.index * dim, tl.arange(0, SMALL_DIM)[None, :]
     x = tl.load(starts + column, column < dim, 0.0).to(tl.float32)
     totals = label_totals(call, rows, row_sum(x * x))
-    inv_norm, lanes = inverse_norm(totals), no_sums(ROWS, COLUMNS)
+    inv_norm, lanes = inverse_norm(totals.squares), no_sums(ROWS, COLUMNS)
 
     start = 0
     while start < classes:
@@ -116,7 +122,7 @@ def small_loss_kernel(
         z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels)
         if has(flags, NEED_LOGITS):
             store_rounded(logits + rows.index * classes + labels, z, valid & rows.exists)
-        _share, tau, pivot = target_tile(call, rows, totals, labels, valid, False)
+        tau, pivot = target_tile(call, rows, totals, labels, valid, False)
         cos = z * inv_lengths * inv_norm
         residual = cos - similarity
         lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
@@ -133,7 +139,7 @@ def small_loss_kernel(
             labels = vector[None, :]
             valid = labels < classes
             z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels)
-            _share, tau, pivot = target_tile(call, rows, totals, labels, valid, False)
+            tau, pivot = target_tile(call, rows, totals, labels, valid, False)
             residual = z * inv_lengths * inv_norm - similarity
             g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
             inside = (vector[:, None] < classes) & (column < dim)
@@ -159,17 +165,17 @@ def _row_totals(
     while start < dim:
         column = start + tl.arange(0, COLUMNS)
         x = tl.load(features + column, column < dim, 0.0)
-        squares += fold(x * x, APART=True)
+        squares += fold(x * x)
         start += COLUMNS
     if SOFT:
         start = 0
         while start < call.classes:
             labels = start + tl.arange(0, COLUMNS)
             share = weighted_target(call, rows, labels, labels < call.classes)[1]
-            mass += fold(share, APART=True)
-            size += fold(tl.abs(share), APART=True)
+            mass += fold(share)
+            size += fold(tl.abs(share))
             start += COLUMNS
-        totals = Totals(row_sum(squares), row_sum(mass), row_sum(size), row_sum(zero))
+        totals = Totals(row_sum(squares), row_sum(mass), row_sum(size))
     else:
         totals = label_totals(call, rows, row_sum(squares))
     return totals
@@ -185,20 +191,22 @@ def _row_tile(
     valid: tl.tensor,
 ) -> tuple:
     z, inv_lengths = tl.load(logits + labels, valid, 0.0), tl.load(inv_norms + labels, valid, 0.0)
-    cos = z * inv_lengths * inverse_norm(totals)
+    cos = z * inv_lengths * inverse_norm(totals.squares)
     return z, cos, cos - tl.load(cosines + labels, valid, 0.0), inv_lengths
 
 
-@kernel
+@Kernel
 def row_loss_kernel(
     logits: Pointer, features: Pointer, grad: Pointer, terms: Pointer, given_factor: Pointer,
-    target: Pointer, weight: Pointer, mix: Pointer, count: tl.int64, classes: tl.int32,
-    ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
+    target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64, classes: tl.int32,
+    valid_labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
     inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
     SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Does a `Chunk`: the terms, the gradient in the logits in their place, and the gradient through |x|."""
-    call = Call(target, weight, mix, count, classes, ignore_index, smoothing, flags)
+    call = Call(target, weight, term_weights, count, classes, valid_labels, ignore_index, smoothing, flags)
+    if not SOFT:
+        check_labels(call, COLUMNS // 4)
     rows = labelled_rows(call, tl.program_id(0), SOFT, ROWS)
     logit_rows, feature_rows = logits + rows.index * classes, features + rows.index * dim
     cosine_rows = _given_cosines(call, rows, cosines, source)
@@ -210,8 +218,8 @@ def row_loss_kernel(
         labels = start + tl.arange(0, COLUMNS)
         valid = labels < classes
         z, cos, residual, inv_lengths = _row_tile(logit_rows, cosine_rows, inv_norms, totals, labels, valid)
-        _share, tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
-        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos, APART=True)
+        tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
+        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
         start += COLUMNS
     cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), tl.load(given_factor))
     tl.store(terms + 2 * rows.index, cross_entropy, rows.exists)
@@ -226,7 +234,7 @@ def row_loss_kernel(
             z, cos, residual, inv_lengths = _row_tile(
                 logit_rows, cosine_rows, inv_norms, totals, labels, valid
             )
-            _share, tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
+            tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
             g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
             tl.store(logit_rows + labels, tl.where(rows.counted, g, 0.0), valid & rows.exists)
             start += COLUMNS
@@ -245,12 +253,14 @@ def row_loss_kernel(
 def row_loss(chunk: Chunk, options: LossOptions) -> None:
     (count, classes), dim = chunk.logits.shape, chunk.features.shape[1]
     block = (SHORT_ROWS if max(classes, dim) <= LONGEST_SHORT_ROW else LONG_ROWS).for_batch(count)
-    call = call_arguments(chunk.target, chunk.weight, chunk.term_weights, classes, options, chunk.factor, 0)
+    call = call_arguments(
+        chunk.target, chunk.weight, chunk.term_weights, classes, classes, options, chunk.factor, 0
+    )
     grad = chunk.features if chunk.grad is None else chunk.grad
     tensors = chunk.logits, chunk.features, grad, chunk.terms, chunk.factor
     frame = chunk.inv_norms, chunk.cosine_targets, (BY_LABEL if chunk.by_label else BY_ROW).value, dim
-    grid = (triton.cdiv(count, block.rows),)
-    launch(row_loss_kernel, grid, block, *tensors, *call, *frame, SOFT=chunk.target.is_floating_point())
+    grid = triton.cdiv(count, block.rows), 1
+    row_loss_kernel.launch(grid, block, *tensors, *call, *frame, chunk.target.is_floating_point())
 
 
 def dense_loss(
@@ -258,7 +268,7 @@ def dense_loss(
     features: Tensor,
     target: Tensor,
     weight: Tensor | None,
-    mix: Tensor,
+    term_weights: Tensor,
     options: LossOptions,
     out: Tensor | None = None,
 ) -> LossResult:
@@ -269,15 +279,14 @@ def dense_loss(
         or target.is_floating_point()
         or options.partial_labels
     ):
-        return chunked_loss(row_loss, tables, features, target, weight, mix, options, out=out)
+        return chunked_loss(row_loss, tables, features, target, weight, term_weights, options, out=out)
     if tables.cosine_targets is not None:
         cosines, source = tables.cosine_targets, BY_ROW
     elif tables.similarity is not None:
         cosines, source = tables.similarity, BY_LABEL
     else:
         cosines, source = tables.vectors, BY_PRODUCT
-    batch, block = Batch(features, target, weight, mix, classes, options, out), SMALL_BLOCK
+    batch, block = Batch(features, target, weight, term_weights, classes, classes, options, out), SMALL_BLOCK
     frame = tables.vectors, tables.inv_norms, cosines, source.value, dim
-    grid = (triton.cdiv(len(features), block.rows),)
-    launch(small_loss_kernel, grid, block, *batch.arguments, *frame)
+    small_loss_kernel.launch((triton.cdiv(len(features), block.rows), 1), block, *batch.arguments, *frame)
     return batch.result()

@@ -17,9 +17,7 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 REGISTER_FILE = 65536  # of one multiprocessor, on every supported GPU
 
 Pointer = tl.tensor  # as a kernel's argument: a tensor that is aligned to its element size only
-
-# Device assertions exist only with `debug`, which by itself would also check every sum for overflow.
-OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": True}
+Scratch = tl.tensor  # float32 and freshly allocated, so aligned to 16 bytes
 
 _interpreter_lock = threading.Lock()  # the interpreter keeps the running program in globals
 
@@ -36,32 +34,50 @@ class Block(NamedTuple):
         """The interpreter pays for each operation and hardly for each element, so it takes more rows."""
         if not INTERPRETED:
             return self
-        return self._replace(rows=min(triton.next_power_of_2(rows), max(1, 2**16 // self.columns)))
+        return self._replace(rows=max(self.rows, min(triton.next_power_of_2(rows), 2**16 // self.columns)))
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but with one binary for all values of the integers and all alignments of the pointers.
+class Kernel:
+    """`triton.jit`, but with one binary for all values of the integers and all alignments of a `Pointer`.
 
-    So a new batch size or a sliced tensor never compiles anything, and every binary that can run is
-    among those that the tests compile.
+    So a new batch size compiles nothing, and the constants and the pointers' types name the binary.
+    That makes a launch a look-up, where Triton's own would inspect every argument. The last two
+    parameters are the block's `ROWS` and `COLUMNS`.
     """
-    kinds = function.__annotations__.items()
-    return triton.jit(
-        function,
-        do_not_specialize=[name for name, kind in kinds if kind in ("tl.int32", "tl.int64")],
-        do_not_specialize_on_alignment=[name for name, kind in kinds if kind == "Pointer"],
-    )
+
+    def __init__(self, function: Callable[..., None], fuse: bool = True) -> None:
+        kinds = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
+        self.function = triton.jit(
+            function,
+            do_not_specialize=[name for name, kind in kinds.items() if kind in ("tl.int32", "tl.int64")],
+            do_not_specialize_on_alignment=[name for name, kind in kinds.items() if kind == "Pointer"],
+        )
+        self.pointers = [index for index, kind in enumerate(kinds.values()) if kind == "Pointer"]
+        self.first_constant = list(kinds.values()).index("tl.constexpr")
+        # Device assertions exist only with `debug`, which by itself would also check every sum for overflow.
+        self.options = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": fuse}
+        self.binaries: dict[tuple[Any, ...], Any] = {}
+
+    def launch(self, grid: tuple[int, int], block: Block, *arguments: Any) -> None:
+        """Run on the device of the first argument, in that device's current stream."""
+        arguments = *arguments, block.rows, block.columns
+        if INTERPRETED:
+            with _interpreter_lock, np.errstate(all="ignore"):
+                self.function[grid](*arguments)
+            return
+        device = arguments[0].get_device()
+        key = device, block, arguments[self.first_constant :], *[arguments[at].dtype for at in self.pointers]
+        with torch.cuda.device(device):
+            if (binary := self.binaries.get(key)) is not None:
+                binary[(*grid, 1)](*arguments)
+            else:
+                limits = {"num_warps": block.warps, "maxnreg": block.registers}
+                self.binaries[key] = self.function[grid](*arguments, **limits, **self.options)
 
 
-def launch(function: Any, grid: tuple[int, ...], block: Block, *arguments: Any, **constants: Any) -> None:
-    """Run a kernel on the device of its first argument, in that device's current stream."""
-    constants.update(ROWS=block.rows, COLUMNS=block.columns)
-    if INTERPRETED:
-        with _interpreter_lock, np.errstate(all="ignore"):
-            function[grid](*arguments, **constants)
-        return
-    with torch.cuda.device(arguments[0].get_device()):
-        function[grid](*arguments, **constants, num_warps=block.warps, maxnreg=block.registers, **OPTIONS)
+def unfused_kernel(function: Callable[..., None]) -> Kernel:
+    """A `Kernel` in which only `tl.fma` fuses, so that a product has one value wherever it is computed."""
+    return Kernel(function, fuse=False)
 
 
 @functools.cache

@@ -1,8 +1,7 @@
 """A tree frame's tables, arranged for the Triton kernels.
 
-The kernels read a row in chunks of `CHUNK` features. A *piece* is a run of sibling leaves within one
-chunk. A pass over the row stores the chunk's running sum at the end of each piece; those are the
-inputs of the circuit, whose outputs are the values at the leaves' parents.
+A thread takes a *vector* of eight features. A *piece* is a run of sibling leaves within one vector, and
+the *top* is all inner nodes. A *section* is the run of positions that one program takes of a row.
 """
 
 from __future__ import annotations
@@ -15,38 +14,49 @@ import torch
 import triton
 from torch import Tensor
 
+from haframe_fast.tables.shard import ShardTables
 from haframe_fast.tables.tree import TreeTables
+from haframe_fast.taxonomy.contraction import contract
 from haframe_fast.taxonomy.tree import Floats, Ints, path_sums
 
 from . import circuit
 from .launch import INTERPRETED, Block
 
-CHUNK = 32  # short, since a piece's sum is a difference of two running sums
+VECTOR = 8
 LOGITS, TRANSPOSE, SIMILARITY = range(3)  # the circuit's maps: W, its transpose and S
 
-SHORT_ROWS = Block(rows=1, columns=128, warps=1)
-LONG_ROWS = Block(rows=1, columns=1024, warps=8)
-LONGEST_SHORT_ROW = 512
-LONGEST_WHOLE_ROW = 32768  # a longer row is shared among programs, so that few rows fill the device
-SHORTEST_PART = 8192
+SHORT_ROWS = Block(rows=4, columns=VECTOR * 32, warps=1, registers=255)
+LONG_ROWS = Block(rows=4, columns=VECTOR * 256, warps=8, registers=255)
+LONGEST_SHORT_ROW = 1024
+LONGEST_WHOLE_ROW = 32768  # a longer row has several sections, so that few rows fill the device
+SHORTEST_SECTION = 8192
 
 
 class Tables(NamedTuple):
     """int32 and float32. Those by position are padded to whole blocks, so that loads need no mask."""
 
-    coefficient: Tensor  # by position: sign * theta
-    inverse: Tensor  # by position: sign * rho, which is 1 / coefficient
-    piece: Tensor  # by position: 2 * piece, plus 1 at the piece's last leaf
-    output: Tensor  # by position: the slot of the leaf's parent
+    theta: Tensor  # by position, with the feature's sign
+    piece: Tensor  # by position
+    closes: Tensor  # by position: the piece whose last leaf this is, or -1
     label: Tensor  # by position
-    energy: Tensor  # by position: |S[k]|^2
-    position: Tensor  # by label
-    piece_output: Tensor  # by piece: the slot of the leaves' parent
-    levels: Tensor  # [log2(pieces) + 1, pieces], see `_level_table`
+    spans: Tensor  # [labels, 2]: the positions that each label names
+    starts: Tensor  # [pieces + 1], the first position of each
+    weight: Tensor  # by piece: its leaves' c, which is theta^2
+    norms: Tensor  # by piece: |S[k]|^2
+    output: Tensor  # by piece: the slot of the leaves' parent
+    similarity: Tensor  # [log2(pieces) + 1, pieces], see `_similarity_table`
     segments: Tensor  # these four are the circuit's `Schedule`
     stages: Tensor
     sources: Tensor
     factors: Tensor
+
+
+class Parts(NamedTuple):
+    """What a shard has besides."""
+
+    starts: Tensor  # [parts + 1], the first piece of each
+    part: Tensor  # by piece
+    upward: Tensor  # by piece: the derivative of `Summary.upward` in the sum of theta * x
 
 
 @dataclass(frozen=True)
@@ -54,104 +64,100 @@ class Layout:
     tables: Tables
     block: Block
     classes: int
-    part_size: int
-    parts: int
+    labels: int
+    section_size: int
+    sections: int
     pieces: int
-    slots: int
-    terms: int
+    gates: int
+    total_classes: int
+    parts: Parts | None
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        return self.part_size, self.pieces, self.slots, self.terms
+    def arguments(self) -> tuple[Tables, int, int, int]:
+        return self.tables, self.section_size, self.pieces, self.gates
 
 
 def plan(classes: int) -> tuple[Block, int]:
-    """The block for rows of this length, and the features that one program takes of a row."""
+    """The block for rows of this length, and the size of a section."""
     block = SHORT_ROWS if classes <= LONGEST_SHORT_ROW else LONG_ROWS
     if INTERPRETED:
-        block = block._replace(columns=min(max(triton.next_power_of_2(classes), block.columns), 8192))
-    # The parts' sums are merged as one vector, with a lane for every four columns.
-    size = classes if classes <= LONGEST_WHOLE_ROW else max(SHORTEST_PART, -(-classes * 4 // block.columns))
+        block = block._replace(columns=min(max(triton.next_power_of_2(8 * classes), block.columns), 2**15))
+    # The sections' sums are merged in one step, each by a thread.
+    threads = block.columns // VECTOR
+    size = classes if classes <= LONGEST_WHOLE_ROW else max(SHORTEST_SECTION, triton.cdiv(classes, threads))
     return block, triton.cdiv(size, block.columns) * block.columns
 
 
-def arrange(tables: TreeTables, device: torch.device) -> Layout:
+def arrange(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
     classes, parent = tables.num_classes, tables.leaf_parent
-    block, part_size = plan(classes)
-    is_last = (np.diff(parent, append=-1) != 0) | (np.arange(classes) % CHUNK == CHUNK - 1)
-    ends, piece = np.flatnonzero(is_last), np.cumsum(is_last) - is_last
-    wiring = _wiring(tables, ends, part_size)
-    coefficient = tables.signs * np.sqrt(tables.leaf_weight[parent])
-    padded = triton.cdiv(classes, block.columns) * block.columns
+    block, section_size = plan(classes)
+    is_last = (np.diff(parent, append=-1) != 0) | (np.arange(classes) % VECTOR == VECTOR - 1)
+    starts, piece = np.append(0, np.flatnonzero(is_last) + 1), np.cumsum(is_last) - is_last
+    owner = parent[starts[:-1]]
+    wiring = _wiring(tables, owner, piece, starts[:-1] // section_size)
+    weight, spans = tables.leaf_weight[owner], tables.positions[:, None] + [0, 1]
 
     def on_device(values: np.ndarray) -> Tensor:
         dtype = torch.float32 if values.dtype.kind == "f" else torch.int32
         return torch.from_numpy(np.ascontiguousarray(values)).to(dtype).to(device)
 
-    def by_position(values: np.ndarray, padding: int = 0) -> Tensor:
-        return on_device(np.pad(values, (0, padded - classes), constant_values=padding))
+    def by_position(values: np.ndarray, padding: int) -> Tensor:
+        return on_device(np.pad(values, (0, -classes % block.columns), constant_values=padding))
 
-    with torch.inference_mode(False):
-        arranged = Tables(
-            coefficient=by_position(coefficient),
-            inverse=by_position(1 / coefficient),
-            piece=by_position(2 * piece + is_last, 2 * int(piece[-1])),
-            output=by_position(wiring.outputs[piece], int(wiring.outputs[-1])),
-            label=by_position(tables.labels),
-            energy=by_position(_energy(tables)[parent]),
-            position=on_device(tables.positions),
-            piece_output=on_device(wiring.outputs),
-            levels=on_device(_level_table(tables, parent[ends])),
-            segments=on_device(wiring.segments),
-            stages=on_device(wiring.stages),
-            sources=on_device(wiring.sources),
-            factors=on_device(wiring.factors),
-        )
-    parts = triton.cdiv(classes, part_size)
-    return Layout(arranged, block, classes, part_size, parts, len(ends), wiring.slots, len(wiring.sources))
+    if isinstance(tables, TreeTables):
+        spans, norms = np.concatenate([spans, tables.ancestor_spans]), tables.similarity_norms[starts[:-1]]
+        total_classes, parts = classes, None
+    else:
+        first = piece[tables.nodes.begin[tables.parts]]
+        part = np.searchsorted(first, np.arange(len(owner)), side="right") - 1
+        upward = np.exp(path_sums(tables.nodes.parent, np.log(tables.rho)))[owner] / weight
+        total_classes, norms = tables.total_classes, np.zeros_like(weight)
+        parts = Parts(*map(on_device, (np.append(first, len(owner)), part, upward)))
+    arranged = Tables(
+        by_position(tables.signs * np.sqrt(weight[piece]), 0),
+        by_position(piece, piece[-1]),
+        by_position(np.where(is_last, piece, -1), -1),
+        by_position(tables.labels, 0),
+        *map(on_device, (spans, starts, weight, norms, wiring.outputs, _similarity_table(tables, owner))),
+        *map(on_device, (wiring.segments, wiring.stages, wiring.sources, wiring.factors)),
+    )
+    sizes = section_size, triton.cdiv(classes, section_size), len(owner), len(wiring.sources)
+    return Layout(arranged, block, classes, len(spans), *sizes, total_classes, parts)
 
 
-def _wiring(tables: TreeTables, ends: Ints, part_size: int) -> circuit.Schedule:
-    """The circuit from the running sums at positions `ends` to the parents of the leaves there."""
-    one, owner = np.ones_like(tables.rho), tables.leaf_parent[ends]
-    # For each map: the factor of a node's own leaves, of a child, of the node's sum and of its parent.
-    from_leaves = np.stack([tables.leaf_weight**-0.5, one, one], axis=1)
+def _wiring(tables: TreeTables | ShardTables, owner: Ints, piece: Ints, sections: Ints) -> circuit.Schedule:
+    """The circuit from a sum over each piece to a value at its `owner`, the parent of its leaves."""
+    nodes, one = tables.nodes, np.ones_like(tables.rho)
+    # For each map: the factor of a node's own pieces, of a child, of the node's sum and of its parent.
+    from_pieces = np.stack([1 / tables.leaf_weight, one, one], axis=1)
     from_child = np.stack([tables.rho, one, one], axis=1)
     from_sum = np.stack([tables.theta, tables.theta, tables.weight], axis=1)
     from_parent = np.stack([one, tables.rho, one], axis=1)
 
-    continues = np.flatnonzero(ends[1:] // CHUNK == ends[:-1] // CHUNK)  # the next piece starts from these
-    following = owner[continues + 1]
-    own = circuit.Terms(owner, np.arange(len(ends)), from_leaves[owner]).join(
-        circuit.Terms(following, continues, -from_leaves[following])
-    )
-    gates, removals = circuit.Circuit(len(ends)), circuit.contract(tables.nodes.parent)
-    sums = circuit.sweep_up(gates, removals, own, from_child)
-    values = circuit.sweep_down(gates, removals, sums, from_sum, from_parent)
-    return circuit.schedule(gates, ends // part_size, values[owner], ends // part_size)
+    # A shard's node may have a single child and no leaf. It gets a term of 0, so that no sum is empty.
+    bare = np.flatnonzero(nodes.leaves + np.bincount(nodes.parent[1:], minlength=len(one)) == 1)
+    own = circuit.Terms(owner, np.arange(len(owner)), from_pieces[owner])
+    own = own.join(circuit.Terms(bare, piece[nodes.begin[bare]], np.zeros((len(bare), 3))))
+    gates, removals = circuit.Circuit(len(owner)), contract(nodes.parent)
+    sums, scale = circuit.sweep_up(gates, removals, own, from_child)
+    values = circuit.sweep_down(gates, removals, sums, from_sum * scale, from_parent)
+    return circuit.schedule(gates, sections, values[owner])
 
 
-def _energy(tables: TreeTables) -> Floats:
-    """|S[k]|^2 for a leaf child of each node."""
-    nodes, square = tables.nodes, tables.similarity**2
-    rise = square - np.where(nodes.parent < 0, 0, square[nodes.parent])
-    return path_sums(nodes.parent, rise * (nodes.end - nodes.begin)) + 1 - square
-
-
-def _level_table(tables: TreeTables, owner: Ints) -> Floats:
+def _similarity_table(tables: TreeTables | ShardTables, owner: Ints) -> Floats:
     """S of two leaves in pieces i and j is ``min(table[h, i], table[h, j])``, h the bit length of i ^ j.
 
     S of two leaves is the least S of neighbours between them. Row h holds that least value from each
     piece to just across the middle of its aligned group of 2^h pieces.
     """
-    count, level = len(owner), tables.similarity
+    count, meet = len(owner), path_sums(tables.nodes.parent, tables.weight)
     # From one node to a later one in depth-first order, the highest parent passed is where they meet.
-    passed = np.append(level[tables.nodes.parent[1:]], np.inf)
+    passed = np.append(meet[tables.nodes.parent[1:]], np.inf)
     gaps = np.minimum.reduceat(passed, owner)
-    gaps[:-1] = np.where(owner[1:] == owner[:-1], level[owner[1:]], gaps[:-1])
+    gaps[:-1] = np.where(owner[1:] == owner[:-1], meet[owner[1:]], gaps[:-1])
     bits = (count - 1).bit_length()
     gaps = np.pad(gaps.astype(np.float32), (0, 2**bits - count))
-    rows = [level[owner].astype(np.float32)]
+    rows = [meet[owner].astype(np.float32)]
     for height in range(1, bits + 1):
         groups, half = gaps.reshape(-1, 2**height), 2 ** (height - 1)
         left = np.minimum.accumulate(groups[:, half - 1 :: -1], axis=1)[:, ::-1]

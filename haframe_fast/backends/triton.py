@@ -7,6 +7,8 @@ import importlib
 import os
 import re
 import shutil
+import sysconfig
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from ..interface.backend import LossOptions, LossResult
 from ..tables.dense import DenseTables
+from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 
 OLDEST_TRITON = (3, 6)
@@ -62,6 +65,13 @@ def _why_no_compiler(device: torch.device) -> str | None:
         return "it needs compute capability {}.{} or newer, got {}.{}".format(*OLDEST_CAPABILITY, *capability)
     if os.name == "posix" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton builds its launcher with a C compiler: install gcc, or set CC"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # as Triton looks it up
+    if not Path(sysconfig.get_path("include", scheme), "Python.h").exists():
+        return "Triton builds its launcher against Python.h: install Python's headers, such as python3-dev"
+    try:
+        importlib.import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # its first use compiles, links and loads C code, which fails in many ways
+        return f"Triton cannot start ({type(error).__name__}: {error})"
     return None
 
 
@@ -83,6 +93,27 @@ def tree_loss(
     out: Tensor | None = None,
 ) -> LossResult:
     return _kernels("tree_loss").tree_loss(layout, features, target, weight, term_weights, options, out)
+
+
+def prepare_shard(shard: ShardTables, device: torch.device) -> Any:
+    return _kernels("tree_layout").arrange(shard, device)
+
+
+def shard_summaries(
+    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+) -> Tensor:
+    return _kernels("shard").run_shard(layout, features, target, weight, options)
+
+
+def shard_gradient(
+    layout: Any,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    coefficients: Tensor,
+) -> Tensor:
+    return _kernels("shard").run_shard(layout, features, target, weight, options, coefficients)
 
 
 def dense_loss(

@@ -68,7 +68,7 @@ class SplitProducts:
     def add_transposed(self, logit_grad: Tensor, total: Tensor) -> None:
         high, low, scale = _split(logit_grad, self.high.dtype)
         product = _product(low, self.high).add_(_product(high, self.low)).add_(_product(high, self.high))
-        if scale is None:
+        if scale is None or self.scale is None:
             total.add_(product)
         else:
             total.addcmul_(product, scale * self.scale)

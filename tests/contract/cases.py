@@ -83,4 +83,4 @@ CASES = list(_cases())
 _AUTO_CASES = [case for case in CASES if case.id in ("cpu-tree", "cpu-narrow", "cuda-tree")]
 _AUTO_CASES.append(pytest.param(Case("triton", "narrow", "cuda"), id="triton-narrow", marks=pytest.mark.gpu))
 above_the_back_ends = pytest.mark.parametrize("case", _AUTO_CASES, indirect=True)
-READY = {"reference", "cpu"}  # the back ends that have ancestor labels and shards
+READY = {"reference", "cpu", "triton"}  # the back ends that have ancestor labels and shards

@@ -1,4 +1,4 @@
-"""Compiles every Triton binary that the package can launch, with no GPU, and prints its resources as JSON.
+"""Compiles the Triton kernels with no GPU, and prints each binary's resources as JSON.
 
     python -m tests.triton_kernels.compile_kernels 90 [GROUP ...]
 
@@ -26,8 +26,8 @@ from haframe_fast import synthetic
 from haframe_fast.backends import triton as backend
 from haframe_fast.interface.backend import LossOptions
 from haframe_fast.tables.dense import DenseTables
+from haframe_fast.tables.shard import ShardTables
 
-TYPES = (torch.float32, torch.bfloat16, torch.float16)
 CPU = torch.device("cpu")
 
 
@@ -46,94 +46,104 @@ class Driver:
 
 
 @functools.cache
-def layout(classes):
-    return backend.prepare_tree(hf.build_frame(synthetic.ranked_taxonomy(classes), gamma=2.0).tables, CPU)
+def tables(classes):
+    return hf.build_frame(synthetic.ranked_taxonomy(classes), gamma=2.0).tables
 
 
-def loss_calls(classes, dim, dtype):
-    """Arguments of every kind: none but the type of the target may lead to another binary."""
-    mix = torch.ones(2, dtype=torch.float64)
-    for soft, (rows, shift, reduction) in itertools.product(
-        (False, True), [(16, 0, "mean"), (1, 1, "none"), (5000 if classes < 200 else 3, 1, "mean")]
-    ):
-        features = torch.empty(rows * dim + shift, dtype=dtype)[shift:].view(rows, dim)
-        target = torch.empty(rows, classes) if soft else torch.zeros(rows + shift, dtype=torch.int64)[shift:]
-        weight = torch.ones(classes + 1)[1:] if shift else None
-        yield features, target, weight, mix, LossOptions(shift, reduction, 0.1 * shift, rows > 1, not shift)
+def loss_call(classes, dim, dtype, soft=False, everything=False, rows=16):
+    """With `everything`, all options are on and no tensor is aligned."""
+    shift = int(everything)
+    features = torch.empty(rows * dim + shift, dtype=dtype)[shift:].view(rows, dim)
+    target = torch.empty(rows, classes) if soft else torch.zeros(rows + shift, dtype=torch.int64)[shift:]
+    weight = torch.ones(2 * classes)[1:] if everything else None
+    options = LossOptions(-100, "mean", 0.1 * shift, True, everything, everything)
+    return features, target, weight, torch.ones(2, dtype=torch.float64), options
 
 
-def tree(sizes):
-    for classes, dtype in itertools.product(sizes, TYPES):
-        for arguments in loss_calls(classes, classes, dtype):
-            backend.tree_loss(layout(classes), *arguments)
-            for transpose in (False, True):
-                backend.tree_product(layout(classes), arguments[0], transpose)
+def plain(layout=None):
+    layout = layout or backend.prepare_tree(tables(10000), CPU)
+    for rows in (16, 1, 33):  # these share their binaries
+        backend.tree_loss(layout, *loss_call(layout.classes, layout.classes, torch.bfloat16, rows=rows))
+
+
+def tree(classes):
+    layout = backend.prepare_tree(tables(classes), CPU)
+    for kind in [(torch.float32, False, False), (torch.bfloat16, False, True), (torch.float16, True, True)]:
+        call = loss_call(classes, classes, *kind)
+        backend.tree_loss(layout, *call)
+        backend.tree_product(layout, call[0], transpose=kind[1])
+
+
+def shard():
+    layout = backend.prepare_shard(ShardTables(tables(10000), 0, 5000), CPU)
+    coefficients = torch.empty(16, len(layout.parts.starts) - 1, 10, dtype=torch.float64)
+    for dtype, soft in [(torch.bfloat16, False), (torch.float32, True)]:
+        features, target, weight, _, options = loss_call(5000, 5000, dtype, soft, soft)
+        backend.shard_summaries(layout, features, target, weight, options)
+        backend.shard_gradient(layout, features, target, weight, options, coefficients)
 
 
 def dense():
-    shapes = [(100, 128), (17, 1), (100, 129), (1010, 1024)]
-    for (classes, dim), dtype, precision in itertools.product(shapes, TYPES, ("ieee", "tf32")):
-        torch.backends.cuda.matmul.fp32_precision = precision
-        bare = DenseTables.of(torch.ones(classes, dim))
-        for tables in (bare, bare._replace(similarity=torch.ones(classes, classes))):
-            for arguments in loss_calls(classes, dim, dtype):
-                backend.dense_loss(tables, *arguments)
-
-
-def backward():
-    for dtype, upstream, reuse in itertools.product(TYPES, (torch.ones(()), torch.ones(3)), (False, True)):
-        scale = torch.ones(3) if dtype == torch.float16 else None
-        backend.scale_grad(torch.ones(3, 16 + reuse, dtype=dtype), scale, upstream, reuse)
+    for (classes, dim), soft in itertools.product([(100, 128), (100, 129), (1010, 1024)], (False, True)):
+        frame = DenseTables.of(torch.ones(classes, dim))
+        backend.dense_loss(frame, *loss_call(classes, dim, torch.float16, soft))
+    for dtype in (torch.float32, torch.float16):
+        backend.scale_grad(torch.ones(3, 17, dtype=dtype), torch.ones(3), torch.ones(3), False)
 
 
 GROUPS = {
-    "short": lambda: tree([2, 100, 512]),
-    "long": lambda: tree([1010, 40000]),
+    "plain": plain,
+    "short": lambda: tree(104),
+    "long": lambda: tree(10000),
+    "sections": lambda: tree(40000),
+    "shard": shard,
     "dense": dense,
-    "backward": backward,
 }
 
 
-def resources(binary, arguments, constants):
+def dump(binary, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def resources(binary, constants):
+    usage, ptx = dict(re.findall(r"(\w+):(\d+)", dump(binary, "-res-usage"))), binary.asm["ptx"]
     return {
         "kernel": binary.name,
-        "type": str(arguments[0].dtype).removeprefix("torch."),
-        **{name: value for name, value in constants.items() if name.isupper()},
+        **constants,
         "warps": binary.metadata.num_warps,
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": binary.metadata.shared,
         "assertions": binary.asm["ttir"].count("tt.assert"),
-        "can_trap": "__assertfail" in binary.asm["ptx"],
-        "stale_loads": "ld.global.nc" in binary.asm["ptx"],
-        "atomics": len(re.findall(r"\b(?:atom|red)\.", binary.asm["ptx"])),
-        "tensor_cores": "mma.sync" in binary.asm["ptx"],
+        "can_trap": "__assertfail" in ptx,
+        "stale_loads": "ld.global.nc" in ptx,
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+        "wide_stores": len(re.findall(r"st\.global\.v4\.b32", ptx)),
     }
 
 
-def compile_groups(capability, groups):
-    """Each binary, with the arguments of its first launch."""
+def compile_calls(capability, calls):
+    """Each binary, with its first pointer's type and its constants."""
     binaries, run = {}, triton.JITFunction.run
 
-    def compile_only(function, *arguments, grid, warmup, **constants):
-        binary = run(function, *arguments, grid=grid, warmup=True, **constants)
-        binaries.setdefault(binary.hash, (binary, arguments, constants))
+    def compile_only(function, *arguments, grid, warmup, **options):
+        binary = run(function, *arguments, grid=grid, warmup=True, **options)
+        constants = {name: value for name, value in zip(function.arg_names, arguments) if name.isupper()}
+        binaries.setdefault(binary.hash, (binary, {"type": str(arguments[0].dtype), **constants}))
 
     triton.runtime.driver.set_active(Driver(capability))
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
     ):
-        for group in groups:
-            GROUPS[group]()
+        for call in calls:
+            call()
     return list(binaries.values())
 
 
 if __name__ == "__main__":
-    for compiled in compile_groups(int(sys.argv[1]), sys.argv[2:] or GROUPS):
+    for compiled in compile_calls(int(sys.argv[1]), [GROUPS[name] for name in sys.argv[2:] or GROUPS]):
         print(json.dumps(resources(*compiled)))
