@@ -100,8 +100,8 @@ def _small_tile(call: Call, rows: Rows, frame: Frame, features: tl.tensor, label
 @Kernel
 def small_loss_kernel(
     features: Pointer, grad: Pointer, grad_scale: Pointer, logits: Pointer, terms: Pointer, losses: Pointer,
-    given_factor: Pointer, target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64, classes: tl.int32,
-    valid_labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
+    given_factor: Pointer, target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64,
+    classes: tl.int32, valid_labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
     vectors: Pointer, inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip

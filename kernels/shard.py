@@ -144,8 +144,9 @@ def _hand_down(work: Work, parts: Parts, pivot: Pivot, coefficients: tl.tensor, 
 @unfused_kernel
 def shard_kernel(
     features: Pointer, grad: Pointer, by_part: Pointer, target: Pointer, weight: Pointer, weighted: tl.int32,
-    count: tl.int64, classes: tl.int32, kept: tl.float32, spread: tl.float32, parts: Parts, part_count: tl.int32,
-    scratch: Scratch, width: tl.int64, tables: Tables, section_size: tl.int32, pieces: tl.int32, gates: tl.int32,
+    count: tl.int64, classes: tl.int32, kept: tl.float32, spread: tl.float32,
+    parts: Parts, part_count: tl.int32, scratch: Scratch, width: tl.int64,
+    tables: Tables, section_size: tl.int32, pieces: tl.int32, gates: tl.int32,
     begin: tl.int32, end: tl.int32, step: tl.int32,
     MODE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip

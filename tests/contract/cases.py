@@ -8,11 +8,12 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import backends, synthetic
+from tests.triton_kernels.quick_interpreter import speed_up
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"  # without a GPU, Triton runs in its interpreter
 HALF_TYPES = [torch.bfloat16, torch.float16]
 # (back end, kind, probabilities) that still miss the bound of test_collapsed_rows.
-OFF_NEAR_COLLAPSE = {("cuda", "tree", False), ("cuda", "tree", True), ("triton", "tree", True)}
+OFF_NEAR_COLLAPSE = {("cuda", "tree", False), ("cuda", "tree", True)}
 
 
 @functools.cache
@@ -47,6 +48,8 @@ class Case:
         device = torch.empty(0, device=self.device).device
         if reason := backends.load(self.backend).why_not(device, dtype, self.kind != "tree"):
             pytest.skip(reason)
+        if self.is_interpreted:
+            speed_up()
         return self
 
     def frame(self, num_classes=37):

@@ -7,17 +7,17 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from tests.contract.cases import GPU
 from tests.support import assert_within_contract, loss_and_grad, relative_error, shared_file
-from tests.triton_kernels.against_reference import batch, hold_loss, hold_products
+from tests.triton_kernels.against_reference import batch, compare_loss, compare_products
 
 pytestmark = pytest.mark.gpu
 
 
-def hold(backend, taxonomy, rows):
+def compare(backend, taxonomy, rows):
     frame = hf.build_frame(taxonomy, gamma=3.0, device=GPU)
     for dtype, soft in [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)]:
-        hold_loss(frame, *batch(frame, rows, dtype, soft), backend)
+        compare_loss(frame, *batch(frame, rows, dtype, soft), backend)
     features, labels = batch(frame, rows)
-    hold_products(frame, features, backend)
+    compare_products(frame, features, backend)
     criterion = hf.FixedFrameLoss(frame, backend=backend)
     first, *others = (loss_and_grad(lambda x: criterion(x, labels), features) for _ in range(5))
     assert all(torch.equal(*pair) for other in others for pair in zip(first, other))  # a race would differ
@@ -27,12 +27,12 @@ def hold(backend, taxonomy, rows):
     ("rows", "classes"), [(20_000, 100), (3000, 1010), (1000, 10_000), (150, 100_003), (3, 1_000_000)]
 )
 def test_generated_taxonomies(backend, rows, classes):
-    hold(backend, synthetic.ranked_taxonomy(classes), rows)
+    compare(backend, synthetic.ranked_taxonomy(classes), rows)
 
 
 @pytest.mark.parametrize(("name", "rows"), [("inat21.csv", 300), ("greengenes2011.nwk.gz", 4)])
 def test_real_taxonomies(backend, name, rows):
-    hold(backend, hf.Taxonomy.read(shared_file(f"taxonomies/{name}")), rows)
+    compare(backend, hf.Taxonomy.read(shared_file(f"taxonomies/{name}")), rows)
 
 
 def assert_last_rows_right(backend, frame):

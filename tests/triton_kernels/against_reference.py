@@ -1,4 +1,4 @@
-"""Holds a GPU back end against the reference in float64."""
+"""Compares a GPU back end with the reference in float64."""
 
 import torch
 
@@ -24,7 +24,7 @@ def batch(frame, rows, dtype=torch.float32, soft=False):
     return features.to(GPU, dtype), target.to(GPU)
 
 
-def hold_loss(frame, features, target, backend="triton", **options):
+def compare_loss(frame, features, target, backend="triton", **options):
     def run(backend, x):
         x = x.detach().requires_grad_()
         details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
@@ -35,7 +35,7 @@ def hold_loss(frame, features, target, backend="triton", **options):
         assert_within_contract(actual, expected, features.dtype)
 
 
-def hold_products(frame, features, backend="triton"):
+def compare_products(frame, features, backend="triton"):
     upstream = torch.randn_like(features)
     actual = loss_and_grad(lambda x: frame(x, backend=backend), features, upstream)
     expected = loss_and_grad(lambda x: frame(x, backend="reference"), features.double(), upstream)

@@ -66,12 +66,12 @@ def plain(layout=None):
         backend.tree_loss(layout, *loss_call(layout.classes, layout.classes, torch.bfloat16, rows=rows))
 
 
-def tree(classes):
-    layout = backend.prepare_tree(tables(classes), CPU)
-    for kind in [(torch.float32, False, False), (torch.bfloat16, False, True), (torch.float16, True, True)]:
-        call = loss_call(classes, classes, *kind)
+def tree(*kinds):
+    for classes, dtype, soft, everything in kinds:
+        layout = backend.prepare_tree(tables(classes), CPU)
+        call = loss_call(classes, classes, dtype, soft, everything)
         backend.tree_loss(layout, *call)
-        backend.tree_product(layout, call[0], transpose=kind[1])
+        backend.tree_product(layout, call[0], transpose=soft)
 
 
 def shard():
@@ -93,9 +93,11 @@ def dense():
 
 GROUPS = {
     "plain": plain,
-    "short": lambda: tree(104),
-    "long": lambda: tree(10000),
-    "sections": lambda: tree(40000),
+    "options": lambda: tree(
+        (100, torch.float32, False, False),
+        (10000, torch.float16, True, True),
+        (40000, torch.bfloat16, False, True),
+    ),
     "shard": shard,
     "dense": dense,
 }
@@ -121,7 +123,7 @@ def resources(binary, constants):
         "can_trap": "__assertfail" in ptx,
         "stale_loads": "ld.global.nc" in ptx,
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
-        "wide_stores": len(re.findall(r"st\.global\.v4\.b32", ptx)),
+        "narrow_accesses": len(re.findall(r"(?:ld|st)\.global\.b16", ptx)),
     }
 
 

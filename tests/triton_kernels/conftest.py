@@ -1,14 +1,11 @@
 import pytest
-import torch
 
-from haframe_fast import backends
-from tests.contract.cases import GPU
+from tests.contract.cases import GPU, Case
 
 
 @pytest.fixture(autouse=True)
 def _needs_triton():
-    if reason := backends.load("triton").why_not(torch.empty(0, device=GPU).device, torch.float32, False):
-        pytest.skip(reason)
+    Case("triton", "tree", GPU).require()
 
 
 @pytest.fixture
@@ -21,10 +18,10 @@ def gpu_blocks(monkeypatch):
 
 
 @pytest.fixture
-def small_parts(monkeypatch, gpu_blocks):
-    """Cut rows of over 128 classes into parts of 128, and take them a row at a time."""
-    from haframe_fast.kernels import tree_layout, tree_product
+def small_sections(monkeypatch, gpu_blocks):
+    """Cut rows of over 256 classes into sections of 256, and take them a block at a time."""
+    from haframe_fast.kernels import sweeps, tree_layout
 
-    monkeypatch.setattr(tree_layout, "LONGEST_WHOLE_ROW", 128)
-    monkeypatch.setattr(tree_layout, "SHORTEST_PART", 128)
-    monkeypatch.setattr(tree_product, "SCRATCH_ELEMENTS", 1)
+    monkeypatch.setattr(tree_layout, "LONGEST_WHOLE_ROW", 256)
+    monkeypatch.setattr(tree_layout, "SHORTEST_SECTION", 256)
+    monkeypatch.setattr(sweeps, "SCRATCH_ELEMENTS", 1)

@@ -5,9 +5,10 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from tests.contract.cases import GPU
+from tests.contract.cases import GPU, Case
+from tests.contract.test_shards import sharded
 from tests.support import assert_within_contract
-from tests.triton_kernels.against_reference import batch, hold_loss, hold_products
+from tests.triton_kernels.against_reference import batch, compare_loss, compare_products
 
 pytestmark = pytest.mark.usefixtures("gpu_blocks")
 interpreter_only = pytest.mark.skipif(GPU == "cuda", reason="watches the interpreter")
@@ -43,34 +44,49 @@ def all_options(classes):
 
 
 @pytest.mark.parametrize(("dtype", "soft"), KINDS)
-@pytest.mark.parametrize("classes", [150, 1100])
+@pytest.mark.parametrize("classes", [72, pytest.param(2100, marks=pytest.mark.slow)])
 def test_whole_rows(watch, classes, dtype, soft):
     frame = tree_frame(classes)
-    features, target = batch(frame, 3, dtype, soft)  # the interpreter's two programs take three rows
-    hold_loss(frame, features, target, **all_options(classes))
+    features, target = batch(frame, 9, dtype, soft)  # the interpreter's two programs take three blocks
+    compare_loss(frame, features, target, **all_options(classes))
     if watch:
-        assert watch.launches == ["tree_loss_kernel", "reduce_rows", "scale_rows"]
-    hold_products(frame, features)
+        assert watch.launches[soft:] == ["tree_loss_kernel", "reduce_rows", "scale_rows"]
+    compare_products(frame, features[:2])
 
 
-@pytest.mark.parametrize(("dtype", "soft"), KINDS)
-def test_rows_in_parts(watch, small_parts, dtype, soft):
+@pytest.mark.parametrize(
+    ("dtype", "soft"), [KINDS[0], pytest.param(torch.float16, True, marks=pytest.mark.slow)]
+)
+def test_rows_in_sections(watch, small_sections, dtype, soft):
     frame = hf.build_frame(synthetic.ragged_taxonomy(300, depth_bias=0.9), gamma=3.0, device=GPU)
-    features, target = batch(frame, 2, dtype, soft)
-    hold_loss(frame, features, target, reduction="none", **all_options(300))
+    features, target = batch(frame, 3, dtype, soft)
+    compare_loss(frame, features, target, reduction="none", **all_options(300))
     if watch:
-        assert watch.launches == 2 * 6 * ["tree_loss_kernel"] + ["scale_rows"]
-    hold_products(frame, features)
+        assert watch.launches[soft:] == 6 * ["tree_loss_kernel"] + ["scale_rows"]
+    compare_products(frame, features)
 
 
-def test_rows_in_parts_without_a_gradient(watch, small_parts):
+def test_groups_of_rows_in_sections_without_a_gradient(watch, small_sections):
     frame = tree_frame(257)
-    features, target = batch(frame, 2)
-    target[1] = -100
+    features, target = batch(frame, 5)
+    target[1], target[2:] = -100, 257 + torch.tensor([0, 1, 9])
     actual, expected = (
-        hf.fixed_frame_loss(features, target, frame, backend=name) for name in ("triton", "reference")
+        hf.fixed_frame_loss(features, target, frame, partial_labels=True, backend=name)
+        for name in ("triton", "reference")
     )
     assert_within_contract(actual, expected, torch.float32)
+
+
+@pytest.mark.slow
+def test_shards_in_sections(watch, small_sections):
+    frame = hf.build_frame(synthetic.ragged_taxonomy(600, depth_bias=0.7), gamma=3.0)
+    features, target = torch.randn(4, 600), torch.tensor([3, 599, 602, 700])
+    actual, expected = (
+        sharded(Case(name, "tree", GPU), frame, 2, features, target, smoothing=0.1)
+        for name in ("triton", "reference")
+    )
+    for pair in zip(actual, expected):
+        assert_within_contract(*pair, torch.float32)
 
 
 @interpreter_only
@@ -81,23 +97,24 @@ def test_the_watch_catches_a_missing_barrier(monkeypatch):
 
 
 @interpreter_only
-def test_the_watch_catches_parts_that_do_not_wait_for_each_other(monkeypatch, small_parts):
-    from haframe_fast.kernels import tree_product
+def test_the_watch_catches_sections_that_do_not_wait_for_each_other(monkeypatch, small_sections):
+    from haframe_fast.kernels import sweeps, tree_product
 
-    def all_at_once(layout, block, rows, steps, width):
-        return rows.new_zeros(1, width), [tree_product.Launch((1, layout.parts), 0, 1, 0, 2)]
-
-    monkeypatch.setattr(tree_product, "plan_launches", all_at_once)
+    monkeypatch.setattr(
+        tree_product, "plan_launches", lambda *given: sweeps.plan_launches(*given[:-1], [0, 2])
+    )
     watching = start_watch(monkeypatch)
     tree_frame(300)(torch.randn(1, 300), backend="triton")
     assert "scratch is read before it is written" in watching.faults
 
 
 @pytest.mark.parametrize(("dtype", "soft"), KINDS)
-@pytest.mark.parametrize(("classes", "dim"), [(70, 128), (140, 129), (1030, 1100)])
+@pytest.mark.parametrize(
+    ("classes", "dim"), [(70, 128), (140, 129), pytest.param(1030, 1100, marks=pytest.mark.slow)]
+)
 def test_dense_frames(watch, classes, dim, dtype, soft):
     frame = hf.DenseFrame.from_vectors(torch.randn(classes, dim, device=GPU) / dim**0.5)
-    hold_loss(frame, *batch(frame, 3, dtype, soft), **all_options(classes))
+    compare_loss(frame, *batch(frame, 3, dtype, soft), **all_options(classes))
     if watch:
         assert watch.launches[0] == ("small_loss_kernel" if dim <= 128 and not soft else "row_loss_kernel")
 
@@ -105,7 +122,7 @@ def test_dense_frames(watch, classes, dim, dtype, soft):
 @pytest.mark.parametrize("dim", [20, 130])
 def test_a_bare_tensor_as_the_frame(watch, dim):
     vectors = torch.randn(35, dim, device=GPU) / dim**0.5
-    hold_loss(vectors, *batch(hf.DenseFrame.from_vectors(vectors), 17 if dim == 20 else 2))
+    compare_loss(vectors, *batch(hf.DenseFrame.from_vectors(vectors), 17 if dim == 20 else 2))
 
 
 def test_a_large_batch_is_counted_once(watch, monkeypatch):
@@ -115,7 +132,7 @@ def test_a_large_batch_is_counted_once(watch, monkeypatch):
     frame = tree_frame(20)
     features, target = batch(frame, 3)
     target[1] = -100
-    hold_loss(frame, features, target, **all_options(20))
+    compare_loss(frame, features, target, **all_options(20))
 
 
 def test_backward_scales_rows_that_straddle_blocks(watch):

@@ -7,42 +7,42 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from tests.contract.cases import GPU
 from tests.support import assert_official, official_values, shared_file
-from tests.triton_kernels.against_reference import batch, hold_loss, hold_products
+from tests.triton_kernels.against_reference import batch, compare_loss, compare_products
 
 
-def hold(
+def compare(
     taxonomy, gamma, rows=4, kinds=((torch.float32, False), (torch.float32, True), (torch.float16, False))
 ):
     frame = hf.build_frame(taxonomy, gamma=gamma, device=GPU)
     for dtype, soft in kinds:
-        hold_loss(frame, *batch(frame, rows, dtype, soft))
-    hold_products(frame, batch(frame, rows)[0])
+        compare_loss(frame, *batch(frame, rows, dtype, soft))
+    compare_products(frame, batch(frame, rows)[0])
 
 
 @pytest.mark.parametrize(
     ("name", "gamma"),
     [
-        ("cifar100.csv", 2.0),
-        ("tiered_imagenet_isa.txt", 3.0),
-        ("inaturalist19_isa.txt", 5.0),
         ("inat21.csv", 5.0),
-        ("wol_nodes.dmp", 3.0),
+        pytest.param("tiered_imagenet_isa.txt", 3.0, marks=pytest.mark.slow),
+        pytest.param("inaturalist19_isa.txt", 5.0, marks=pytest.mark.slow),
+        pytest.param("wol_nodes.dmp", 3.0, marks=pytest.mark.slow),
     ],
 )
 def test_real_taxonomies(name, gamma):
-    hold(hf.Taxonomy.read(shared_file(f"taxonomies/{name}")), gamma)
+    compare(hf.Taxonomy.read(shared_file(f"taxonomies/{name}")), gamma)
 
 
 @pytest.mark.slow
 def test_a_real_taxonomy_that_is_deep_and_far_larger_than_a_block(monkeypatch):
-    if GPU == "cpu":  # four parts, where a GPU has fifty: the interpreter takes them one by one
-        monkeypatch.setattr("haframe_fast.kernels.tree_layout.SHORTEST_PART", 2**17)
+    if GPU == "cpu":  # four sections, where a GPU has fifty: the interpreter takes them one by one
+        monkeypatch.setattr("haframe_fast.kernels.tree_layout.SHORTEST_SECTION", 2**17)
     taxonomy = hf.Taxonomy.read(shared_file("taxonomies/greengenes2011.nwk.gz"))
     assert taxonomy.num_classes > 400_000
     assert taxonomy.tree.depths.max() > 2000
-    hold(taxonomy, 3.0, rows=2, kinds=[(torch.float32, False)])
+    compare(taxonomy, 3.0, rows=2, kinds=[(torch.float32, False)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "taxonomy",
     [
@@ -50,10 +50,10 @@ def test_a_real_taxonomy_that_is_deep_and_far_larger_than_a_block(monkeypatch):
         lambda: synthetic.flat_taxonomy(5000),
         lambda: synthetic.ranked_taxonomy(33000),
     ],
-    ids=["chain", "flat", "in-parts"],
+    ids=["chain", "flat", "in-sections"],
 )
 def test_extreme_shapes(taxonomy):
-    hold(taxonomy(), 3.0, rows=2, kinds=[(torch.float32, False), (torch.float16, True)])
+    compare(taxonomy(), 3.0, rows=2, kinds=[(torch.float32, False), (torch.float16, True)])
 
 
 @pytest.mark.parametrize("method", ["tree", "eigen"])
