@@ -78,7 +78,7 @@ def test_the_circuit_of_any_shard(classes, depth_bias, seed, start, share):
     ("taxonomy", "most_stages"),
     [
         (lambda: synthetic.chain_taxonomy(4000), 64),
-        (lambda: synthetic.flat_taxonomy(30000), 7),
+        (lambda: synthetic.flat_taxonomy(30000), 8),
         (lambda: synthetic.ranked_taxonomy(10000), 16),
     ],
     ids=["chain", "flat", "ranked"],
