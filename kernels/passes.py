@@ -19,6 +19,7 @@ from torch import Tensor
 
 from haframe_fast.interface.backend import Coefficients, LossOptions
 
+from .launch import Block
 from .rows import LOWEST, Rows, exp, row_sum
 from .sweeps import (
     LOGITS,
@@ -127,6 +128,12 @@ def target_mode(target: Tensor, weight: Tensor | None, options: LossOptions) -> 
 @triton.constexpr_function
 def field_count(mode: int) -> int:
     return 7 if mode & SOFT.value else 5 if mode & SPREAD.value else 3
+
+
+def block_for(layout: Layout, mode: int, rows: int) -> Block:
+    """These modes gather or scatter by label, and with four rows would run out of registers."""
+    crowded = mode & (SOFT.value | WEIGHTS.value | KEEP_LOGITS.value)
+    return (layout.block._replace(rows=2) if crowded else layout.block).for_batch(rows)
 
 
 def scratch_width(layout: Layout, mode: int) -> int:

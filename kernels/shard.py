@@ -204,7 +204,7 @@ def run_shard(
     mode |= ALIGNED.value * is_aligned(features, grad)
     # One section leaves steps 1, 2 and 4 nothing to do.
     steps = [step for step in range(4 if grad is None else 6) if layout.sections > 1 or step in (0, 3, 5)]
-    block, width = layout.block.for_batch(count), passes.scratch_width(layout, mode)
+    block, width = passes.block_for(layout, mode, count), passes.scratch_width(layout, mode)
     scratch, launches = plan_launches(layout, block, features, width, steps)
     tensors = (
         features,

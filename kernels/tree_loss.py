@@ -306,7 +306,7 @@ def tree_loss(
     elif options.partial_labels:
         mode |= ANCESTORS.value
     block, whole, width = (
-        layout.block.for_batch(count),
+        passes.block_for(layout, mode, count),
         layout.sections == 1,
         passes.scratch_width(layout, mode),
     )
