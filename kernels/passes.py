@@ -26,7 +26,6 @@ from .sweeps import (
     SIMILARITY,
     VECTOR,
     Section,
-    Vector,
     entry,
     load_table,
     load_vectors,
@@ -167,7 +166,8 @@ def _pivot_place(work: Work, start: tl.tensor) -> tl.tensor:
 def _leaf_targets(work: Work, start: tl.tensor, place: tl.tensor, MODE: tl.constexpr) -> tuple:
     """Tau and the shares of each vector, whose pivot is at `place`."""
     goal, label = work.goal, load_table(work.section.tables.label, work.section, start)
-    taus, shares = (), ()
+    taus: tl.tuple = ()
+    shares: tl.tuple = ()
     for j in tl.static_range(VECTOR):
         weight = tl.load(goal.weight + label[j]) if WEIGHTS & MODE else 1.0
         tau = tl.full(place.shape, 1, tl.float32) * (goal.spread * weight)
@@ -180,8 +180,8 @@ def _leaf_targets(work: Work, start: tl.tensor, place: tl.tensor, MODE: tl.const
 
 
 @triton.jit
-def _products(left: Vector, right: Vector) -> tuple:
-    products = ()
+def _products(left: tl.tuple, right: tl.tuple) -> tuple:
+    products: tl.tuple = ()
     for j in tl.static_range(VECTOR):
         products += (left[j] * right[j],)
     return products
@@ -211,7 +211,8 @@ def read_pass(work: Work, MODE: tl.constexpr) -> None:
                 store_sums(fields + SHARE_W * ROWS, closes, _products(share, w), FIELDS)
                 store_sums(fields + SHARE_SQUARES * ROWS, closes, _products(share, share), FIELDS)
 
-        others, running = (), ()
+        others: tl.tuple = ()
+        running: tl.tuple = ()
         for j in tl.static_range(VECTOR):
             greatest = tl.where(place == j, LOWEST, w[j])
             others += (greatest,)
@@ -359,7 +360,7 @@ def write_pass(work: Work, grad: tl.tensor, MODE: tl.constexpr) -> None:
         start += section.lanes.shape[1]
     tl.debug_barrier()
 
-    values = ()
+    values: tl.tuple = ()
     for value in tl.static_range(SLOPES, SUMS):
         values += (tl.load(shared_entry(work, value, tl.program_id(1))),)
     slopes = Slopes(values[0], values[1], values[2], values[3], values[4], values[5])
@@ -367,7 +368,8 @@ def write_pass(work: Work, grad: tl.tensor, MODE: tl.constexpr) -> None:
     while start < section.end:
         x = load_vectors(work.features, section, start, ALIGNED & MODE)
         theta, piece = load_table(tables.theta, section, start), load_table(tables.piece, section, start)
-        place, result = _pivot_place(work, start), ()
+        place = _pivot_place(work, start)
+        result: tl.tuple = ()
         if SPREAD & MODE:
             tau, share = _leaf_targets(work, start, place, MODE)
         for j in tl.static_range(VECTOR):

@@ -119,7 +119,7 @@ def _summarize(work: Work, parts: Parts, part: tl.tensor, MODE: tl.constexpr) ->
 
 @triton.jit
 def _coefficients(rows: tl.tensor, part: tl.tensor) -> Coefficients:
-    c = ()
+    c: tl.tuple = ()
     for field in tl.static_range(COEFFICIENT_FIELDS):
         c += (tl.load(rows + part * COEFFICIENT_FIELDS + field),)
     return Coefficients(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9])

@@ -28,8 +28,6 @@ LOGITS = tl.constexpr(tree_layout.LOGITS)
 TRANSPOSE = tl.constexpr(tree_layout.TRANSPOSE)
 SIMILARITY = tl.constexpr(tree_layout.SIMILARITY)
 
-Vector = tl.tuple
-
 SCRATCH_ELEMENTS = 2**25  # rows that take several launches go in groups, to stay within this
 
 
@@ -120,7 +118,7 @@ def load_vectors(rows: tl.tensor, section: Section, start: tl.tensor, ALIGNED: t
 
 @triton.jit
 def store_vectors(
-    rows: tl.tensor, section: Section, start: tl.tensor, v: Vector, exists: tl.tensor, ALIGNED: tl.constexpr
+    rows: tl.tensor, section: Section, start: tl.tensor, v: tl.tuple, exists: tl.tensor, ALIGNED: tl.constexpr
 ) -> None:
     if rows.dtype.element_ty.primitive_bitwidth == 16:
         even = tl.join(tl.join(v[0], v[4]), tl.join(v[2], v[6]))
@@ -142,7 +140,7 @@ def load_table(table: tl.tensor, section: Section, start: tl.tensor) -> tuple:
 
 
 @triton.jit
-def store_sums(slots: tl.tensor, closes: Vector, values: Vector, STRIDE: tl.constexpr) -> None:
+def store_sums(slots: tl.tensor, closes: tl.tuple, values: tl.tuple, STRIDE: tl.constexpr) -> None:
     """Store the sum of `values` over each piece p of a vector in entry ``p * STRIDE``."""
     total = values[0]
     for j in tl.static_range(VECTOR):

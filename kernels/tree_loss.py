@@ -180,7 +180,7 @@ def _share_sums(work: Work, pivot: Pivot, i: tl.tensor, MODE: tl.constexpr) -> N
 
 @triton.jit
 def _row_sums(work: Work, WHOLE: tl.constexpr) -> Sums:
-    sums = ()
+    sums: tl.tuple = ()
     for entry in tl.static_range(passes.SUMS, passes.SUMS + 4, 2):
         sums += merge_exps(
             _of_sections(work, entry, LOWEST, WHOLE), _of_sections(work, entry + 1, 0.0, WHOLE)
@@ -211,8 +211,9 @@ def _finish_rows(
     beta = tl.load(call.term_weights + 1).to(tl.float32) * factor
     of_named, of_s = beta * (sums.tau * named - own * others) / (total * sums.named_exps), -2 * alpha * i
     of_z, of_x = -of_s * goal.mass * i, of_s * i * sums.radial
+    zero = tl.zeros_like(i)
     coefficients = Coefficients(
-        beta * (own + sums.tau) / total, top, of_named, sums.named_top, of_z, of_s, -beta, 0.0, 0.0, of_x
+        beta * (own + sums.tau) / total, top, of_named, sums.named_top, of_z, of_s, -beta, zero, zero, of_x
     )
     # No entry of W is above 1, so sum(|g|) bounds W.T g. The last term of `residuals` covers rounding.
     classes, mass = call.classes.to(tl.float32), tl.abs(goal.mass)
@@ -241,7 +242,8 @@ def tree_loss_kernel(
     block, step = begin + tl.program_id(0), 0 if WHOLE else step
     while block < end:
         rows = labelled_rows(call, block, SOFT & MODE, ROWS)
-        (goal, own), offset = _goal(call, rows, tables, pivots, rests, MODE), rows.index * classes
+        goal, own = _goal(call, rows, tables, pivots, rests, MODE)
+        offset = rows.index * classes
         work = passes.own_work(
             section, goal, features + offset, own_scratch(scratch, width, block - begin, ROWS), MODE
         )

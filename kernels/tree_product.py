@@ -34,7 +34,7 @@ def _leaves(
     section: Section, rows: tl.tensor, start: tl.tensor, MAP: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tuple:
     """What the leaves of each vector put into the circuit."""
-    values = ()
+    values: tl.tuple = ()
     if MAP == LOGITS:
         x, theta = (
             load_vectors(rows, section, start, ALIGNED),
@@ -61,7 +61,8 @@ def _write_transposed(
     tables, start = section.tables, section.begin
     while start < section.end:
         theta, piece = load_table(tables.theta, section, start), load_table(tables.piece, section, start)
-        values, result = _leaves(section, rows, start, TRANSPOSE, ALIGNED), ()
+        values = _leaves(section, rows, start, TRANSPOSE, ALIGNED)
+        result: tl.tuple = ()
         for j in tl.static_range(VECTOR):
             above = tl.load(entry(slots, tl.load(tables.output + piece[j])))
             result += (theta[j] * values[j] + above * (1 / theta[j]),)
