@@ -78,6 +78,11 @@ struct Span {
   }
 };
 
+template <class Real>
+constexpr int64_t padded(int64_t size) {
+  return (size + 4 * kLanes<Real> - 1) & -(4 * kLanes<Real>);
+}
+
 // `exps` is room for one padded row. Without kSpread, the whole target is on the pivot.
 template <class Real, bool kSpread>
 void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
@@ -108,11 +113,19 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
   dim.template sum<1>(squares,
                       [&](auto lanes, V* sum) HAFRAME_LAMBDA { sum[0] += lanes.get(x) * lanes.get(x); });
   const Real inv_norm = inverse_norm<Real, 1>(Real(squares[0]));
-  const Columns<Real, 1> columns{size};
+  V tops = splat<V>(z[pivot]);
+  classes.each(0, size,
+               [&](auto lanes) HAFRAME_LAMBDA { tops = larger(tops, lanes.live(lanes.get(z), tops)); });
+  Real top = tops[0];
+  for (int l = 1; l < L; ++l) top = larger(top, tops[l]);
   std::copy_n(z, size, exps);
-  const Real top = columns.greatest(exps);
-  exps[pivot] = -kInfinity<Real>;
-  const Real others = columns.exponentials(exps, top, exps);
+  std::fill_n(exps + size, padded<Real>(size) - size, top);
+  for (Real* at = exps; at < exps + size; at += 4 * L) {
+    V values[4];
+    unrolled<4>([&](int i) HAFRAME_LAMBDA { values[i] = read<V>(at + i * L) - top; });
+    exp_negative<Real, L>(values);
+    unrolled<4>([&](int i) HAFRAME_LAMBDA { write(at + i * L, values[i]); });
+  }
 
   // Off the pivot.
   const Real kept = Real(1 - objective.smoothing), share = Real(objective.smoothing / size);
@@ -122,10 +135,11 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
     return q ? weights(lanes) * (lanes.get(q) * kept + share) : weights(lanes) * share;
   };
 
-  enum { kResiduals, kAlignment, kOtherMass, kShortfall, kMass, kSums };
+  enum { kOthers, kResiduals, kAlignment, kOtherMass, kShortfall, kMass, kSums };
   double sums[kSums] = {};
   classes.template sum<kSpread ? kSums : kOtherMass>(sums, [&](auto lanes, V* sum) HAFRAME_LAMBDA {
     const V logit = lanes.get(z), cos = logit * inv_norm * lanes.get(inv_norms), r = cos - lanes.get(targets);
+    sum[kOthers] += lanes.live(lanes.get(exps), V{});
     sum[kResiduals] += r * r;
     sum[kAlignment] += r * cos;
     if constexpr (kSpread) {
@@ -136,7 +150,7 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
     }
   });
   const Real pivot_weight = weight ? weight[pivot] : 1, mass = q ? Real(sums[kMass]) : pivot_weight;
-  const RowSoftmax<Real, 1> softmax({others, Real(sums[kOtherMass]), Real(sums[kShortfall]),
+  const RowSoftmax<Real, 1> softmax({Real(sums[kOthers]), Real(sums[kOtherMass]), Real(sums[kShortfall]),
                                      pivot_weight * ((q ? q[pivot] : 1) * kept + share), top - z[pivot]});
   terms[0] = softmax.cross_entropy;
   terms[1] = Real(mass * sums[kResiduals]);
@@ -158,7 +172,7 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
 template <class Real>
 void dense_rows_as(const DenseRowsCall& call) {
   const int64_t width = call.classes + call.dim, step = 1 + 16384 / width;
-  const int64_t room = (call.classes / kLanes<Real> + 5) * kLanes<Real>;  // with the padding of `Columns`
+  const int64_t room = padded<Real>(call.classes);
   const int64_t tasks = (call.rows + step - 1) / step;
   const int threads = useful_threads(call.threads, call.rows * width);
   const Scratch scratch(room * sizeof(Real) * std::min<int64_t>(threads, tasks), threads);

@@ -1,9 +1,13 @@
 // exp, log and sqrt on vectors.
 
-// exp(x) for x <= 0, in place: exactly 1 at 0, and exactly 0 below the normal range. The steps of
-// the N vectors are interleaved, since one alone is a chain too long for the processor to overlap.
+// Where `exp_in_range` gives exactly 0. Below it, and above its negative, the result is garbage.
+template <class Real>
+constexpr Real kLeastExponent = sizeof(Real) == 4 ? -88 : -709;
+
+// exp(x), in place, and exactly 1 at 0. The steps of the N vectors are interleaved, since one alone is
+// a chain too long for the processor to overlap.
 template <class Real, int L, int N>
-HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
+HAFRAME_INLINE void exp_in_range(Vec<Real, L> (&x)[N]) {
   using V = Vec<Real, L>;
   using Bits = Vec<std::make_unsigned_t<IntLike<Real>>, L>;
   constexpr bool single = sizeof(Real) == 4;
@@ -14,7 +18,6 @@ HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
     unrolled<N>([&](int i) HAFRAME_LAMBDA { p[i] = p[i] * x[i] + coefficient; });
   };
 
-  unrolled<N>([&](int i) HAFRAME_LAMBDA { x[i] = larger(splat<V>(Real(single ? -88 : -709)), x[i]); });
   unrolled<N>([&](int i) HAFRAME_LAMBDA { power[i] = x[i] * log2e + round; });
   if constexpr (single) {
     // 2^x on [-1/2, 1/2], to a relative error of 1e-7.
@@ -35,6 +38,13 @@ HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
                   HAFRAME_LAMBDA { x[i] = p[i] * bits<V>(bits<Bits>(power[i]) << (single ? 23 : 52)); });
 }
 
+// The same for any x <= 0.
+template <class Real, int L, int N>
+HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
+  unrolled<N>([&](int i) HAFRAME_LAMBDA { x[i] = larger(splat<Vec<Real, L>>(kLeastExponent<Real>), x[i]); });
+  exp_in_range<Real, L>(x);
+}
+
 template <class Real, int L>
 HAFRAME_INLINE Vec<Real, L> exp_negative(Vec<Real, L> x) {
   Vec<Real, L> one[] = {x};
@@ -42,20 +52,27 @@ HAFRAME_INLINE Vec<Real, L> exp_negative(Vec<Real, L> x) {
   return one[0];
 }
 
+// m and log(2^n), where value = m * 2^n and m is from `least` to twice that. Both are finite at 0.
+template <class Real, int L>
+HAFRAME_INLINE std::array<Vec<Real, L>, 2> split_power(Vec<Real, L> value, Real least = 1) {
+  using V = Vec<Real, L>;
+  constexpr int fraction_bits = std::numeric_limits<Real>::digits - 1;
+  const auto whole = bits<Vec<IntLike<Real>, L>>(value),
+             n = (whole - bits<IntLike<Real>>(least)) >> fraction_bits;
+  return {bits<V>(whole - n * (IntLike<Real>(1) << fraction_bits)), convert<V>(n) * Real(0.6931471805599453)};
+}
+
 // log(1 + x) for x > -1/4, with every digit also where x is tiny.
 template <class Real, int L>
 HAFRAME_INLINE Vec<Real, L> log_one_plus(Vec<Real, L> x) {
   using V = Vec<Real, L>;
-  using Ints = Vec<IntLike<Real>, L>;
-  constexpr int fraction_bits = std::numeric_limits<Real>::digits - 1, terms = sizeof(Real) == 4 ? 5 : 11;
-  // 1 + x = 2^n * m with m within a factor sqrt(2) of 1, and log(m) = 2 atanh((m - 1) / (m + 1)).
-  const Ints whole = bits<Ints>(1 + x),
-             n = (whole - bits<IntLike<Real>>(Real(0.7071067811865476))) >> fraction_bits;
-  const V excess = n == 0 ? x : bits<V>(whole - n * (IntLike<Real>(1) << fraction_bits)) - 1;
-  const V ratio = excess / (2 + excess);
+  // With m within a factor sqrt(2) of 1, log(m) = 2 atanh((m - 1) / (m + 1)).
+  const auto [m, log_power] = split_power<Real, L>(1 + x, Real(0.7071067811865476));
+  const V excess = log_power == 0 ? x : m - 1, ratio = excess / (2 + excess);
   V series{};
-  for (int term = terms - 1; term >= 0; --term) series = series * (ratio * ratio) + Real(2) / (2 * term + 1);
-  return ratio * series + convert<V>(n) * Real(0.6931471805599453) + (x - x);  // the last keeps a NaN
+  for (int term = sizeof(Real) == 4 ? 4 : 10; term >= 0; --term)
+    series = series * (ratio * ratio) + Real(2) / (2 * term + 1);
+  return ratio * series + log_power + (x - x);  // the last keeps a NaN
 }
 
 template <class Real, int L>

@@ -112,8 +112,8 @@ Tables<float> narrowed(const Tables<double>& wide) {
   for (const auto& leaf : wide.leaves)
     narrow.leaves.push_back({leaf.parent, float(leaf.scale), float(leaf.joins)});
   for (const auto& n : wide.nodes) {
-    narrow.nodes.push_back(
-        {n.parent, n.first, n.size, float(n.rho), float(n.theta), float(n.weight), float(n.leaf_weight)});
+    narrow.nodes.push_back({n.parent, n.first, n.size, float(n.rho), float(n.theta), float(n.weight),
+                            float(n.leaves), float(n.leaf_inverse)});
   }
   return narrow;
 }
@@ -139,14 +139,15 @@ Plan::Plan(Tree tree, int32_t piece_size)
 
   wide_.leaves.resize(classes);
   const auto place = [&](const Nodes& members) {
-    const Piece piece{tree.begin[members[0]], tree.end[members[0]], static_cast<int32_t>(wide_.nodes.size()),
-                      static_cast<int32_t>(members.size())};
+    Piece piece{tree.begin[members[0]], tree.end[members[0]], static_cast<int32_t>(wide_.nodes.size()), 1,
+                static_cast<int32_t>(members.size())};
     for (int32_t at = 0; at < piece.slots; ++at) {
       const int32_t node = members[at], above = at ? parent[node] : node, begin = tree.begin[node];
       slot[node] = at;
+      piece.uppers = std::max(piece.uppers, slot[above] + 1);
       wide_.nodes.push_back({slot[above], begin - piece.begin, tree.end[node] - begin,
                              tree.rho[node] * unit(above) / unit(node), tree.theta[node] / unit(node),
-                             tree.weight[node], unit(node)});
+                             tree.weight[node], double(tree.leaves[node]), 1 / unit(node)});
       for (int32_t position = begin; position < begin + tree.leaves[node]; ++position)
         wide_.leaves[position] = {at, tree.signs[position] * std::sqrt(unit(node)), double(position > begin)};
     }

@@ -21,8 +21,10 @@ struct Tree {
 template <class Real>
 struct Leaf {
   int32_t parent;  // a slot of its piece
-  Real scale;      // sign * theta, whose square is the leaf's weight
+  Real scale;      // sign * theta
   Real joins;      // 1 where the leaf before has the same parent, and else 0
+
+  Real weight() const { return scale * scale; }
 };
 
 // A node with leaves keeps t times their weight, and b over it. Its rho and theta allow for that,
@@ -31,12 +33,14 @@ template <class Real>
 struct Node {
   int32_t parent;       // an earlier slot of the same piece, or of the top
   int32_t first, size;  // the positions below, counted from the piece's begin
-  Real rho, theta, weight, leaf_weight;
+  Real rho, theta, weight;
+  Real leaves, leaf_inverse;  // how many of those positions are its own leaves, and 1 / their weight
 };
 
+// Its slots are its nodes, parents before children. The first `uppers` include all with nodes below them.
 struct Piece {
   int32_t begin, end;  // positions
-  int32_t first_slot, slots;
+  int32_t first_slot, uppers, slots;
 };
 
 template <class Real>

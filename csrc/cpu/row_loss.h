@@ -41,8 +41,8 @@ HAFRAME_INLINE Vec<Real, L> inverse_norm(Vec<Real, L> squares) {
 
 // The power of two that brings `bound` just under 2^15, the top of float16's range.
 template <int L>
-HAFRAME_INLINE Vec<double, L> float16_scale(Vec<double, L> bound) {
-  using V = Vec<double, L>;
-  const V safe = ((bound > 0x1p-80) & (bound < 0x1p100)) ? bound : splat<V>(1.0);
-  return bits<V>(bits<Vec<int64_t, L>>(safe) & 0x7ff0000000000000) * 0x1p-14;
+HAFRAME_INLINE Vec<float, L> float16_scale(Vec<float, L> bound) {
+  using V = Vec<float, L>;
+  const V safe = ((bound > 0x1p-80f) & (bound < 0x1p100f)) ? bound : splat<V>(1.0f);
+  return bits<V>(bits<Vec<int32_t, L>>(safe) & 0x7f800000) * 0x1p-14f;
 }

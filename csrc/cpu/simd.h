@@ -22,6 +22,13 @@ constexpr Real kNoLogit = -0x1p120;
 template <class Real>
 using IntLike = std::conditional_t<sizeof(Real) == 8, int64_t, int32_t>;
 
+// visit(i) for i below N, unrolled so that arrays indexed by i stay in registers.
+template <int N, class Visit>
+HAFRAME_INLINE void unrolled(const Visit& visit) {
+#pragma GCC unroll 16
+  for (int i = 0; i < N; ++i) visit(i);
+}
+
 template <class To, class From>
 HAFRAME_INLINE To bits(From value) {
   static_assert(sizeof(To) == sizeof(From));
@@ -74,6 +81,23 @@ HAFRAME_INLINE void set_lane(V& vector, [[maybe_unused]] int index, T value) {
   }
 }
 
+// One lane of a vector in memory, to change without touching the others.
+template <class T, class V>
+HAFRAME_INLINE T& at_lane(V& vector, int index) {
+  return reinterpret_cast<T*>(&vector)[index];
+}
+
+template <class Mask>
+HAFRAME_INLINE bool any(Mask mask) {
+  if constexpr (std::is_arithmetic_v<Mask>) {
+    return mask;
+  } else {
+    uint64_t found = 0;
+    for (uint64_t word : bits<std::array<uint64_t, sizeof(Mask) / 8>>(mask)) found |= word;
+    return found;
+  }
+}
+
 // The second argument where either is NaN, like the x86 instruction.
 template <class V>
 HAFRAME_INLINE V larger(V a, V b) {
@@ -82,7 +106,12 @@ HAFRAME_INLINE V larger(V a, V b) {
 
 template <class V>
 HAFRAME_INLINE V magnitude(V value) {
-  return larger(value, -value);
+  if constexpr (std::is_arithmetic_v<V>) {
+    return std::abs(value);
+  } else {
+    using Ints = decltype(value < value);
+    return bits<V>(bits<Ints>(value) & ~bits<Ints>(-V{}));
+  }
 }
 
 template <class T, int L>
@@ -106,6 +135,10 @@ template <class T, int L, int R, class Run>
 HAFRAME_INLINE Vec<T, L> from_runs(const Run& run, int first = 0) {
   if constexpr (L == R) {
     return run(first);
+  } else if constexpr (R == 1 && sizeof(T) * L <= 16) {
+    Vec<T, L> lanes{};
+    unrolled<L>([&](int l) HAFRAME_LAMBDA { lanes[l] = run(first + l); });
+    return lanes;
   } else {
     return concatenate<T, L>(from_runs<T, L / 2, R>(run, first), from_runs<T, L / 2, R>(run, first + L / 2));
   }
@@ -115,11 +148,4 @@ HAFRAME_INLINE Vec<T, L> from_runs(const Run& run, int first = 0) {
 template <class T, int R, class V>
 HAFRAME_INLINE Vec<T, R> run_of(const V& vector, int first) {
   return read<Vec<T, R>>(reinterpret_cast<const char*>(&vector) + first * sizeof(T));
-}
-
-// visit(i) for i below N, unrolled so that arrays indexed by i stay in registers.
-template <int N, class Visit>
-HAFRAME_INLINE void unrolled(const Visit& visit) {
-#pragma GCC unroll 16
-  for (int i = 0; i < N; ++i) visit(i);
 }

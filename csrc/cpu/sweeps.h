@@ -1,7 +1,7 @@
 // The steps of z = W x and of its transpose, within a piece or the top.
 //
 // No loop here depends on the tree's shape: leaves go in the order of their positions, and nodes in
-// that of their slots. So no branch is mispredicted, and the processor sees each stream coming.
+// that of their slots. So few branches are mispredicted, and the processor sees each stream coming.
 
 template <class Real, int L>
 struct Sweeps {
@@ -12,62 +12,83 @@ struct Sweeps {
         nodes(plan.tables<Real>().nodes.data() + piece.first_slot),
         begin(piece.begin),
         size(piece.end - piece.begin),
+        uppers(piece.uppers),
         slots(piece.slots) {}
 
-  // Called for each leaf in order, this leaves the sum of each node's own leaves in `sums`.
-  HAFRAME_INLINE void add_to_parent(int64_t j, V value, V& running, V* sums) const {
-    running = running * leaves[j].joins + value;
-    sums[leaves[j].parent] = running;
+  // Given each leaf's value in order, it leaves the sum of each node's own leaves in `sums`.
+  struct GroupSums {
+    HAFRAME_INLINE GroupSums(const Sweeps& tree, V* out) : leaves(tree.leaves), sums(out) {
+      for (int64_t slot = 0; slot < tree.uppers; ++slot) sums[slot] = V{};
+    }
+    HAFRAME_INLINE V add(int64_t j, V value) {
+      sums[leaves[j].parent] = running = running * leaves[j].joins + value;
+      return value;
+    }
+
+    const Leaf<Real>* leaves;
+    V* sums;
+    V running{};
+  };
+
+  // w = sign * theta * x of each leaf, and its group sums. Returns the sum of x^2.
+  __attribute__((noinline)) V read_features(const Tile<Real, L>& tile, DType dtype, const void* features,
+                                            V* w, V* sums) const {
+    GroupSums groups(*this, sums);
+    V squares{}, total{};
+    tile.read_columns(
+        dtype, features, begin, size,
+        [&](int64_t j, V x)
+            HAFRAME_LAMBDA { squares += x * x, w[j] = groups.add(j, x * groups.leaves[j].scale); },
+        [&]() HAFRAME_LAMBDA {  // what the total cannot take stays behind, so small terms are not lost
+          const V before = std::exchange(total, total + squares);
+          squares -= total - before;
+        });
+    return total + squares;
   }
 
-  // The same for value(j), and with 0 for a node without leaves.
-  template <class Value>
-  HAFRAME_INLINE void sum_leaves(V* sums, const Value& value) const {
-    std::fill_n(sums, slots, V{});
-    V running{};
-#pragma GCC unroll 2
-    for (int64_t j = 0; j < size; ++j) add_to_parent(j, value(j), running, sums);
+  // From the group sums `own` to t, or for the transpose u. The two arrays may be one.
+  template <bool kTranspose>
+  HAFRAME_INLINE void up(const V* own, V* sums) const {
+    const auto lifted = [&](int64_t slot, V sum)
+                            HAFRAME_LAMBDA { return kTranspose ? sum : sum * nodes[slot].rho; };
+    for (int64_t slot = 0; own != sums && slot < uppers; ++slot) sums[slot] = own[slot];
+    for (int64_t slot = slots - 1; slot >= uppers; --slot)
+      sums[nodes[slot].parent] += lifted(slot, own[slot]);
+    V sum = sums[uppers - 1];
+    for (int64_t slot = uppers - 1; slot > 0; sums[--slot] = sum) {
+      if (nodes[slot].parent == slot - 1) {  // along a chain, the sum stays in its register
+        sum = lifted(slot, sum) + sums[slot - 1];
+      } else {
+        sums[nodes[slot].parent] += lifted(slot, sum);
+        sum = sums[slot - 1];
+      }
+    }
   }
 
-  // Copies the piece's features to `x`, and finds t of each slot.
-  void read_features(const Tile<Real, L>& tile, DType dtype, const void* features, V* x, V* sums) const {
-    const Sweeps self = *this;
-    std::fill_n(sums, slots, V{});
-    V running{};
-    tile.read_columns(dtype, features, begin, size, [&](int64_t j, V value) HAFRAME_LAMBDA {
-      x[j] = value;
-      self.add_to_parent(j, value * self.leaves[j].scale, running, sums);
+  // value = step(slot, the parent's value, whether it is an upper node) for all slots, starting from
+  // `above`. The values of the upper nodes stay in `values`.
+  template <class Step>
+  HAFRAME_INLINE void descend(V above, V* values, const Step& step) const {
+    V value = values[0] = step(0, above, true);
+    for (int64_t slot = 1; slot < uppers; ++slot) {
+      if (nodes[slot].parent != slot - 1) value = values[nodes[slot].parent];
+      values[slot] = value = step(slot, value, true);
+    }
+    for (int64_t slot = uppers; slot < slots; ++slot) step(slot, values[nodes[slot].parent], false);
+  }
+
+  // After `up`: visit(slot, a), or for the transpose visit(slot, b). It uses up `sums`.
+  template <bool kTranspose, class Visit>
+  HAFRAME_INLINE void down(const V* own, V* sums, V above, const Visit& visit) const {
+    descend(above, sums, [&](int64_t slot, V from, bool is_upper) HAFRAME_LAMBDA {
+      const V added = (is_upper ? sums : own)[slot] * nodes[slot].theta;
+      const V value = kTranspose ? from * nodes[slot].rho + added : from + added;
+      visit(slot, value);
+      return value;
     });
-    up<false>(sums);
-  }
-
-  // t, or for the transpose u, from the sums of the leaves.
-  template <bool kTranspose>
-  HAFRAME_INLINE void up(V* sums) const {
-    for (int64_t slot = slots - 1; slot > 0; --slot)
-      sums[nodes[slot].parent] += kTranspose ? sums[slot] : sums[slot] * nodes[slot].rho;
-  }
-
-  // a from t, or b from u. `above` is that of the parent of slot 0, and `out` may be `sums`.
-  template <bool kTranspose>
-  HAFRAME_INLINE void down(const V* sums, V above, V* out) const {
-    const auto step = [&](int64_t slot, V from) HAFRAME_LAMBDA {
-      const V own = sums[slot] * nodes[slot].theta;
-      out[slot] = kTranspose ? from * nodes[slot].rho + own : from + own;
-    };
-    step(0, above);
-    for (int64_t slot = 1; slot < slots; ++slot) step(slot, out[nodes[slot].parent]);
-  }
-
-  HAFRAME_INLINE V logit(int64_t j, const V* x, const V* a) const {
-    return x[j] * leaves[j].scale + a[leaves[j].parent];
-  }
-
-  HAFRAME_INLINE V transposed(int64_t j, const V* g, const V* b) const {
-    return (g[j] + b[leaves[j].parent]) * leaves[j].scale;
   }
 
   const Leaf<Real>* leaves;
   const Node<Real>* nodes;
-  int64_t begin, size, slots;
+  int64_t begin, size, uppers, slots;
 };

@@ -93,10 +93,10 @@ class Tile {
 
   int64_t row(int l) const { return rows_[l]; }
 
-  // visit(j, column begin + j) for j below `count`, in order.
-  template <class Visit>
+  // visit(j, column begin + j) for j below `count`, in order, with a call of pause() every 16 columns.
+  template <class Visit, class Pause>
   HAFRAME_INLINE void read_columns(DType dtype, const void* matrix, int64_t begin, int64_t count,
-                                   const Visit& visit) const {
+                                   const Visit& visit, const Pause& pause) const {
     with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
       using Stored = std::remove_pointer_t<decltype(type)>;
       using Step = Block<Real, L, Stored>;
@@ -105,12 +105,29 @@ class Tile {
         rows[l] = static_cast<const Stored*>(matrix) + rows_[l] * columns_ + begin;
       });
       int64_t j = 0;
-      for (; j + Step::kColumns <= count; j += Step::kColumns) Step::read_at(rows, j, visit);
-      for (; L > 1 && j < count; ++j) {
-        V value{};
-        unrolled<L>([&](int l) HAFRAME_LAMBDA { set_lane(value, l, load<Real, 1>(rows[l] + j)); });
-        visit(j, value);
+      for (const int64_t whole = count & -Step::kColumns; j < whole; pause()) {
+        fetch_ahead(rows, j);
+        for (const int64_t end = std::min(whole, j + 16); j < end; j += Step::kColumns)
+          Step::read_at(rows, j, visit);
       }
+      for (; L > 1 && j < count; ++j)
+        visit(j, from_runs<Real, L, 1>([&](int l) HAFRAME_LAMBDA { return load<Real, 1>(rows[l] + j); }));
+    });
+  }
+
+  template <class Visit>
+  HAFRAME_INLINE void read_columns(DType dtype, const void* matrix, int64_t begin, int64_t count,
+                                   const Visit& visit) const {
+    read_columns(dtype, matrix, begin, count, visit, [] {});
+  }
+
+  // Row l gets value(l) in column begin + at[l].
+  template <class Value>
+  HAFRAME_INLINE void write_one_each(DType dtype, void* matrix, int64_t begin, const IntLike<Real>* at,
+                                     const Value& value) const {
+    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
+      for (int l = 0; l < L; ++l)
+        store<Real, 1>(static_cast<decltype(type)>(matrix) + rows_[l] * columns_ + begin + at[l], value(l));
     });
   }
 
@@ -126,7 +143,11 @@ class Tile {
         rows[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_ + begin;
       });
       if (const int64_t last = count - Step::kColumns; last >= 0) {
-        for (int64_t j = 0; j < count; j += Step::kColumns) Step::write_at(rows, std::min(j, last), value);
+        for (int64_t j = 0; j < count;) {
+          fetch_ahead(rows, j);
+          for (const int64_t end = std::min(count, j + 16); j < end; j += Step::kColumns)
+            Step::write_at(rows, std::min(j, last), value);
+        }
         return;
       }
       for (int64_t j = 0; L > 1 && j < count; ++j) {
@@ -145,6 +166,15 @@ class Tile {
   }
 
  private:
+  // L rows at once are more streams than the hardware keeps ahead of. A prefetch past the end is harmless.
+  template <class Stored>
+  static HAFRAME_INLINE void fetch_ahead(Stored* const* rows, int64_t j) {
+    if constexpr (L > 1)
+      unrolled<L>([&](int l) HAFRAME_LAMBDA {
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(rows[l] + j) + 256));
+      });
+  }
+
   int64_t rows_[L];
   int64_t columns_;
 };

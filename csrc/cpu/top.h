@@ -10,12 +10,11 @@ struct Summary {
   // of m[k] m[l] |s[k] - s[l]|^2 over pairs. The last gives the spread of S[k] with nothing to cancel.
   D each, pairs;
 
-  // What a node of `size` leaves does to the sum of its children: it adds p to z and k to s.
-  HAFRAME_INLINE void shift(double size, double weight, D p, D k) {
+  // Adds p to z and k to s, on all `size` leaves.
+  HAFRAME_INLINE void shift(double size, D p, D k) {
     zz += p * (2 * z + size * p);
     zs += p * s + k * (z + size * p);
     ss += k * (2 * s + size * k);
-    each += weight * (2 * s + size * k);
     z += size * p, s += size * k, tau_z += p * tau, others_top += p, named_top += p;
   }
 
@@ -36,9 +35,11 @@ struct Coefficients {
   D above;  // what the nodes above add to z
 };
 
-template <int H>
+template <class Real, int L>
 class Top {
  public:
+  using V = Vec<Real, L>;
+  static constexpr int H = std::min(L, kLanes<double>), kRuns = L / H;  // a tile's rows go in runs of H
   using D = Vec<double, H>;
   struct Slot {
     Summary<D> summary;
@@ -47,102 +48,148 @@ class Top {
     D ratios[2];  // exp(top - the parent's top), for others and named
   };
 
-  Top() = default;
-  Top(const Plan& plan, Arena& arena) : slots(arena.take<Slot>(plan.top.slots)), plan_(&plan) {}
+  Top(const Plan& plan, Arena& arena) : plan_(plan), slots_(arena.take<Slot>(plan.top.slots * kRuns)) {}
+
+  HAFRAME_INLINE Slot& slot(int64_t at, int run) const { return slots_[at * kRuns + run]; }
+
+  static HAFRAME_INLINE D wide(const V& rows, int run) { return convert<D>(run_of<Real, H>(rows, run * H)); }
+
+  // The tile's vector of value(run).
+  template <class Value>
+  static HAFRAME_INLINE V narrow(const Value& value) {
+    return from_runs<Real, L, H>([&](int first)
+                                     HAFRAME_LAMBDA { return convert<Vec<Real, H>>(value(first / H)); });
+  }
 
   // From the summaries of the pieces to those of all slots.
   void up() const {
-    const Node<double>* nodes = plan_->tables<double>().nodes.data();
-    const int32_t count = plan_->top.slots, inner = plan_->top_slot(0);
-    Summary<D> empty{};
-    empty.others_top = empty.named_top = splat<D>(kNoLogit<double>);
-    for (int32_t at = 0; at < inner; ++at) slots[at].summary = empty;
-    for (int32_t at = count - 1; at >= 0; --at) {
-      Slot& slot = slots[at];
-      if (at < inner) {
-        slot.p = nodes[at].theta * slot.summary.upward, slot.k = nodes[at].weight * slot.summary.mass;
-        slot.summary.shift(nodes[at].size, nodes[at].weight, slot.p, slot.k);
-        slot.summary.upward *= nodes[at].rho;
-      }
-      if (at > 0) slots[nodes[at].parent].summary.add(slot.summary);
+    const Node<double>* nodes = plan_.tables<double>().nodes.data();
+    const int32_t count = plan_.top.slots, inner = plan_.top_slot(0);
+    for (int32_t at = 0; at < inner * kRuns; ++at) {
+      slots_[at].summary = Summary<D>{};
+      slots_[at].summary.others_top = slots_[at].summary.named_top = splat<D>(kNoLogit<double>);
     }
-    for (int32_t at = count - 1; at > 0; --at) {
-      Slot &slot = slots[at], &parent = slots[nodes[at].parent];
-      slot.ratios[0] = slot.summary.others_top + parent.p - parent.summary.others_top;
-      slot.ratios[1] = slot.summary.named_top + parent.p - parent.summary.named_top;
-      exp_negative<double, H>(slot.ratios);
-      parent.summary.others += slot.ratios[0] * slot.summary.others;
-      parent.summary.named += slot.ratios[1] * slot.summary.named;
+    for (int32_t index = count * kRuns - 1; index >= 0; --index) {
+      const Node<double>& node = nodes[index / kRuns];
+      Slot& own = slots_[index];
+      Summary<D>& sum = own.summary;
+      if (index < inner * kRuns) {
+        own.p = node.theta * sum.upward, own.k = node.weight * sum.mass;
+        sum.each += node.weight * (2 * sum.s + double(node.size) * own.k);
+        sum.shift(node.size, own.p, own.k);
+        sum.upward *= node.rho;
+      }
+      if (index >= kRuns) slot(node.parent, index % kRuns).summary.add(sum);
+    }
+    for (int32_t index = count * kRuns - 1; index >= kRuns; --index) {
+      Slot &own = slots_[index], &parent = slot(nodes[index / kRuns].parent, index % kRuns);
+      own.ratios[0] = own.summary.others_top + parent.p - parent.summary.others_top;
+      own.ratios[1] = own.summary.named_top + parent.p - parent.summary.named_top;
+      exp_negative<double, H>(own.ratios);
+      parent.summary.others += own.ratios[0] * own.summary.others;
+      parent.summary.named += own.ratios[1] * own.summary.named;
     }
   }
 
   // From the coefficients of the root, or of a shard's parts, to those of the pieces.
   void down() const {
-    const Node<double>* nodes = plan_->tables<double>().nodes.data();
-    const int32_t count = plan_->top.slots, inner = plan_->top_slot(0), parts = plan_->parts;
-    for (int32_t at = parts ? 1 : 0; at < count; ++at) {
-      Slot& slot = slots[at];
-      Coefficients<D>& c = slot.coefficients;
-      if (at > parts) {
-        c = slots[nodes[at].parent].coefficients;
-        c.others *= slot.ratios[0], c.named *= slot.ratios[1];
+    const Node<double>* nodes = plan_.tables<double>().nodes.data();
+    for (int32_t index = plan_.parts ? kRuns : 0; index < plan_.top.slots * kRuns; ++index) {
+      const Node<double>& node = nodes[index / kRuns];
+      Slot& own = slots_[index];
+      Coefficients<D>& c = own.coefficients;
+      if (index / kRuns > plan_.parts) {
+        c = slot(node.parent, index % kRuns).coefficients;
+        c.others *= own.ratios[0], c.named *= own.ratios[1];
       }
-      if (at >= inner) continue;
-      const Summary<D>& sum = slot.summary;
+      if (index / kRuns >= plan_.top_slot(0)) continue;
+      const Summary<D>& sum = own.summary;
       const D u = c.others * sum.others + c.named * sum.named + c.of_z * sum.z + c.of_s * sum.s +
-                  c.of_tau * sum.tau + c.constant * double(nodes[at].size);
-      c.downward = nodes[at].theta * u + nodes[at].rho * c.downward;
-      c.constant += c.of_z * slot.p + c.of_s * slot.k;
-      c.above += slot.p;
+                  c.of_tau * sum.tau + c.constant * double(node.size);
+      c.downward = node.theta * u + node.rho * c.downward;
+      c.constant += c.of_z * own.p + c.of_s * own.k;
+      c.above += own.p;
     }
   }
 
-  Slot* slots;
+  HAFRAME_INLINE Coefficients<V> coefficients(int64_t piece) const {
+    using Wide = Coefficients<D>;
+    const auto of = [&, at = plan_.top_slot(piece)](D Wide::* field) HAFRAME_LAMBDA {
+      return narrow([&](int run) HAFRAME_LAMBDA { return slot(at, run).coefficients.*field; });
+    };
+    return {of(&Wide::others),   of(&Wide::named),    of(&Wide::of_z), of(&Wide::of_s), of(&Wide::of_tau),
+            of(&Wide::constant), of(&Wide::downward), of(&Wide::of_x), of(&Wide::above)};
+  }
+
+  struct Loss {
+    V cross_entropy, cosine, scale;
+  };
+
+  // The rows' loss from the root's summary, and the root's coefficients for `factor` times it. With
+  // `scaled` they are divided by `scale`, so that the gradient fits float16. Only what cancels needs float64.
+  HAFRAME_INLINE Loss finish(V named_tau, const Objective& objective, Real factor, bool scaled) const {
+    const auto of_root = [&](const auto& value) HAFRAME_LAMBDA {
+      return narrow([&](int run) HAFRAME_LAMBDA { return value(slots_[run].summary, run); });
+    };
+    const auto field = [&](D Summary<D>::* name) HAFRAME_LAMBDA {
+      return of_root([=](const auto& sum, int) HAFRAME_LAMBDA { return sum.*name; });
+    };
+    const V others = field(&Summary<D>::others), named = field(&Summary<D>::named),
+            tau = field(&Summary<D>::tau);
+    const auto [fraction, log_others] = split_power<Real, L>(others);
+    V log_named{};
+    if (objective.partial_labels) {
+      const auto [m, log_power] = split_power<Real, L>(named);
+      log_named = log_one_plus<Real, L>(m - 1) + log_power;
+    }
+    const V odds =
+        of_root([](const auto& sum, int) HAFRAME_LAMBDA { return sum.others_top - sum.named_top; }) +
+        (log_others - log_named);
+    const auto shortfall = [&](D Summary<D>::* top, V log) HAFRAME_LAMBDA {
+      return of_root([=](const auto& sum, int) HAFRAME_LAMBDA { return sum.tau * sum.*top - sum.tau_z; }) +
+             tau * log;
+    };
+    // All that the label names counts as one class.
+    const V gap = larger(V{}, odds), share = fraction * exp_negative<Real, L>(odds - gap);
+    const V below_top = odds > 0 ? shortfall(&Summary<D>::others_top, log_others)
+                                 : shortfall(&Summary<D>::named_top, log_named);
+    const RowSoftmax<Real, L> softmax({share, tau, larger(V{}, below_top), named_tau, gap});
+
+    // The sums of mass * r * z and of (mass * r)^2.
+    const V mass = field(&Summary<D>::mass),
+            inv_norm = inverse_norm<Real, L>(field(&Summary<D>::norm_squared));
+    const auto of_logit = [&](int run)
+                              HAFRAME_LAMBDA { return slots_[run].summary.mass * wide(inv_norm, run); };
+    const V alignment =
+        of_root([&](const auto& sum, int run) HAFRAME_LAMBDA { return of_logit(run) * sum.zz - sum.zs; });
+    const V residuals = larger(V{}, of_root([&](const auto& sum, int run) HAFRAME_LAMBDA {
+                                 return of_logit(run) * (of_logit(run) * sum.zz - 2 * sum.zs) + sum.ss;
+                               }));
+    Loss loss{softmax.cross_entropy, (residuals + field(&Summary<D>::pairs)) * (mass == 0 ? V{} : 1 / mass),
+              V{}};
+
+    const V of_r = Real(2 * objective.alpha) * inv_norm, radial = of_r * (inv_norm * alignment);
+    V gain = splat<V>(factor);
+    if (scaled) {  // No entry of W exceeds 1, so no entry of W' g exceeds the sum of |g|.
+      const V bound = magnitude(Real(objective.beta) * softmax.grad_bound) + magnitude(radial) +
+                      magnitude(of_r * square_root<Real, L>(residuals * Real(plan_.classes)));
+      loss.scale = convert<V>(float16_scale<L>(convert<Vec<float, L>>(magnitude(gain) * bound)));
+      gain /= loss.scale;
+    }
+    const V beta = gain * Real(objective.beta);
+    const V of_others = others == 0 ? V{} : beta * softmax.per_exp * share / others,
+            of_named = beta * softmax.pivot_grad / named;
+    unrolled<kRuns>([&](int run) HAFRAME_LAMBDA {
+      Coefficients<D>& c = slots_[run].coefficients;
+      c.others = wide(of_others, run), c.named = wide(of_named, run), c.of_tau = wide(-beta, run);
+      c.of_s = wide(-gain * of_r, run), c.of_z = -c.of_s * of_logit(run),
+      c.of_x = wide(-gain * radial * inv_norm, run);
+      c.constant = c.downward = c.above = D{};
+    });
+    return loss;
+  }
 
  private:
-  const Plan* plan_;
-};
-
-// The loss of H rows from the root's summary. `named_tau` is the label's share of the cross-entropy's target.
-template <int H>
-struct RootLoss {
-  using D = Vec<double, H>;
-
-  // With `scaled`, the gradient is divided by `scale`, so that it fits float16.
-  HAFRAME_INLINE RootLoss(const Summary<D>& root, D named_tau, const Objective& objective, int32_t classes,
-                          double factor, bool scaled) {
-    const D log_named =
-        objective.partial_labels ? root.named_top + log_one_plus<double, H>(root.named - 1) : root.named_top;
-    const D top = larger(root.others_top, log_named), ratio = exp_negative<double, H>(root.others_top - top);
-    const RowSoftmax<double, H> softmax({root.others * ratio, root.tau,
-                                         larger(D{}, root.tau * top - root.tau_z), named_tau,
-                                         top - log_named});
-    cross_entropy = softmax.cross_entropy;
-
-    // The sums of mass * r * z and of mass * r^2.
-    const D inv_norm = inverse_norm<double, H>(root.norm_squared),
-            inv_mass = root.mass == 0 ? D{} : 1 / root.mass;
-    const D alignment = root.mass * inv_norm * root.zz - root.zs;
-    const D residuals = larger(D{}, (inv_norm * (alignment - root.zs) + root.ss * inv_mass) * root.mass);
-    cosine = (residuals + root.pairs) * inv_mass;
-
-    const D of_r = 2 * objective.alpha * inv_norm, radial = of_r * inv_norm * alignment;
-    D gain = splat<D>(factor);
-    if (scaled) {  // No entry of W exceeds 1, so no entry of W' g exceeds the sum of |g|.
-      const D bound = magnitude(objective.beta * softmax.grad_bound) + magnitude(radial) +
-                      magnitude(of_r * square_root<double, H>(residuals * double(classes)));
-      scale = float16_scale<H>(magnitude(gain) * bound);
-      gain /= scale;
-    }
-    const D beta = gain * objective.beta;
-    coefficients.others = beta * softmax.per_exp * ratio;
-    coefficients.named = beta * softmax.pivot_grad / root.named;
-    coefficients.of_z = gain * of_r * root.mass * inv_norm;
-    coefficients.of_s = -gain * of_r;
-    coefficients.of_tau = -beta;
-    coefficients.of_x = -gain * radial * inv_norm;
-  }
-
-  D cross_entropy, cosine, scale{};
-  Coefficients<D> coefficients{};
+  const Plan& plan_;
+  Slot* slots_;
 };

@@ -27,27 +27,29 @@ class TreeProduct {
       const Sweeps<Real, L> sweeps(plan_, piece);
       V *leaves = leaves_ + piece.begin, *sums = sums_ + piece.first_slot;
       if constexpr (kTranspose) {
-        sweeps.sum_leaves(sums, [=](int64_t j) HAFRAME_LAMBDA { return leaves[j]; });
-        sweeps.template up<true>(sums);
+        typename Sweeps<Real, L>::GroupSums groups(sweeps, sums);
+        for (int64_t j = 0; j < sweeps.size; ++j) groups.add(j, leaves[j]);
       } else {
         sweeps.read_features(tile, call_.dtype, call_.input, leaves, sums);
       }
+      sweeps.template up<kTranspose>(sums, sums);
       sums_[plan_.top_slot(at)] = sums[0];
     });
 
     const Sweeps<Real, L> top(plan_, plan_.top);
-    top.template up<kTranspose>(sums_);
-    top.template down<kTranspose>(sums_, V{}, sums_);
+    top.template up<kTranspose>(sums_, sums_);
+    sweep_down(top, sums_, V{});
 
     for_each_piece(plan_, helpers_, [&](const Piece& piece, int64_t at, int) {
       const Sweeps<Real, L> sweeps(plan_, piece);
       V *leaves = leaves_ + piece.begin, *sums = sums_ + piece.first_slot;
-      sweeps.template down<kTranspose>(sums, sums_[plan_.top_slot(at)], sums);
+      sweep_down(sweeps, sums, sums_[plan_.top_slot(at)]);
+      const auto whole = [=](int64_t j) HAFRAME_LAMBDA { return leaves[j] + sums[sweeps.leaves[j].parent]; };
       if constexpr (kTranspose) {
         tile.write_columns(call_.dtype, call_.output, piece.begin, sweeps.size,
-                           [=](int64_t j) HAFRAME_LAMBDA { return sweeps.transposed(j, leaves, sums); });
+                           [=](int64_t j) HAFRAME_LAMBDA { return whole(j) * sweeps.leaves[j].scale; });
       } else {
-        for (int64_t j = 0; j < sweeps.size; ++j) leaves[j] = sweeps.logit(j, leaves, sums);
+        for (int64_t j = 0; j < sweeps.size; ++j) leaves[j] = whole(j);
       }
     });
     if constexpr (!kTranspose) {
@@ -58,6 +60,11 @@ class TreeProduct {
   }
 
  private:
+  static HAFRAME_INLINE void sweep_down(const Sweeps<Real, L>& sweeps, V* sums, V above) {
+    sweeps.template down<kTranspose>(sums, sums, above,
+                                     [=](int64_t slot, V value) HAFRAME_LAMBDA { sums[slot] = value; });
+  }
+
   const TreeProductCall& call_;
   const Plan& plan_;
   int helpers_;

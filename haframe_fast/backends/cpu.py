@@ -20,7 +20,7 @@ from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 
 INTERFACE_VERSION = 2
-PIECE_SIZE = 1024  # classes; a piece of a tile should stay in the first two cache levels
+PIECE_SIZE = 2048  # classes; a piece of a tile should stay in the first two cache levels
 
 # The enumerations of csrc/cpu/calls.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}

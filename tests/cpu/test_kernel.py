@@ -123,7 +123,7 @@ def test_any_cut_of_any_shard(monkeypatch, cut, ranks):
 
 @pytest.mark.parametrize("noise", [0.0, 1e-5, 1e-3])
 @pytest.mark.parametrize("stray", [None, 0.0, 1e-7, 1e-4, 0.3], ids=lambda share: f"stray-{share}")
-@pytest.mark.parametrize(("method", "piece_size"), [("tree", 40), ("tree", 1024), ("eigen", 0)])
+@pytest.mark.parametrize(("method", "piece_size"), [("tree", 40), ("tree", 2048), ("eigen", 0)])
 def test_near_collapse(monkeypatch, method, piece_size, stray, noise):
     """Labels, or probabilities with a `stray` share on the nearest class."""
     monkeypatch.setattr(cpu, "_piece_size", lambda tables: piece_size)

@@ -1,0 +1,297 @@
+// The pass that reads, within one piece of one tile.
+//
+// Here z is the logits that the piece's features would give with nothing above it, and s is S @ (w * q)
+// over the piece's own nodes. A leaf under node v has z = z_mean + a[v] + w, and s = similar[v] + its
+// own weight times its mass. So most sums need only the nodes, and a leaf's own work is little more than
+// exp(z).
+
+// What the pass that reads leaves for the pass that writes.
+template <class V>
+struct Kept {
+  V *w, *exps;                         // by leaf; the pivot's exp is 0
+  V *w_sums, *exp_sums, *a, *similar;  // by slot; the sums are of its own leaves
+
+  Kept from(size_t leaf, size_t slot) const {
+    return {w + leaf, exps + leaf, w_sums + slot, exp_sums + slot, a + slot, similar + slot};
+  }
+};
+
+// A summary as float32 can hold it. Near collapse z is a multiple of s plus a constant, and the loss is what
+// little remains. So with c = s - s_mean, the sums are those of d = z - z_mean - slope * c.
+template <class V>
+struct PieceSums {
+  V upward, norm_squared, others, named, mass, each, pairs, z_mean, s_mean, slope, d, dd, dc, c, cc, tau;
+  V others_top, named_top, tau_deviation;  // of z - z_mean
+
+  // `wide` converts a field to float64.
+  template <class D, class Wide>
+  HAFRAME_INLINE void widen(double size, const Wide& wide, Summary<D>& out) const {
+    const D times = wide(slope), s = wide(c), ss = wide(cc), ds = wide(dc), zs = ds + times * ss;
+    out.z = wide(d) + times * s, out.zz = wide(dd) + times * (ds + zs), out.s = s, out.ss = ss, out.zs = zs;
+    out.tau = wide(tau), out.tau_z = wide(tau_deviation);
+    out.others_top = wide(others_top), out.named_top = wide(named_top);
+    out.shift(size, wide(z_mean), wide(s_mean));
+    out.upward = wide(upward), out.norm_squared = wide(norm_squared), out.mass = wide(mass);
+    out.others = wide(others), out.named = wide(named), out.each = wide(each), out.pairs = wide(pairs);
+  }
+};
+
+// `spare` is room for three values a slot.
+template <class Real, int L>
+class PieceRead {
+ public:
+  using V = Vec<Real, L>;
+  using Ints = Vec<IntLike<Real>, L>;
+  using Tree = Sweeps<Real, L>;
+
+  // Up to this far from their mean, logits go into exp as they are. No sum or coefficient leaves float32's
+  // range.
+  static constexpr Real kModestLogit = 50;
+
+  HAFRAME_INLINE PieceRead(const Tree& tree, const PieceTargets<Real, L>& targets, const Kept<V>& kept,
+                           V* spare)
+      : tree_(tree), targets_(targets), kept_(kept), spare_(spare) {}
+
+  __attribute__((noinline)) const PieceSums<V>& run(const Tile<Real, L>& tile, DType dtype,
+                                                    const void* features) {
+    out_.norm_squared = tree_.read_features(tile, dtype, features, kept_.w, kept_.w_sums);
+    out_.mass = out_.each = out_.pairs = out_.s_mean = out_.slope = out_.dc = out_.c = out_.cc = V{};
+    out_.tau = out_.tau_deviation = out_.others_top = out_.named_top = V{};
+    sweep_logits();
+    if (targets_.smoothed) {
+      const auto sums = sum_over<2>(tree_.size, [&](int64_t j) HAFRAME_LAMBDA {
+        return std::array{splat<V>(targets_.smoothed[j]), deviation(j) * targets_.smoothed[j]};
+      });
+      out_.tau = sums[0], out_.tau_deviation = sums[1];
+    }
+    if (!targets_.has_mass()) {
+      take_exponentials<false>();
+      sum_exponentials();
+      return out_;
+    }
+
+    // For the sum of d^2, the pivot's w stands for a while without its own share of s.
+    const V w = targets_.gather(kept_.w, targets_.leaf), a = targets_.gather(kept_.a, targets_.parent);
+    targets_.scatter(kept_.w, targets_.leaf, fit_to_target(w, a));
+    take_exponentials<true>();
+    if (targets_.masses) add_masses();
+    targets_.scatter(kept_.w, targets_.leaf, w);
+    drop_pivots();
+    sum_exponentials();
+    out_.named_top = targets_.pivot < 0 ? out_.named_top : w + a;
+    out_.named = targets_.pivot < 0 ? out_.named : splat<V>(Real(1));
+    return out_;
+  }
+
+  // z - z_mean
+  HAFRAME_INLINE V deviation(int64_t j) const { return kept_.w[j] + kept_.a[tree_.leaves[j].parent]; }
+
+ private:
+  // The N sums of terms(i) for i below `count`. They go by blocks, to keep their errors small.
+  template <int N, class Terms>
+  static HAFRAME_INLINE std::array<V, N> sum_over(int64_t count, const Terms& terms) {
+    std::array<V, N> sums;
+    unrolled<N>([&](int n) HAFRAME_LAMBDA { sums[n] = V{}; });
+    for (int64_t i = 0; i < count;) {
+      V partial[N] = {};
+      for (const int64_t end = std::min(count, i + 32); i < end; ++i) {
+        const std::array<V, N> added = terms(i);
+        unrolled<N>([&](int n) HAFRAME_LAMBDA { partial[n] += added[n]; });
+      }
+      unrolled<N>([&](int n) HAFRAME_LAMBDA { sums[n] += partial[n]; });
+    }
+    return sums;
+  }
+
+  HAFRAME_INLINE void sweep_logits() {
+    const Tree tree = tree_;
+    V *w_sums = kept_.w_sums, *a = kept_.a, total{}, d{};
+    tree.template up<false>(w_sums, spare_);
+    out_.upward = spare_[0];
+    tree.template down<false>(w_sums, spare_, V{}, [&](int64_t slot, V value) HAFRAME_LAMBDA {
+      total += value * tree.nodes[slot].leaves + w_sums[slot], a[slot] = value;
+    });
+    const V mean = out_.z_mean = total / Real(tree.size);
+    for (int64_t slot = 0; slot < tree.slots; ++slot)
+      d += (a[slot] -= mean) * tree.nodes[slot].leaves + w_sums[slot];
+    out_.d = d;
+  }
+
+  // Fits z to s, with the pivot as the only leaf that adds a share of its own. It leaves d - w of each
+  // slot's leaves in `spare_`, and returns the w that gives the pivot's d.
+  HAFRAME_INLINE V fit_to_target(V pivot_w, V pivot_a) {
+    const Node<Real>* nodes = tree_.nodes;
+    V *w_sums = kept_.w_sums, *a = kept_.a, *similar = kept_.similar, *shared = spare_, s{}, ss{}, zs{};
+    const auto spread = [&](const auto& mass_below) HAFRAME_LAMBDA {
+      tree_.descend(V{}, similar, [&](int64_t slot, V above, bool) HAFRAME_LAMBDA {
+        const V value = mass_below(slot) * nodes[slot].weight + above, all = value * nodes[slot].leaves;
+        s += all, ss += all * value, zs += value * w_sums[slot] + all * a[slot];
+        return similar[slot] = value;
+      });
+    };
+    if (targets_.masses) {
+      ss = sweep_masses();  // keeps the slope from being steep where the nodes add little to s
+      spread([&](int64_t slot) HAFRAME_LAMBDA { return shared[slot]; });
+    } else {
+      spread([&, pivot = targets_.pivot,
+              mass = out_.mass = targets_.pivot_mass](int64_t slot) HAFRAME_LAMBDA {
+        return ((pivot - nodes[slot].first) & std::numeric_limits<int32_t>::max()) < nodes[slot].size ? mass
+                                                                                                      : V{};
+      });
+    }
+    const V own = targets_.pivot_mass * targets_.pivot_weight,
+            pivot_similar = targets_.gather(similar, targets_.parent);
+    s += own, ss += own * (2 * pivot_similar + own), zs += own * (pivot_w + pivot_a);
+    // The slope need not be exact, so the variance may cancel.
+    const V mean = s * (1 / Real(tree_.size)), variance = ss * Real(1.00001) - s * mean;
+    const V slope = variance > Real(1e-30) ? (zs - mean * out_.d) / variance : V{};
+
+    V c_sum{}, cc{}, d_sum{}, dc{};
+    for (int64_t slot = 0; slot < tree_.slots; ++slot) {
+      const V c = similar[slot] - mean, all = c * nodes[slot].leaves;
+      const V d = (shared[slot] = a[slot] - slope * c) * nodes[slot].leaves + w_sums[slot];
+      c_sum += all, cc += all * c, d_sum += d, dc += d * c;
+    }
+    const V c = pivot_similar - mean, fitted = slope * own, d = (pivot_w - fitted) + (pivot_a - slope * c);
+    out_.s_mean = mean, out_.slope = slope, out_.c = c_sum + own, out_.cc = cc + own * (2 * c + own);
+    out_.d = d_sum - fitted, out_.dc = (dc - fitted * c) + own * d;
+    return pivot_w - fitted;
+  }
+
+  // For probabilities: each slot gets the `mass`, `s` and `each` of a summary, the first in `spare_`.
+  // Returns the sum of the squares of the shares that `add_masses` takes up.
+  V sweep_masses() {
+    const Tree tree = tree_;
+    const V* masses = targets_.masses;
+    V *mass = spare_, *s = mass + tree.slots, *each = s + tree.slots, pairs{}, own_squared{};
+    typename Tree::GroupSums groups(tree, mass);
+    for (int64_t j = 0; j < tree.size; ++j) {
+      const V weighted = masses[j] * (tree.leaves[j].weight() * tree.leaves[j].weight());
+      pairs += groups.running * tree.leaves[j].joins * weighted, own_squared += masses[j] * weighted;
+      groups.add(j, masses[j]);
+    }
+    const V siblings = targets_.gather(mass, targets_.parent);
+    targets_.scatter(mass, targets_.parent, siblings + targets_.pivot_mass);
+    pairs = 2 * (pairs + siblings * targets_.pivot_mass * targets_.pivot_weight * targets_.pivot_weight);
+    const auto start = [&](int64_t slot) HAFRAME_LAMBDA {
+      const Real weight = 1 / tree.nodes[slot].leaf_inverse;
+      return std::array{mass[slot] * weight, mass[slot] * (weight * weight)};
+    };
+    for (int64_t slot = 0; slot < tree.uppers; ++slot) s[slot] = start(slot)[0], each[slot] = start(slot)[1];
+    for (int64_t slot = tree.slots - 1; slot > 0; --slot) {
+      const Node<Real> node = tree.nodes[slot];
+      const auto [s_below, each_below] = slot < tree.uppers ? std::array{s[slot], each[slot]} : start(slot);
+      const V below = mass[slot], own_s = s_below + below * (node.weight * Real(node.size));
+      const V own_each = each_below + (s_below + own_s) * node.weight;
+      pairs += mass[node.parent] * own_each + each[node.parent] * below;
+      mass[node.parent] += below, s[node.parent] += own_s, each[node.parent] += own_each;
+    }
+    out_.mass = mass[0], out_.each = each[0], out_.pairs = pairs;
+    return own_squared;
+  }
+
+  // What the other leaves' masses add. It may cancel, but is small beside the spread that they bring.
+  void add_masses() {
+    const V *masses = targets_.masses, *w = kept_.w, *a = kept_.a, *similar = kept_.similar, *shared = spare_,
+            mean = out_.s_mean;
+    const auto [own, own_squared, own_c, own_d, mass, mass_z] =
+        sum_over<6>(tree_.size, [=, leaves = tree_.leaves](int64_t j) HAFRAME_LAMBDA {
+          const int64_t slot = leaves[j].parent;
+          const V share = masses[j] * leaves[j].weight();
+          return std::array{share,
+                            share * share,
+                            share * (similar[slot] - mean),
+                            share * (w[j] + shared[slot]),
+                            masses[j],
+                            masses[j] * (w[j] + a[slot])};
+        });
+    const V slope = out_.slope;
+    out_.c += own, out_.cc += 2 * own_c + own_squared, out_.d -= slope * own;
+    out_.dc += own_d - slope * (own_c + own_squared), out_.dd += slope * (slope * own_squared - 2 * own_d);
+    out_.tau += mass * targets_.kept, out_.tau_deviation += mass_z * targets_.kept;
+  }
+
+  // exp(argument(z - z_mean, slot)) of each leaf, its group sums, and the sum of d^2. Without kFitted, d is
+  // z - z_mean. Returns a bound on the square of that.
+  template <bool kFitted, class Argument>
+  __attribute__((noinline)) V exponentiate(const Argument argument) {
+    const V *w = kept_.w, *a = kept_.a, *shared = spare_;
+    V *exps = kept_.exps, dd{}, bound{};
+    typename Tree::GroupSums groups(tree_, kept_.exp_sums);
+    const auto step = [&](int64_t j, auto count) HAFRAME_LAMBDA {
+      V x[count], squares = -V{}, fitted = -V{};  // adding to -0 costs nothing
+      unrolled<count>([&](int i) HAFRAME_LAMBDA {
+        const int64_t slot = groups.leaves[j + i].parent;
+        const V z = w[j + i] + a[slot], d = kFitted ? w[j + i] + shared[slot] : z;
+        squares += z * z, fitted += d * d, x[i] = argument(z, slot);
+      });
+      dd += fitted, bound = larger(bound, squares);
+      exp_in_range<Real, L>(x);
+      unrolled<count>([&](int i) HAFRAME_LAMBDA { exps[j + i] = groups.add(j + i, x[i]); });
+    };
+    int64_t j = 0;
+    for (const int64_t last = tree_.size - 4; j <= last; j += 4) step(j, std::integral_constant<int, 4>());
+    for (; j < tree_.size; ++j) step(j, std::integral_constant<int, 1>());
+    out_.dd = dd;
+    return bound;
+  }
+
+  // Rows with large logits need a second try, with the greatest logit of each kind taken off.
+  template <bool kFitted>
+  HAFRAME_INLINE void take_exponentials() {
+    const auto large =
+        exponentiate<kFitted>([](V z, int64_t) HAFRAME_LAMBDA { return z; }) > kModestLogit * kModestLogit;
+    if (!any(large)) return;
+    const V none = splat<V>(kNoLogit<Real>);
+    V others_top = none, named_top = none, *shifts = spare_ + tree_.slots;
+    for (IntLike<Real> j = 0; j < tree_.size; ++j) {
+      const V z = targets_.pivot == j ? none : deviation(j);
+      others_top = larger(others_top, targets_.in_span(j) ? none : z);
+      named_top = larger(named_top, targets_.in_span(j) ? z : none);
+    }
+    out_.others_top = large ? others_top : V{}, out_.named_top = large ? named_top : V{};
+    for (int64_t slot = 0; slot < tree_.slots; ++slot)
+      shifts[slot] = targets_.in_span(tree_.nodes[slot].first) ? out_.named_top : out_.others_top;
+    exponentiate<kFitted>([shifts](V z, int64_t slot) HAFRAME_LAMBDA {
+      const V most = splat<V>(kModestLogit), x = larger(splat<V>(kLeastExponent<Real>), z - shifts[slot]);
+      return most < x ? most : x;  // only a pivot can be above
+    });
+  }
+
+  // Their groups are summed afresh, since subtracting a pivot's exp could leave nothing of its siblings'.
+  HAFRAME_INLINE void drop_pivots() {
+    V* exps = kept_.exps;
+    targets_.scatter(exps, targets_.leaf, targets_.pivot < 0 ? exps[0] : V{});
+    if (tree_.size <= 4 * L) {
+      typename Tree::GroupSums groups(tree_, kept_.exp_sums);
+      for (int64_t j = 0; j < tree_.size; ++j) groups.add(j, exps[j]);
+      return;
+    }
+    for (int l = 0; l < L; ++l) {
+      const Node<Real>& node = tree_.nodes[targets_.parent[l]];
+      Real sum = 0;
+      for (int64_t j = node.first, end = j + int64_t(node.leaves); j < end; ++j) sum += lane(exps[j], l);
+      at_lane<Real>(kept_.exp_sums[targets_.parent[l]], l) = sum;
+    }
+  }
+
+  HAFRAME_INLINE void sum_exponentials() {
+    const V* sums = kept_.exp_sums;
+    const auto [others, named] =
+        !targets_.has_spans
+            ? sum_over<2>(tree_.slots,
+                          [=](int64_t slot) HAFRAME_LAMBDA { return std::array{sums[slot], -V{}}; })
+            : sum_over<2>(tree_.slots, [&](int64_t slot) HAFRAME_LAMBDA {
+                const auto inside = targets_.in_span(tree_.nodes[slot].first);
+                return std::array{inside ? V{} : sums[slot], inside ? sums[slot] : V{}};
+              });
+    out_.others = others, out_.others_top = others == 0 ? splat<V>(kNoLogit<Real>) : out_.others_top;
+    out_.named = named, out_.named_top = named == 0 ? splat<V>(kNoLogit<Real>) : out_.named_top;
+  }
+
+  const Tree tree_;
+  const PieceTargets<Real, L>& targets_;
+  const Kept<V> kept_;
+  V* const spare_;
+  PieceSums<V> out_;
+};
