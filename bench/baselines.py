@@ -20,10 +20,14 @@ def dense_loss(features: Tensor, labels: Tensor, vectors: Tensor, similarity: Te
     return (1 - ALPHA) * F.cross_entropy(logits, labels) + ALPHA * residual.square().sum() / len(labels)
 
 
-def compiled_dense_loss() -> Callable[..., Tensor]:
+def compiled(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compiled afresh, for fixed shapes."""
-    torch._dynamo.reset()
-    return torch.compile(dense_loss, fullgraph=True, dynamic=False)
+    torch.compiler.reset()
+    return torch.compile(loss, fullgraph=True, dynamic=False)
+
+
+def compiled_dense_loss() -> Callable[..., Tensor]:
+    return compiled(dense_loss)
 
 
 def class_loop_loss(features: Tensor, labels: Tensor, vectors: Tensor, similarity: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from bench import baselines
 from bench.baselines import ALPHA, forward_backward
 from bench.harness import Report, Step, peak_memory
 from haframe_fast import synthetic
+from tests.support import shared_file
 
 Race = Callable[..., dict[str, float]]
 
@@ -23,6 +25,16 @@ LARGEST_DENSE = 12_000  # classes; the two K x K matrices of 100,000 would take 
 LARGEST_LOOP = 1_100  # the loop keeps rows x K x K values for backward
 # By classes and rows: the least speed-up over torch.compile, and the most time over cross-entropy.
 TARGETS = {(100, 64): (2, None), (1010, 256): (25, 1), (10_000, 256): (150, 1)}
+# The most time over the faster of eager and compiled cross-entropy, at 256 rows.
+REAL_TREES = {
+    "taxonomies/inaturalist19_isa.txt": 0.7,
+    "taxonomies/inat21.csv": 0.5,
+    "features/hpo_edges.txt": 0.5,
+    "taxonomies/wordnet.parent-child.txt": 0.7,
+    "taxonomies/google_with_ids.en-US.txt": None,
+    "taxonomies/ebird_2024_taxonomy.csv": None,
+    "taxonomies/wol_nodes.dmp": None,
+}
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -36,6 +48,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @functools.cache
 def frame_of(source: int | Path) -> hf.Frame:
     taxonomy = hf.Taxonomy.read(source) if isinstance(source, Path) else synthetic.ranked_taxonomy(source)
+    return hf.build_frame(taxonomy, gamma=5.0)
+
+
+@functools.cache
+def real_frame(name: str) -> hf.Frame:
+    classes = np.load(shared_file("features/hpo_test.npz"))["classes"].tolist() if "hpo" in name else None
+    taxonomy = hf.Taxonomy.read(shared_file(name), classes=classes, multiple_parents="first")
     return hf.build_frame(taxonomy, gamma=5.0)
 
 
@@ -53,6 +72,49 @@ def beside_cross_entropy(
             functools.partial(F.cross_entropy, label_smoothing=smoothing), features, target
         ),
     }
+
+
+def race_cross_entropy(
+    race: Race,
+    report: Report,
+    case: str,
+    frame: hf.Frame,
+    rows: int,
+    dtype: torch.dtype,
+    at_most: float | None,
+) -> None:
+    features, labels = batch(rows, frame.num_classes, dtype)
+    steps = beside_cross_entropy(frame, features, labels)
+    steps["compiled"] = forward_backward(baselines.compiled(F.cross_entropy), features, labels)
+    seconds = race(steps | {"copy": features.clone})
+    faster = min(BARE, "compiled", key=seconds.__getitem__)
+    note = f" ({faster}); {seconds[OURS] / seconds['copy']:.1f} times a copy of the features"
+    case = f"{case} {rows:,} x {frame.num_classes:,}, {str(dtype).removeprefix('torch.')}"
+    report.cost(case, "the faster cross-entropy", seconds[OURS], seconds[faster], at_most=at_most, note=note)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("name", REAL_TREES)
+def test_real_trees(race: Race, report: Report, name: str, dtype: torch.dtype) -> None:
+    race_cross_entropy(race, report, Path(name).name, real_frame(name), 256, dtype, REAL_TREES[name])
+
+
+def test_ancestor_labels(race: Race, report: Report) -> None:
+    frame = real_frame("taxonomies/inat21.csv")
+    features, labels = batch(256, frame.num_classes)
+    begin, end = torch.tensor(frame.tables.ancestor_spans).T
+    chosen = torch.rand(256) < 0.3
+    # A node's chance is its share of the classes, so each rank of the taxonomy is drawn as often.
+    ancestors = frame.num_classes + torch.multinomial((end - begin).float(), 256, replacement=True)
+    criterion = hf.FixedFrameLoss(frame, ALPHA, partial_labels=True, backend="cpu")
+    seconds = race(
+        {
+            OURS: forward_backward(criterion, features, torch.where(chosen, ancestors, labels)),
+            "plain": beside_cross_entropy(frame, features, labels)[OURS],
+        }
+    )
+    case = "inat21.csv 256 x 10,000, 30% ancestor labels"
+    report.cost(case, "plain labels", seconds[OURS], seconds["plain"], at_most=1.5)
 
 
 def test_tree_loss(race: Race, report: Report, source: int | Path) -> None:
@@ -111,16 +173,14 @@ def test_time_for_each_element(race: Race, report: Report) -> None:
     )
 
 
-@pytest.mark.parametrize(("rows", "classes"), [(1, 1_000_000), (1_000_000, 10)])
-def test_extreme_shapes(race: Race, report: Report, rows: int, classes: int) -> None:
-    seconds = race(beside_cross_entropy(frame_of(classes), *batch(rows, classes)))
-    report.cost(f"tree {rows:,} x {classes:,}", BARE, seconds[OURS], seconds[BARE])
+@pytest.mark.parametrize(("rows", "classes", "at_most"), [(1, 1_000_000, 2), (1_000_000, 10, None)])
+def test_extreme_shapes(race: Race, report: Report, rows: int, classes: int, at_most: float | None) -> None:
+    race_cross_entropy(race, report, "tree", frame_of(classes), rows, torch.float32, at_most)
 
 
 def test_a_deep_tree(race: Race, report: Report) -> None:
     frame = hf.build_frame(synthetic.chain_taxonomy(5000), gamma=5.0)
-    seconds = race(beside_cross_entropy(frame, *batch(256, frame.num_classes)))
-    report.cost("tree 256 x 5,001, 5,000 levels", BARE, seconds[OURS], seconds[BARE])
+    race_cross_entropy(race, report, "5,000 levels", frame, 256, torch.float32, 2)
 
 
 @pytest.mark.parametrize("variant", ["bfloat16", "float16", "float64", "smoothing", "probabilities"])

@@ -15,7 +15,17 @@ from haframe_fast.backends import cpu
 from haframe_fast.interface import dense
 from tests.contract.cases import Case
 from tests.contract.test_shards import sharded
-from tests.support import ROOT, assert_within_contract, dense_loss, loss_and_grad, relative_error, shared_file
+from tests.support import (
+    ROOT,
+    assert_same_results,
+    assert_within_contract,
+    compare_products_with_reference,
+    compare_with_reference,
+    dense_loss,
+    loss_and_grad,
+    relative_error,
+    shared_file,
+)
 
 if reason := cpu.why_not(torch.device("cpu"), torch.float32, False):
     pytest.skip(reason, allow_module_level=True)
@@ -23,7 +33,7 @@ if reason := cpu.why_not(torch.device("cpu"), torch.float32, False):
 TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 TREES = {
     "ranked": lambda: synthetic.ranked_taxonomy(20_000),
-    "long": lambda: synthetic.ranked_taxonomy(300_000),  # too long to keep a tile between passes
+    "long": lambda: synthetic.ranked_taxonomy(140_000),  # too long to keep a tile between passes
     "flat": lambda: synthetic.flat_taxonomy(100_000),
     "chain": lambda: synthetic.chain_taxonomy(5000),
     "deep": lambda: synthetic.ragged_taxonomy(20_000, depth_bias=0.999),
@@ -50,23 +60,15 @@ def threads():
     torch.set_num_threads(before)
 
 
-def results(frame, features, target, backend, **options):
-    x = features.detach().requires_grad_()
-    details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
-    details.loss.sum().backward()
-    return (
-        details.loss,
-        x.grad,
-        details.logits,
-        frame(features, backend=backend),
-        frame.transpose(features, backend=backend),
-    )
-
-
 def compare(frame, features, target, **options):
-    exact = results(frame, features.double(), target, "reference", **options)
-    for actual, expected in zip(results(frame, features, target, "cpu", **options), exact):
-        assert_within_contract(actual, expected, features.dtype)
+    compare_with_reference("cpu", frame, features, target, **options)
+    compare_products_with_reference("cpu", frame, features)
+
+
+def results(frame, features, target, backend, **options):
+    return loss_and_grad(
+        lambda x: hf.fixed_frame_loss(x, target, frame, backend=backend, **options), features
+    )
 
 
 def batch(frame, rows, dtype=torch.float32, soft=False):
@@ -86,10 +88,11 @@ ANY_CUT = {
     "rows": st.integers(1, 35),
     "kind": st.sampled_from(["labels", "ancestors", "probabilities"]),
     "smoothing": st.sampled_from([0.0, 0.2]),
+    "scale": st.sampled_from([1.0, 1.0, 1e-3, 15.0]),  # at 15, some rows of a tile have large logits
 }
 
 
-def cut_case(monkeypatch, dtype, classes, depth_bias, piece_size, rows, kind, smoothing):
+def cut_case(monkeypatch, dtype, classes, depth_bias, piece_size, rows, kind, smoothing, scale):
     torch.manual_seed(classes)
     monkeypatch.setattr(cpu, "_piece_size", lambda tables: piece_size)
     taxonomy = synthetic.ragged_taxonomy(classes, seed=rows, depth_bias=depth_bias)
@@ -97,7 +100,12 @@ def cut_case(monkeypatch, dtype, classes, depth_bias, piece_size, rows, kind, sm
     features, target = batch(frame, rows, dtype, kind == "probabilities")
     if kind != "probabilities":
         (with_ancestors(frame, target) if kind == "ancestors" else target)[1::5] = -100
-    return frame, features, target, {"label_smoothing": smoothing, "partial_labels": kind == "ancestors"}
+    return (
+        frame,
+        scale * features,
+        target,
+        {"label_smoothing": smoothing, "partial_labels": kind == "ancestors"},
+    )
 
 
 @given(
@@ -203,10 +211,38 @@ def test_the_threads_do_not_change_a_bit(threads, name, rows, soft):
     outcomes = []
     for count in (1, 2, 3):
         threads(count)
-        outcomes.append(results(frame_of(name), features, target, "cpu"))
-    assert all(all(map(torch.equal, outcomes[0], other)) for other in outcomes[1:])
+        frame = frame_of(name)
+        outcomes.append(
+            [*results(frame, features, target, "cpu"), frame(features), frame.transpose(features)]
+        )
+        assert_same_results(outcomes[-1], outcomes[0], 0)
 
 
+def test_a_row_does_not_depend_on_its_tile():
+    """Other rows' labels and large logits send a piece down other paths."""
+    frame = frame_of("ranked")
+    features, labels = batch(frame, 8)
+    features[5] *= 100
+    together = results(frame, features, labels, "cpu", reduction="none")
+    for row in range(8):
+        alone = results(frame, features[[row] * 3], labels[[row] * 3], "cpu", reduction="none")
+        assert_same_results([part[0] for part in alone], [part[row] for part in together], 0)
+
+
+@pytest.mark.parametrize(("lead", "rival"), [(15, 0), (70, 0), (15, 40), (30, 48), (15, 200), (70, 200)])
+def test_confident_rows_among_many_pieces(lead, rival):
+    """The label's logit is `lead` above that of a far class, which is `rival` above the rest."""
+    frame = frame_of("ranked")
+    logits, labels = batch(frame, 5)
+    logits[range(5), labels - 7], logits[range(5), labels] = rival, rival + lead
+    features = frame.inverse(logits.double()).float()
+    exact = results(frame, features.double(), labels, "reference", alpha=0.0, reduction="none")
+    for ours, theirs in zip(results(frame, features, labels, "cpu", alpha=0.0, reduction="none"), exact):
+        # A float32 logit is itself off by 6e-8 of its size, and so is its exponential.
+        assert relative_error(ours, theirs) <= max(1e-5, 4 * 6e-8 * (rival + lead))
+
+
+@pytest.mark.slow
 def test_a_million_rows():
     frame = hf.build_frame(synthetic.ranked_taxonomy(10), gamma=2.0)
     compare(frame, *batch(frame, 1_000_000))

@@ -11,7 +11,7 @@ import torch
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import cpu
-from tests.support import ROOT, assert_within_contract
+from tests.support import ROOT, compare_products_with_reference, compare_with_reference
 
 OTHER_SETS = """#include "calls.h"
 #ifdef HAFRAME_X86
@@ -40,16 +40,6 @@ def build_wide(folder):
     return module
 
 
-def outcome(frame, features, target, backend):
-    x = features.detach().requires_grad_()
-    details = hf.fixed_frame_loss(
-        x, target, frame, label_smoothing=0.1 * (len(x) > 16), backend=backend, details=True
-    )
-    (2 * details.loss).backward()
-    named = {"backend": backend} if frame.method == "tree" else {}
-    return details.loss, x.grad, details.logits, frame(features, **named), frame.transpose(features, **named)
-
-
 @pytest.mark.slow
 def test_sixteen_lanes(tmp_path, monkeypatch):
     wide = build_wide(tmp_path)
@@ -63,7 +53,9 @@ def test_sixteen_lanes(tmp_path, monkeypatch):
         for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
             for rows in (2, 5, 37):
                 features = torch.randn(rows, classes).to(dtype)
-                for target in (torch.randint(classes, (rows,)), torch.randn(rows, classes).softmax(1)):
-                    exact = outcome(frame, features.double(), target, "reference")
-                    for actual, expected in zip(outcome(frame, features, target, "cpu"), exact):
-                        assert_within_contract(actual, expected, dtype)
+                options = {"label_smoothing": 0.1 * (rows > 16), "partial_labels": True}
+                labels = torch.randint(classes + len(frame.tables.ancestor_spans), (rows,))
+                for target in (labels, torch.randn(rows, classes).softmax(1)):
+                    compare_with_reference("cpu", frame, features, target, **options)
+                if method == "tree":
+                    compare_products_with_reference("cpu", frame, features)
