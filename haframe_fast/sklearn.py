@@ -31,7 +31,7 @@ try:
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
-        'haframe_fast.sklearn needs scikit-learn 1.6 or later: pip install "haframe-fast[sklearn]"'
+        "haframe_fast.sklearn needs the 'sklearn' extra: pip install 'scikit-learn>=1.6'"
     ) from error
 
 __all__ = ["HAFrameClassifier", "hierarchical_scorer"]

@@ -69,7 +69,7 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group(f"training (few rows: at most {FEW_ROWS:,})").add_argument
     add("--head", choices=HEADS, default="narrow", help="(default: %(default)s)")
-    add("--start", choices=STARTS, help="the narrow head's first weights (default: from the class means)")
+    add("--start", choices=STARTS, help="the narrow head's first weights (default: as suits the rows)")
     add("--width", type=count, help="of the narrow head (default: the features', up to 512; few rows: 4,096)")
     add("--blocks", type=number(int, 0), help="residual blocks of the narrow head (default: 1; few rows: 0)")
     add("--epochs", type=count, default=Recipe.epochs, help="(default: %(default)s)")

@@ -102,7 +102,7 @@ def read_table(path: str, options: argparse.Namespace) -> Table:
         import pyarrow as pa
         import pyarrow.parquet
     except ImportError:
-        raise ValueError(f'{path}: a table needs pyarrow: pip install "haframe-fast[tables]"') from None
+        raise ValueError(f"{path}: a table needs the 'tables' extra: pip install pyarrow") from None
 
     data = Path(path).expanduser().read_bytes()
     try:

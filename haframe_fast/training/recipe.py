@@ -28,6 +28,7 @@ from .start import start_from_means
 DEFAULT_GAMMA = 3.0
 HEADS, STARTS = ("narrow", "paper"), ("means", "random")
 FEW_ROWS = 5000
+MANY_ROWS, SMALL_CLASS = 20_000, 5  # with many rows in small classes, a random start ends better
 FEW_ROWS_WIDTH = 4096  # the start solves a system of this size
 PAPER_HEAD_LIMIT = 8192  # four matrices this wide take 4 GB with their gradients and AdamW's state
 
@@ -66,6 +67,8 @@ class Recipe:
         elif rows <= FEW_ROWS and given.get("start") != "random":
             width = recipe.width if given.get("blocks") else min(in_features, FEW_ROWS_WIDTH)
             recipe = replace(recipe, width=width, blocks=0, learning_rate=5e-4)
+        elif MANY_ROWS < rows < SMALL_CLASS * num_classes:
+            recipe = replace(recipe, start="random")
         recipe = replace(recipe, **given)
         recipe._check_memory(in_features, num_classes)
         return recipe

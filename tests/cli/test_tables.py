@@ -143,4 +143,4 @@ def test_a_bad_table_is_named_with_its_fault(capsys, data, message):
 def test_missing_pyarrow_names_the_extra(capsys, monkeypatch):
     Path("table.csv").write_text(plain())
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "haframe-fast[tables]" in error_of(capsys, "fit", "tree.csv", "table.csv")
+    assert "'tables' extra" in error_of(capsys, "fit", "tree.csv", "table.csv")

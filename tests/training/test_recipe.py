@@ -27,6 +27,13 @@ def test_the_recipe_suits_the_rows(rows, options, expected):
     assert (recipe.start, recipe.width, recipe.blocks, recipe.learning_rate) == expected
 
 
+@pytest.mark.parametrize(
+    ("rows", "classes", "start"), [(47_005, 18_386, "random"), (39_166, 2207, "means"), (7782, 3500, "means")]
+)
+def test_only_many_rows_in_small_classes_start_at_random(rows, classes, start):
+    assert Recipe.suited_to(Examples(torch.zeros(rows, 1), torch.zeros(rows)), classes).start == start
+
+
 @pytest.mark.parametrize("method", ["tree", "eigen"])
 def test_the_frame_and_its_baseline_start_from_the_same_good_logits(method):
     labels = torch.arange(240) % 11  # the last class has no rows

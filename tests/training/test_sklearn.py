@@ -128,7 +128,7 @@ def test_bad_input(label, options, message):
 def test_missing_scikit_learn_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "haframe_fast.sklearn")
     monkeypatch.setitem(sys.modules, "sklearn.base", None)
-    with pytest.raises(ImportError, match=r"haframe-fast\[sklearn\]"):
+    with pytest.raises(ImportError, match="'sklearn' extra"):
         importlib.import_module("haframe_fast.sklearn")
 
 
