@@ -1,7 +1,8 @@
-"""The GPU back ends beside a device copy and the dense loss, and the frame's construction on cuSOLVER."""
+"""The GPU back ends beside a copy and the dense loss, `FrameLinear`, and the eigen frame on cuSOLVER."""
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from bench import baselines, gpu_timer
 from bench.baselines import ALPHA, forward_backward
 from bench.harness import Report, Step, show_seconds
 from haframe_fast import backends, synthetic
+from tests.support import SHARED
 
 pytestmark = [
     pytest.mark.gpu,
@@ -27,6 +29,8 @@ BACKENDS: tuple[str, ...] = ("cuda", "triton")
 TARGET_SHAPE = (4096, 10_000, torch.bfloat16)
 MOST_DENSE_CLASSES = 10_000
 MOST_GRAPH_STEPS = 256  # a batch that needs more to rotate is too small to say anything about bandwidth
+WORDNET = SHARED / "taxonomies/wordnet.parent-child.txt"
+CHUNK_SIZES = (512, 2048)
 
 Losses = dict[str, Callable[[Tensor], Tensor]]
 
@@ -81,25 +85,28 @@ def compare(benchmark: Any, report: Report, frame: hf.Frame, rows: int, dtype: t
         report.figure(f"{case}, {name}", "forward and backward", 1e6 * seconds[name], "us")
         report.figure(f"{case}, {name}", "peak memory", gpu_timer.peak_memory(step) / 1e6, "MB")
         for other in theirs if name in ours else ():
-            target = 10 if has_targets and other == "dense torch.compile" else None
+            target = 15 if has_targets and other == "dense torch.compile" else None
             report.speedup(f"{case}, {name}", other, seconds[name], seconds[other], at_least=target)
     if frame.method == "tree" and len(inputs) <= MOST_GRAPH_STEPS:
-        report_bandwidth(report, case, ours, inputs, 50 if has_targets else None)
+        report_bandwidth(report, case, ours, inputs, 55 if has_targets else None)
 
 
 def report_bandwidth(
     report: Report, case: str, losses: Losses, inputs: list[Tensor], target: int | None
 ) -> None:
-    """Forward alone reads the features and writes the gradient: the same bytes as a copy."""
+    """Forward alone reads the features and writes the gradient: the same bytes as a copy.
+
+    The copy negates. A captured `clone` would be a memcpy node, which is no kernel and has another speed.
+    """
     leaves = [features.detach().requires_grad_() for features in inputs]
     variants = {name: [partial(loss, leaf) for leaf in leaves] for name, loss in losses.items()}
-    seconds = gpu_timer.time_on_device({**variants, "copy": [features.clone for features in inputs]})
+    seconds = gpu_timer.time_on_device({**variants, "copy": [features.neg for features in inputs]})
     for name, time in seconds.items():
         note = f"{show_seconds(time)} on {gpu_timer.gpu_name(DEVICE)}"
         report.figure(f"{case}, {name}", "bandwidth", 2 * inputs[0].nbytes / time / 1e9, "GB/s", note=note)
         if name in losses:
             share = 100 * seconds["copy"] / time
-            report.figure(f"{case}, {name}", "share of a device copy", share, "%", at_least=target)
+            report.figure(f"{case}, {name}", "share of a copy kernel", share, "%", at_least=target)
 
 
 @pytest.mark.parametrize(
@@ -119,10 +126,86 @@ def test_tree_loss(benchmark: Any, report: Report, rows: int, classes: int, dtyp
     compare(benchmark, report, frame, rows, dtype)
 
 
-@pytest.mark.parametrize(("rows", "classes"), [(64, 100), (256, 1010)])
-def test_dense_loss(benchmark: Any, report: Report, rows: int, classes: int) -> None:
+@pytest.mark.parametrize(
+    ("rows", "classes", "dtype"),
+    [(64, 100, torch.float32), (256, 1010, torch.float32), TARGET_SHAPE],
+    ids=str,
+)
+def test_dense_loss(benchmark: Any, report: Report, rows: int, classes: int, dtype: torch.dtype) -> None:
     frame = hf.build_frame(synthetic.ranked_taxonomy(classes), gamma=5.0, method="eigen", device=DEVICE)
-    compare(benchmark, report, frame, rows, torch.float32)
+    compare(benchmark, report, frame, rows, dtype)
+
+
+def linear_baselines(weight: Tensor, bias: Tensor, labels: Tensor) -> Losses:
+    losses: Losses = {
+        "Linear and cross-entropy": lambda hidden: F.cross_entropy(F.linear(hidden, weight, bias), labels)
+    }
+    for size in CHUNK_SIZES if hasattr(F, "linear_cross_entropy") else ():
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
+        losses[f"linear_cross_entropy in chunks of {size}"] = lambda hidden, options=options: (
+            F.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, options=options)
+        )
+    if importlib.util.find_spec("liger_kernel"):
+        liger = importlib.import_module("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
+        losses["Liger-Kernel"] = lambda hidden: liger(weight, hidden, labels, bias)
+    return losses
+
+
+def compare_layer(
+    benchmark: Any,
+    report: Report,
+    taxonomy: hf.Taxonomy,
+    rows: int,
+    width: int,
+    dtype: torch.dtype,
+    rivals: bool,
+) -> None:
+    frame = hf.build_frame(taxonomy, gamma=3.0, device=DEVICE)
+    layer = hf.FrameLinear(width, frame).to(DEVICE, dtype)
+    hidden, labels = (
+        torch.randn(rows, width).to(DEVICE, dtype),
+        torch.randint(frame.num_classes, (rows,)).to(DEVICE),
+    )
+    weight, bias = layer.parameters()
+
+    def ours(hidden: Tensor, chunk_size: int | None) -> Tensor:
+        layer.chunk_size = chunk_size
+        return layer(hidden, labels)
+
+    def step_of(loss: Callable[[Tensor], Tensor]) -> Step:
+        step = forward_backward(loss, hidden)
+        return lambda: (step(), layer.zero_grad())
+
+    losses: Losses = {f"chunk_size={size}": partial(ours, chunk_size=size) for size in (None, *CHUNK_SIZES)}
+    theirs: Losses = {
+        "Linear and FixedFrameLoss": lambda x: layer.criterion(F.linear(x, weight, bias), labels)
+    }
+    theirs |= linear_baselines(weight, bias, labels) if rivals else {}
+    steps = {name: step_of(loss) for name, loss in (losses | theirs).items()}
+    seconds = timed(benchmark, steps)
+    case = f"layer {rows:,} x {width} x {frame.num_classes:,} {str(dtype).removeprefix('torch.')}"
+    for name, step in steps.items():
+        report.figure(f"{case}, {name}", "forward and backward", 1000 * seconds[name], "ms")
+        beyond = gpu_timer.peak_memory(step) - weight.nbytes - bias.nbytes
+        report.figure(f"{case}, {name}", "peak memory beyond the weights and gradient", beyond / 1e6, "MB")
+    for name in theirs:
+        report.cost(case, name, seconds["chunk_size=None"], seconds[name])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_layer(benchmark: Any, report: Report, dtype: torch.dtype) -> None:
+    """On WordNet, or where that file is absent on a generated tree of its size."""
+    if WORDNET.exists():
+        taxonomy = hf.Taxonomy.read(WORDNET, multiple_parents="first")
+    else:
+        taxonomy = synthetic.ranked_taxonomy(57_708)
+    compare_layer(benchmark, report, taxonomy, 4096, 256, dtype, rivals=True)
+
+
+def test_layer_with_a_million_classes(benchmark: Any, report: Report) -> None:
+    compare_layer(
+        benchmark, report, synthetic.ranked_taxonomy(1_000_000), 1024, 128, torch.float32, rivals=False
+    )
 
 
 @pytest.mark.parametrize("classes", [1010, 10_000])

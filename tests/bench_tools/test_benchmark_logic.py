@@ -1,6 +1,8 @@
 """Runs the GPU benchmarks on the CPU with stand-ins for `torch.cuda`. No figure means anything here."""
 
 import contextlib
+import importlib.machinery
+import sys
 import time
 from types import SimpleNamespace
 
@@ -10,6 +12,7 @@ import torch
 from bench import baselines, gpu_timer
 from bench import test_gpu as benchmarks
 from bench.harness import Report
+from haframe_fast import synthetic
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="here the benchmarks themselves can run")
 
@@ -87,17 +90,37 @@ def test_the_tree_benchmark_fills_its_table(recorder, monkeypatch, dense_baselin
     monkeypatch.setattr(benchmarks, "MOST_DENSE_CLASSES", 100 if dense_baselines else 10)
     benchmarks.test_tree_loss(recorder, report, *shape)
     table = "\n".join(report.lines())
-    for measure in ("GB/s", "share of a device copy", "peak memory", "F.cross_entropy", ">= 50"):
+    for measure in ("GB/s", "share of a copy kernel", "peak memory", "F.cross_entropy", ">= 55"):
         assert measure in table
     assert (
-        ("dense torch.compile" in table) == ("dense eager" in table) == (">= 10" in table) == dense_baselines
+        ("dense torch.compile" in table) == ("dense eager" in table) == (">= 15" in table) == dense_baselines
     )
 
 
 def test_the_other_benchmarks_fill_their_tables(recorder):
     report = Report()
-    benchmarks.test_dense_loss(recorder, report, 8, 20)
+    benchmarks.test_dense_loss(recorder, report, 8, 20, torch.bfloat16)
     benchmarks.test_eigen_frame(recorder, report, 20)
     table = "\n".join(report.lines())
     assert "dense torch.compile" in table
     assert "cuSOLVER" in table
+
+
+def test_the_layer_benchmark_takes_liger_where_it_is_installed(recorder, monkeypatch):
+    def liger(weight, hidden, labels, bias):
+        return torch.nn.functional.cross_entropy(hidden @ weight.T + bias, labels)
+
+    module = SimpleNamespace(LigerFusedLinearCrossEntropyLoss=lambda: liger)
+    module.__spec__ = importlib.machinery.ModuleSpec("liger_kernel", None)
+    for name in ("liger_kernel", "liger_kernel.transformers"):
+        monkeypatch.setitem(sys.modules, name, module)
+    report = Report()
+    benchmarks.compare_layer(recorder, report, synthetic.ranked_taxonomy(50), 16, 8, torch.bfloat16, True)
+    table = "\n".join(report.lines())
+    for measure in (
+        "time over Liger-Kernel",
+        "time over Linear and cross-entropy",
+        "chunk_size=512",
+        "peak memory",
+    ):
+        assert measure in table
