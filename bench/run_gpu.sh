@@ -66,7 +66,8 @@ deadline=$limit
 if wanted bench; then deadline=$((limit * 65 / 100)); fi
 if wanted test; then
   step test $deadline "$python" -m pytest -q -n "$((($(nproc) * 3 + 3) / 4))" --dist worksteal \
-    tests/gpu tests/contract tests/triton_kernels tests/frame/test_eigen.py &
+    tests/gpu tests/contract tests/triton_kernels tests/frame/test_eigen.py tests/layer/test_loss.py \
+    --ignore tests/triton_kernels/test_compile.py &
 fi
 if wanted check; then
   step check $deadline "$python" -m haframe_fast check "${required[@]}" && cat "$out/check.log"

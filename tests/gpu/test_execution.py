@@ -9,14 +9,9 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import backends, synthetic
-from tests.support import ROOT, loss_and_grad
+from tests.support import ROOT, assert_same_results, loss_and_grad
 
 pytestmark = pytest.mark.gpu
-
-
-def assert_same(actual, expected):
-    for first, second in zip(actual, expected, strict=True):
-        assert torch.equal(first.cpu(), second.cpu())
 
 
 def assert_replays(criterion, features, labels):
@@ -39,7 +34,7 @@ def assert_replays(criterion, features, labels):
         labels.random_(classes)[:ignored] = -100
         criterion.alpha = 0.2 + ignored / 10
         graph.replay()
-        assert_same(captured, loss_and_grad(lambda x: criterion(x, labels), leaf))
+        assert_same_results(captured, loss_and_grad(lambda x: criterion(x, labels), leaf), 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -69,7 +64,7 @@ def test_nothing_waits_for_the_host(case, reduction, soft):
         actual = loss_and_grad(lambda x: criterion(x, target), features)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_same(actual, expected)
+    assert_same_results(actual, expected, 0)
 
 
 def test_kernels_run_in_the_current_stream(case):
@@ -82,7 +77,7 @@ def test_kernels_run_in_the_current_stream(case):
         loss = criterion(late.copy_(features).requires_grad_(), labels)
         (grad,) = torch.autograd.grad(3 * loss, late)
     side.synchronize()
-    assert_same((loss, grad), expected)
+    assert_same_results((loss, grad), expected, 0)
 
 
 def test_two_streams_share_no_scratch(backend):
@@ -99,7 +94,7 @@ def test_two_streams_share_no_scratch(backend):
     torch.cuda.synchronize()
     for results, right in zip(found, expected):
         for result in results:
-            assert_same(result, right)
+            assert_same_results(result, right, 0)
 
 
 def test_kernels_run_on_the_tensors_device(case):

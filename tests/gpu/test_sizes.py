@@ -6,8 +6,15 @@ import torch
 import haframe_fast as hf
 from haframe_fast import synthetic
 from tests.contract.cases import GPU
-from tests.support import assert_within_contract, loss_and_grad, relative_error, shared_file
-from tests.triton_kernels.against_reference import batch, compare_loss, compare_products
+from tests.support import (
+    assert_within_contract,
+    compare_products_with_reference,
+    compare_with_reference,
+    loss_and_grad,
+    relative_error,
+    shared_file,
+)
+from tests.triton_kernels.batches import batch, compare_plain_loss
 
 pytestmark = pytest.mark.gpu
 
@@ -15,9 +22,10 @@ pytestmark = pytest.mark.gpu
 def compare(backend, taxonomy, rows):
     frame = hf.build_frame(taxonomy, gamma=3.0, device=GPU)
     for dtype, soft in [(torch.float32, False), (torch.float32, True), (torch.bfloat16, False)]:
-        compare_loss(frame, *batch(frame, rows, dtype, soft), backend)
+        compare_with_reference(backend, frame, *batch(frame, rows, dtype, soft))
     features, labels = batch(frame, rows)
-    compare_products(frame, features, backend)
+    compare_products_with_reference(backend, frame, features)
+    compare_plain_loss(backend, frame, features.bfloat16(), labels)
     criterion = hf.FixedFrameLoss(frame, backend=backend)
     first, *others = (loss_and_grad(lambda x: criterion(x, labels), features) for _ in range(5))
     assert all(torch.equal(*pair) for other in others for pair in zip(first, other))  # a race would differ

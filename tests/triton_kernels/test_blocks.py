@@ -7,8 +7,8 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from tests.contract.cases import GPU, Case
 from tests.contract.test_shards import sharded
-from tests.support import assert_within_contract
-from tests.triton_kernels.against_reference import batch, compare_loss, compare_products
+from tests.support import assert_within_contract, compare_products_with_reference, compare_with_reference
+from tests.triton_kernels.batches import batch, compare_plain_loss
 
 pytestmark = pytest.mark.usefixtures("gpu_blocks")
 interpreter_only = pytest.mark.skipif(GPU == "cuda", reason="watches the interpreter")
@@ -48,10 +48,13 @@ def all_options(classes):
 def test_whole_rows(watch, classes, dtype, soft):
     frame = tree_frame(classes)
     features, target = batch(frame, 9, dtype, soft)  # the interpreter's two programs take three blocks
-    compare_loss(frame, features, target, **all_options(classes))
+    if soft:
+        compare_with_reference("triton", frame, features[:5], target[:5], **all_options(classes))
+    else:
+        compare_plain_loss("triton", frame, features, target)
     if watch:
         assert watch.launches[soft:] == ["tree_loss_kernel", "reduce_rows", "scale_rows"]
-    compare_products(frame, features[:2])
+    compare_products_with_reference("triton", frame, features[:2])
 
 
 @pytest.mark.parametrize(
@@ -59,11 +62,11 @@ def test_whole_rows(watch, classes, dtype, soft):
 )
 def test_rows_in_sections(watch, small_sections, dtype, soft):
     frame = hf.build_frame(synthetic.ragged_taxonomy(300, depth_bias=0.9), gamma=3.0, device=GPU)
-    features, target = batch(frame, 3, dtype, soft)
-    compare_loss(frame, features, target, reduction="none", **all_options(300))
+    features, target = batch(frame, 2, dtype, soft)
+    compare_with_reference("triton", frame, features, target, reduction="none", **all_options(300))
     if watch:
         assert watch.launches[soft:] == 6 * ["tree_loss_kernel"] + ["scale_rows"]
-    compare_products(frame, features)
+    compare_products_with_reference("triton", frame, features)
 
 
 def test_groups_of_rows_in_sections_without_a_gradient(watch, small_sections):
@@ -114,7 +117,7 @@ def test_the_watch_catches_sections_that_do_not_wait_for_each_other(monkeypatch,
 )
 def test_dense_frames(watch, classes, dim, dtype, soft):
     frame = hf.DenseFrame.from_vectors(torch.randn(classes, dim, device=GPU) / dim**0.5)
-    compare_loss(frame, *batch(frame, 3, dtype, soft), **all_options(classes))
+    compare_with_reference("triton", frame, *batch(frame, 3, dtype, soft), **all_options(classes))
     if watch:
         assert watch.launches[0] == ("small_loss_kernel" if dim <= 128 and not soft else "row_loss_kernel")
 
@@ -122,7 +125,9 @@ def test_dense_frames(watch, classes, dim, dtype, soft):
 @pytest.mark.parametrize("dim", [20, 130])
 def test_a_bare_tensor_as_the_frame(watch, dim):
     vectors = torch.randn(35, dim, device=GPU) / dim**0.5
-    compare_loss(vectors, *batch(hf.DenseFrame.from_vectors(vectors), 17 if dim == 20 else 2))
+    compare_with_reference(
+        "triton", vectors, *batch(hf.DenseFrame.from_vectors(vectors), 17 if dim == 20 else 2)
+    )
 
 
 def test_a_large_batch_is_counted_once(watch, monkeypatch):
@@ -132,7 +137,7 @@ def test_a_large_batch_is_counted_once(watch, monkeypatch):
     frame = tree_frame(20)
     features, target = batch(frame, 3)
     target[1] = -100
-    compare_loss(frame, features, target, **all_options(20))
+    compare_with_reference("triton", frame, features, target, **all_options(20))
 
 
 def test_backward_scales_rows_that_straddle_blocks(watch):

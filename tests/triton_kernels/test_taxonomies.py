@@ -6,8 +6,14 @@ import torch
 import haframe_fast as hf
 from haframe_fast import synthetic
 from tests.contract.cases import GPU
-from tests.support import assert_official, official_values, shared_file
-from tests.triton_kernels.against_reference import batch, compare_loss, compare_products
+from tests.support import (
+    assert_official,
+    compare_products_with_reference,
+    compare_with_reference,
+    official_values,
+    shared_file,
+)
+from tests.triton_kernels.batches import batch
 
 
 def compare(
@@ -15,8 +21,8 @@ def compare(
 ):
     frame = hf.build_frame(taxonomy, gamma=gamma, device=GPU)
     for dtype, soft in kinds:
-        compare_loss(frame, *batch(frame, rows, dtype, soft))
-    compare_products(frame, batch(frame, rows)[0])
+        compare_with_reference("triton", frame, *batch(frame, rows, dtype, soft))
+    compare_products_with_reference("triton", frame, batch(frame, rows)[0])
 
 
 @pytest.mark.parametrize(

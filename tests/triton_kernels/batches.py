@@ -1,4 +1,6 @@
-"""Compares a GPU back end with the reference in float64."""
+"""Batches for the GPU back ends."""
+
+from functools import partial
 
 import torch
 
@@ -24,20 +26,13 @@ def batch(frame, rows, dtype=torch.float32, soft=False):
     return features.to(GPU, dtype), target.to(GPU)
 
 
-def compare_loss(frame, features, target, backend="triton", **options):
-    def run(backend, x):
-        x = x.detach().requires_grad_()
-        details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
-        details.loss.sum().backward()
-        return *details, x.grad
-
-    for actual, expected in zip(run(backend, features), run("reference", features.double())):
-        assert_within_contract(actual, expected, features.dtype)
-
-
-def compare_products(frame, features, backend="triton"):
-    upstream = torch.randn_like(features)
-    actual = loss_and_grad(lambda x: frame(x, backend=backend), features, upstream)
-    expected = loss_and_grad(lambda x: frame(x, backend="reference"), features.double(), upstream)
+def compare_plain_loss(backend, frame, features, target):
+    """Without the logits and with no option, which takes another binary than `compare_with_reference`."""
+    actual, expected = (
+        loss_and_grad(
+            partial(hf.fixed_frame_loss, target=target, frame=frame, reduction="sum", backend=name), x
+        )
+        for name, x in ((backend, features), ("reference", features.double()))
+    )
     for pair in zip(actual, expected):
         assert_within_contract(*pair, features.dtype)
