@@ -68,7 +68,7 @@ struct Span {
   HAFRAME_INLINE void sum(double* totals, const Add& add) const {
     for (int64_t block = 0; block < size; block += 128 * L) {
       V partial[N] = {};
-      each(block, std::min(size, block + 128 * L), [&](auto lanes) HAFRAME_LAMBDA { add(lanes, partial); });
+      each(block, std::min(size, block + 128 * L), [&](auto lanes) { add(lanes, partial); });
 #pragma GCC unroll 8
       for (int n = 0; n < N; ++n) {
         const V lanes = partial[n];
@@ -85,7 +85,7 @@ constexpr int64_t padded(int64_t size) {
 
 // `exps` is room for one padded row. Without kSpread, the whole target is on the pivot.
 template <class Real, bool kSpread>
-void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
+HAFRAME_WHOLE void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
   constexpr int L = kLanes<Real>;
   using V = Vec<Real, L>;
   const Objective objective = call.objective;
@@ -110,34 +110,31 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
   const Span<Real> classes{size, pivot};
 
   double squares[1] = {};
-  dim.template sum<1>(squares,
-                      [&](auto lanes, V* sum) HAFRAME_LAMBDA { sum[0] += lanes.get(x) * lanes.get(x); });
+  dim.template sum<1>(squares, [&](auto lanes, V* sum) { sum[0] += lanes.get(x) * lanes.get(x); });
   const Real inv_norm = inverse_norm<Real, 1>(Real(squares[0]));
   V tops = splat<V>(z[pivot]);
-  classes.each(0, size,
-               [&](auto lanes) HAFRAME_LAMBDA { tops = larger(tops, lanes.live(lanes.get(z), tops)); });
+  classes.each(0, size, [&](auto lanes) { tops = larger(tops, lanes.live(lanes.get(z), tops)); });
   Real top = tops[0];
   for (int l = 1; l < L; ++l) top = larger(top, tops[l]);
   std::copy_n(z, size, exps);
   std::fill_n(exps + size, padded<Real>(size) - size, top);
   for (Real* at = exps; at < exps + size; at += 4 * L) {
     V values[4];
-    unrolled<4>([&](int i) HAFRAME_LAMBDA { values[i] = read<V>(at + i * L) - top; });
+    unrolled<4>([&](int i) { values[i] = read<V>(at + i * L) - top; });
     exp_negative<Real, L>(values);
-    unrolled<4>([&](int i) HAFRAME_LAMBDA { write(at + i * L, values[i]); });
+    unrolled<4>([&](int i) { write(at + i * L, values[i]); });
   }
 
   // Off the pivot.
   const Real kept = Real(1 - objective.smoothing), share = Real(objective.smoothing / size);
-  const auto weights = [&](auto lanes)
-                           HAFRAME_LAMBDA { return weight ? lanes.get(weight) : splat<V>(Real(1)); };
-  const auto tau = [&](auto lanes) HAFRAME_LAMBDA {
+  const auto weights = [&](auto lanes) { return weight ? lanes.get(weight) : splat<V>(Real(1)); };
+  const auto tau = [&](auto lanes) {
     return q ? weights(lanes) * (lanes.get(q) * kept + share) : weights(lanes) * share;
   };
 
   enum { kOthers, kResiduals, kAlignment, kOtherMass, kShortfall, kMass, kSums };
   double sums[kSums] = {};
-  classes.template sum<kSpread ? kSums : kOtherMass>(sums, [&](auto lanes, V* sum) HAFRAME_LAMBDA {
+  classes.template sum<kSpread ? kSums : kOtherMass>(sums, [&](auto lanes, V* sum) {
     const V logit = lanes.get(z), cos = logit * inv_norm * lanes.get(inv_norms), r = cos - lanes.get(targets);
     sum[kOthers] += lanes.live(lanes.get(exps), V{});
     sum[kResiduals] += r * r;
@@ -159,14 +156,14 @@ void dense_row(const DenseRowsCall& call, int64_t row, Real* exps) {
   const Real beta = Real(call.factor * objective.beta), per_exp = Real(beta * softmax.per_exp);
   const Real of_r = Real(call.factor * 2 * objective.alpha * mass * inv_norm);
   const V pivot_grad = splat<V>(Real(beta * softmax.pivot_grad));
-  classes.each(0, size, [&](auto lanes) HAFRAME_LAMBDA {
+  classes.each(0, size, [&](auto lanes) {
     const V scale = lanes.get(inv_norms), r = lanes.get(z) * inv_norm * scale - lanes.get(targets);
     V softmax_grad = lanes.get(exps) * per_exp;
     if constexpr (kSpread) softmax_grad -= tau(lanes) * beta;
     lanes.put(z, lanes.live(softmax_grad, pivot_grad) + r * scale * of_r);
   });
   const Real shrink = Real(of_r * sums[kAlignment] * inv_norm);
-  dim.each(0, dim.size, [&](auto lanes) HAFRAME_LAMBDA { lanes.put(grad, lanes.get(x) * -shrink); });
+  dim.each(0, dim.size, [&](auto lanes) { lanes.put(grad, lanes.get(x) * -shrink); });
 }
 
 template <class Real>

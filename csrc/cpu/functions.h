@@ -14,19 +14,19 @@ HAFRAME_INLINE void exp_in_range(Vec<Real, L> (&x)[N]) {
   // Adding `round` leaves the nearest integer, plus the exponent's bias, in the low bits.
   constexpr Real log2e = 1.4426950408889634, round = single ? 0x1.8p23 + 127 : 0x1.8p52 + 1023;
   V power[N], p[N];
-  const auto horner = [&](Real coefficient) HAFRAME_LAMBDA {
-    unrolled<N>([&](int i) HAFRAME_LAMBDA { p[i] = p[i] * x[i] + coefficient; });
+  const auto horner = [&](Real coefficient) {
+    unrolled<N>([&](int i) { p[i] = p[i] * x[i] + coefficient; });
   };
 
-  unrolled<N>([&](int i) HAFRAME_LAMBDA { power[i] = x[i] * log2e + round; });
+  unrolled<N>([&](int i) { power[i] = x[i] * log2e + round; });
   if constexpr (single) {
     // 2^x on [-1/2, 1/2], to a relative error of 1e-7.
-    unrolled<N>([&](int i) HAFRAME_LAMBDA { x[i] = x[i] * log2e - (power[i] - round); });
-    unrolled<N>([&](int i) HAFRAME_LAMBDA { p[i] = x[i] * 1.3264727e-3f + 9.6715130e-3f; });
+    unrolled<N>([&](int i) { x[i] = x[i] * log2e - (power[i] - round); });
+    unrolled<N>([&](int i) { p[i] = x[i] * 1.3264727e-3f + 9.6715130e-3f; });
     horner(5.5507336e-2f), horner(0.24022242f), horner(0.69314698f), horner(1);
   } else {
     // ln 2 in two parts, then the Taylor series.
-    unrolled<N>([&](int i) HAFRAME_LAMBDA {
+    unrolled<N>([&](int i) {
       x[i] = x[i] - (power[i] - round) * 6.93147180369123816490e-01 -
              (power[i] - round) * 1.90821492927058770002e-10;
       p[i] = x[i] * (1 / 479001600.0) + 1 / 39916800.0;
@@ -34,14 +34,13 @@ HAFRAME_INLINE void exp_in_range(Vec<Real, L> (&x)[N]) {
 #pragma GCC unroll 11
     for (double factorial : {3628800, 362880, 40320, 5040, 720, 120, 24, 6, 2, 1, 1}) horner(1 / factorial);
   }
-  unrolled<N>([&](int i)
-                  HAFRAME_LAMBDA { x[i] = p[i] * bits<V>(bits<Bits>(power[i]) << (single ? 23 : 52)); });
+  unrolled<N>([&](int i) { x[i] = p[i] * bits<V>(bits<Bits>(power[i]) << (single ? 23 : 52)); });
 }
 
 // The same for any x <= 0.
 template <class Real, int L, int N>
 HAFRAME_INLINE void exp_negative(Vec<Real, L> (&x)[N]) {
-  unrolled<N>([&](int i) HAFRAME_LAMBDA { x[i] = larger(splat<Vec<Real, L>>(kLeastExponent<Real>), x[i]); });
+  unrolled<N>([&](int i) { x[i] = larger(splat<Vec<Real, L>>(kLeastExponent<Real>), x[i]); });
   exp_in_range<Real, L>(x);
 }
 

@@ -1,9 +1,9 @@
 // The pass that reads, within one piece of one tile.
 //
-// Here z is the logits that the piece's features would give with nothing above it, and s is S @ (w * q)
-// over the piece's own nodes. A leaf under node v has z = z_mean + a[v] + w, and s = similar[v] + its
-// own weight times its mass. So most sums need only the nodes, and a leaf's own work is little more than
-// exp(z).
+// Here z is the logits that the piece's features would give with nothing above it. A leaf's mass is its class
+// weight times its target probability, and s is S times the masses, over the piece's own nodes. With w for
+// sign * theta * x, a leaf under node v has z = z_mean + a[v] + w, and s = similar[v] + its own weight times
+// its mass. So most sums need only the nodes, and a leaf's own work is little more than exp(z).
 
 // What the pass that reads leaves for the pass that writes.
 template <class V>
@@ -44,22 +44,20 @@ class PieceRead {
   using Ints = Vec<IntLike<Real>, L>;
   using Tree = Sweeps<Real, L>;
 
-  // Up to this far from their mean, logits go into exp as they are. No sum or coefficient leaves float32's
-  // range.
+  // So far from their mean, logits go into exp as they are, and no sum overflows.
   static constexpr Real kModestLogit = 50;
 
   HAFRAME_INLINE PieceRead(const Tree& tree, const PieceTargets<Real, L>& targets, const Kept<V>& kept,
                            V* spare)
       : tree_(tree), targets_(targets), kept_(kept), spare_(spare) {}
 
-  __attribute__((noinline)) const PieceSums<V>& run(const Tile<Real, L>& tile, DType dtype,
-                                                    const void* features) {
+  HAFRAME_WHOLE const PieceSums<V>& run(const Tile<Real, L>& tile, DType dtype, const void* features) {
     out_.norm_squared = tree_.read_features(tile, dtype, features, kept_.w, kept_.w_sums);
     out_.mass = out_.each = out_.pairs = out_.s_mean = out_.slope = out_.dc = out_.c = out_.cc = V{};
     out_.tau = out_.tau_deviation = out_.others_top = out_.named_top = V{};
     sweep_logits();
     if (targets_.smoothed) {
-      const auto sums = sum_over<2>(tree_.size, [&](int64_t j) HAFRAME_LAMBDA {
+      const auto sums = sum_over<2>(tree_.size, [&](int64_t j) {
         return std::array{splat<V>(targets_.smoothed[j]), deviation(j) * targets_.smoothed[j]};
       });
       out_.tau = sums[0], out_.tau_deviation = sums[1];
@@ -91,14 +89,14 @@ class PieceRead {
   template <int N, class Terms>
   static HAFRAME_INLINE std::array<V, N> sum_over(int64_t count, const Terms& terms) {
     std::array<V, N> sums;
-    unrolled<N>([&](int n) HAFRAME_LAMBDA { sums[n] = V{}; });
+    unrolled<N>([&](int n) { sums[n] = V{}; });
     for (int64_t i = 0; i < count;) {
       V partial[N] = {};
       for (const int64_t end = std::min(count, i + 32); i < end; ++i) {
         const std::array<V, N> added = terms(i);
-        unrolled<N>([&](int n) HAFRAME_LAMBDA { partial[n] += added[n]; });
+        unrolled<N>([&](int n) { partial[n] += added[n]; });
       }
-      unrolled<N>([&](int n) HAFRAME_LAMBDA { sums[n] += partial[n]; });
+      unrolled<N>([&](int n) { sums[n] += partial[n]; });
     }
     return sums;
   }
@@ -108,7 +106,7 @@ class PieceRead {
     V *w_sums = kept_.w_sums, *a = kept_.a, total{}, d{};
     tree.template up<false>(w_sums, spare_);
     out_.upward = spare_[0];
-    tree.template down<false>(w_sums, spare_, V{}, [&](int64_t slot, V value) HAFRAME_LAMBDA {
+    tree.template down<false>(w_sums, spare_, V{}, [&](int64_t slot, V value) {
       total += value * tree.nodes[slot].leaves + w_sums[slot], a[slot] = value;
     });
     const V mean = out_.z_mean = total / Real(tree.size);
@@ -122,8 +120,8 @@ class PieceRead {
   HAFRAME_INLINE V fit_to_target(V pivot_w, V pivot_a) {
     const Node<Real>* nodes = tree_.nodes;
     V *w_sums = kept_.w_sums, *a = kept_.a, *similar = kept_.similar, *shared = spare_, s{}, ss{}, zs{};
-    const auto spread = [&](const auto& mass_below) HAFRAME_LAMBDA {
-      tree_.descend(V{}, similar, [&](int64_t slot, V above, bool) HAFRAME_LAMBDA {
+    const auto spread = [&](const auto& mass_below) {
+      tree_.descend(V{}, similar, [&](int64_t slot, V above, bool) {
         const V value = mass_below(slot) * nodes[slot].weight + above, all = value * nodes[slot].leaves;
         s += all, ss += all * value, zs += value * w_sums[slot] + all * a[slot];
         return similar[slot] = value;
@@ -131,12 +129,11 @@ class PieceRead {
     };
     if (targets_.masses) {
       ss = sweep_masses();  // keeps the slope from being steep where the nodes add little to s
-      spread([&](int64_t slot) HAFRAME_LAMBDA { return shared[slot]; });
+      spread([&](int64_t slot) { return shared[slot]; });
     } else {
-      spread([&, pivot = targets_.pivot,
-              mass = out_.mass = targets_.pivot_mass](int64_t slot) HAFRAME_LAMBDA {
-        return ((pivot - nodes[slot].first) & std::numeric_limits<int32_t>::max()) < nodes[slot].size ? mass
-                                                                                                      : V{};
+      spread([&, pivot = targets_.pivot, mass = out_.mass = targets_.pivot_mass](int64_t slot) {
+        const Ints offset = (pivot - nodes[slot].first) & std::numeric_limits<int32_t>::max();
+        return offset < nodes[slot].size ? mass : V{};
       });
     }
     const V own = targets_.pivot_mass * targets_.pivot_weight,
@@ -173,7 +170,7 @@ class PieceRead {
     const V siblings = targets_.gather(mass, targets_.parent);
     targets_.scatter(mass, targets_.parent, siblings + targets_.pivot_mass);
     pairs = 2 * (pairs + siblings * targets_.pivot_mass * targets_.pivot_weight * targets_.pivot_weight);
-    const auto start = [&](int64_t slot) HAFRAME_LAMBDA {
+    const auto start = [&](int64_t slot) {
       const Real weight = 1 / tree.nodes[slot].leaf_inverse;
       return std::array{mass[slot] * weight, mass[slot] * (weight * weight)};
     };
@@ -194,17 +191,12 @@ class PieceRead {
   void add_masses() {
     const V *masses = targets_.masses, *w = kept_.w, *a = kept_.a, *similar = kept_.similar, *shared = spare_,
             mean = out_.s_mean;
-    const auto [own, own_squared, own_c, own_d, mass, mass_z] =
-        sum_over<6>(tree_.size, [=, leaves = tree_.leaves](int64_t j) HAFRAME_LAMBDA {
-          const int64_t slot = leaves[j].parent;
-          const V share = masses[j] * leaves[j].weight();
-          return std::array{share,
-                            share * share,
-                            share * (similar[slot] - mean),
-                            share * (w[j] + shared[slot]),
-                            masses[j],
-                            masses[j] * (w[j] + a[slot])};
-        });
+    const auto terms = [=, leaves = tree_.leaves](int64_t j) {
+      const int64_t slot = leaves[j].parent;
+      const V m = masses[j], own = m * leaves[j].weight(), c = similar[slot] - mean, d = w[j] + shared[slot];
+      return std::array{own, own * own, own * c, own * d, m, m * (w[j] + a[slot])};
+    };
+    const auto [own, own_squared, own_c, own_d, mass, mass_z] = sum_over<6>(tree_.size, terms);
     const V slope = out_.slope;
     out_.c += own, out_.cc += 2 * own_c + own_squared, out_.d -= slope * own;
     out_.dc += own_d - slope * (own_c + own_squared), out_.dd += slope * (slope * own_squared - 2 * own_d);
@@ -214,20 +206,20 @@ class PieceRead {
   // exp(argument(z - z_mean, slot)) of each leaf, its group sums, and the sum of d^2. Without kFitted, d is
   // z - z_mean. Returns a bound on the square of that.
   template <bool kFitted, class Argument>
-  __attribute__((noinline)) V exponentiate(const Argument argument) {
+  HAFRAME_WHOLE V exponentiate(const Argument argument) {
     const V *w = kept_.w, *a = kept_.a, *shared = spare_;
     V *exps = kept_.exps, dd{}, bound{};
     typename Tree::GroupSums groups(tree_, kept_.exp_sums);
-    const auto step = [&](int64_t j, auto count) HAFRAME_LAMBDA {
+    const auto step = [&](int64_t j, auto count) {
       V x[count], squares = -V{}, fitted = -V{};  // adding to -0 costs nothing
-      unrolled<count>([&](int i) HAFRAME_LAMBDA {
+      unrolled<count>([&](int i) {
         const int64_t slot = groups.leaves[j + i].parent;
         const V z = w[j + i] + a[slot], d = kFitted ? w[j + i] + shared[slot] : z;
         squares += z * z, fitted += d * d, x[i] = argument(z, slot);
       });
       dd += fitted, bound = larger(bound, squares);
       exp_in_range<Real, L>(x);
-      unrolled<count>([&](int i) HAFRAME_LAMBDA { exps[j + i] = groups.add(j + i, x[i]); });
+      unrolled<count>([&](int i) { exps[j + i] = groups.add(j + i, x[i]); });
     };
     int64_t j = 0;
     for (const int64_t last = tree_.size - 4; j <= last; j += 4) step(j, std::integral_constant<int, 4>());
@@ -239,8 +231,7 @@ class PieceRead {
   // Rows with large logits need a second try, with the greatest logit of each kind taken off.
   template <bool kFitted>
   HAFRAME_INLINE void take_exponentials() {
-    const auto large =
-        exponentiate<kFitted>([](V z, int64_t) HAFRAME_LAMBDA { return z; }) > kModestLogit * kModestLogit;
+    const auto large = exponentiate<kFitted>([](V z, int64_t) { return z; }) > kModestLogit * kModestLogit;
     if (!any(large)) return;
     const V none = splat<V>(kNoLogit<Real>);
     V others_top = none, named_top = none, *shifts = spare_ + tree_.slots;
@@ -252,7 +243,7 @@ class PieceRead {
     out_.others_top = large ? others_top : V{}, out_.named_top = large ? named_top : V{};
     for (int64_t slot = 0; slot < tree_.slots; ++slot)
       shifts[slot] = targets_.in_span(tree_.nodes[slot].first) ? out_.named_top : out_.others_top;
-    exponentiate<kFitted>([shifts](V z, int64_t slot) HAFRAME_LAMBDA {
+    exponentiate<kFitted>([shifts](V z, int64_t slot) {
       const V most = splat<V>(kModestLogit), x = larger(splat<V>(kLeastExponent<Real>), z - shifts[slot]);
       return most < x ? most : x;  // only a pivot can be above
     });
@@ -279,9 +270,8 @@ class PieceRead {
     const V* sums = kept_.exp_sums;
     const auto [others, named] =
         !targets_.has_spans
-            ? sum_over<2>(tree_.slots,
-                          [=](int64_t slot) HAFRAME_LAMBDA { return std::array{sums[slot], -V{}}; })
-            : sum_over<2>(tree_.slots, [&](int64_t slot) HAFRAME_LAMBDA {
+            ? sum_over<2>(tree_.slots, [=](int64_t slot) { return std::array{sums[slot], -V{}}; })
+            : sum_over<2>(tree_.slots, [&](int64_t slot) {
                 const auto inside = targets_.in_span(tree_.nodes[slot].first);
                 return std::array{inside ? V{} : sums[slot], inside ? sums[slot] : V{}};
               });

@@ -21,4 +21,5 @@
 #endif
 
 #define HAFRAME_INLINE inline __attribute__((always_inline))
-#define HAFRAME_LAMBDA __attribute__((always_inline))
+// A function of its own, with all that it calls inlined, so that vectors stay in registers.
+#define HAFRAME_WHOLE __attribute__((noinline, flatten))

@@ -13,8 +13,7 @@ void parallel_for(int64_t tasks, int threads, const Work& work) {
 // visit(piece, its index, thread)
 template <class Visit>
 HAFRAME_INLINE void for_each_piece(const Plan& plan, int threads, const Visit& visit) {
-  const auto work = [&](int64_t at, int thread)
-                        __attribute__((noinline)) { visit(plan.pieces[at], at, thread); };
+  const auto work = [&](int64_t at, int thread) HAFRAME_WHOLE { visit(plan.pieces[at], at, thread); };
   if (threads > 1) return parallel_for(plan.pieces.size(), threads, work);
   for (size_t at = 0; at < plan.pieces.size(); ++at) work(at, 0);
 }

@@ -137,7 +137,7 @@ HAFRAME_INLINE Vec<T, L> from_runs(const Run& run, int first = 0) {
     return run(first);
   } else if constexpr (R == 1 && sizeof(T) * L <= 16) {
     Vec<T, L> lanes{};
-    unrolled<L>([&](int l) HAFRAME_LAMBDA { lanes[l] = run(first + l); });
+    unrolled<L>([&](int l) { lanes[l] = run(first + l); });
     return lanes;
   } else {
     return concatenate<T, L>(from_runs<T, L / 2, R>(run, first), from_runs<T, L / 2, R>(run, first + L / 2));

@@ -31,17 +31,16 @@ struct Sweeps {
   };
 
   // w = sign * theta * x of each leaf, and its group sums. Returns the sum of x^2.
-  __attribute__((noinline)) V read_features(const Tile<Real, L>& tile, DType dtype, const void* features,
-                                            V* w, V* sums) const {
+  HAFRAME_WHOLE V read_features(const Tile<Real, L>& tile, DType dtype, const void* features, V* w,
+                                V* sums) const {
     GroupSums groups(*this, sums);
     V squares{}, total{};
     tile.read_columns(
         dtype, features, begin, size,
-        [&](int64_t j, V x)
-            HAFRAME_LAMBDA { squares += x * x, w[j] = groups.add(j, x * groups.leaves[j].scale); },
-        [&]() HAFRAME_LAMBDA {  // what the total cannot take stays behind, so small terms are not lost
-          const V before = std::exchange(total, total + squares);
-          squares -= total - before;
+        [&](int64_t j, V x) { squares += x * x, w[j] = groups.add(j, x * groups.leaves[j].scale); },
+        [&]() {  // what the total cannot take stays behind, so small terms are not lost
+          const V before = total;
+          total += squares, squares -= total - before;
         });
     return total + squares;
   }
@@ -49,8 +48,7 @@ struct Sweeps {
   // From the group sums `own` to t, or for the transpose u. The two arrays may be one.
   template <bool kTranspose>
   HAFRAME_INLINE void up(const V* own, V* sums) const {
-    const auto lifted = [&](int64_t slot, V sum)
-                            HAFRAME_LAMBDA { return kTranspose ? sum : sum * nodes[slot].rho; };
+    const auto lifted = [&](int64_t slot, V sum) { return kTranspose ? sum : sum * nodes[slot].rho; };
     for (int64_t slot = 0; own != sums && slot < uppers; ++slot) sums[slot] = own[slot];
     for (int64_t slot = slots - 1; slot >= uppers; --slot)
       sums[nodes[slot].parent] += lifted(slot, own[slot]);
@@ -80,7 +78,7 @@ struct Sweeps {
   // After `up`: visit(slot, a), or for the transpose visit(slot, b). It uses up `sums`.
   template <bool kTranspose, class Visit>
   HAFRAME_INLINE void down(const V* own, V* sums, V above, const Visit& visit) const {
-    descend(above, sums, [&](int64_t slot, V from, bool is_upper) HAFRAME_LAMBDA {
+    descend(above, sums, [&](int64_t slot, V from, bool is_upper) {
       const V added = (is_upper ? sums : own)[slot] * nodes[slot].theta;
       const V value = kTranspose ? from * nodes[slot].rho + added : from + added;
       visit(slot, value);

@@ -69,7 +69,7 @@ class Targets {
       tile.read_columns(real_type(call_.dtype), call_.objective.probabilities, span.begin,
                         span.end - span.begin,
                         [&, out = masses, weighted = call_.objective.weight != nullptr,
-                         positions = &plan.positions[span.begin]](int64_t j, V value) HAFRAME_LAMBDA {
+                         positions = &plan.positions[span.begin]](int64_t j, V value) {
                           if (weighted) value *= weight(span.begin + j);
                           out[positions[j]] = value;
                           best.meet(value, splat<Ints>(IntLike<Real>(positions[j])));
@@ -107,9 +107,9 @@ struct PieceTargets {
     has_spans = any(here & (span_begin < span_end)), has_pivots = any(pivot >= 0);
     if (!has_mass()) return;
     write(leaf, pivot < 0 ? Ints{} : pivot);
-    unrolled<L>([&](int l) HAFRAME_LAMBDA { parent[l] = tree.leaves[leaf[l]].parent; });
+    unrolled<L>([&](int l) { parent[l] = tree.leaves[leaf[l]].parent; });
     pivot_mass = pivot < 0 ? V{} : read<V>(all.pivot_mass);
-    pivot_weight = from_runs<Real, L, 1>([&](int l) HAFRAME_LAMBDA { return tree.leaves[leaf[l]].weight(); });
+    pivot_weight = from_runs<Real, L, 1>([&](int l) { return tree.leaves[leaf[l]].weight(); });
   }
 
   bool has_mass() const { return masses || has_pivots; }
@@ -119,11 +119,11 @@ struct PieceTargets {
 
   // Each row's own entry of an array, where `at` is `leaf` or `parent`.
   static HAFRAME_INLINE V gather(const V* values, const IntLike<Real>* at) {
-    return from_runs<Real, L, 1>([=](int l) HAFRAME_LAMBDA { return lane(values[at[l]], l); });
+    return from_runs<Real, L, 1>([=](int l) { return lane(values[at[l]], l); });
   }
 
   static HAFRAME_INLINE void scatter(V* values, const IntLike<Real>* at, V value) {
-    unrolled<L>([&](int l) HAFRAME_LAMBDA { at_lane<Real>(values[at[l]], l) = lane(value, l); });
+    unrolled<L>([&](int l) { at_lane<Real>(values[at[l]], l) = lane(value, l); });
   }
 
   const V* masses;

@@ -15,13 +15,13 @@ HAFRAME_INLINE Vec<T, L> zip(Vec<T, L> a, Vec<T, L> b, std::index_sequence<I...>
 template <class T, int L, int R>
 HAFRAME_INLINE void transpose_squares(Vec<T, L>* v) {
   if constexpr (R > 1) {
-    unrolled<R / 2>([&](int) HAFRAME_LAMBDA {  // log2(R) rounds, as R is 2 or 4
+    unrolled<R / 2>([&](int) {  // log2(R) rounds, as R is 2 or 4
       Vec<T, L> next[R];
-      unrolled<R / 2>([&](int i) HAFRAME_LAMBDA {
+      unrolled<R / 2>([&](int i) {
         next[2 * i] = zip<T, L, R, 0>(v[i], v[i + R / 2], std::make_index_sequence<L>());
         next[2 * i + 1] = zip<T, L, R, 1>(v[i], v[i + R / 2], std::make_index_sequence<L>());
       });
-      unrolled<R>([&](int i) HAFRAME_LAMBDA { v[i] = next[i]; });
+      unrolled<R>([&](int i) { v[i] = next[i]; });
     });
   }
 }
@@ -40,14 +40,14 @@ struct Block {
   template <class Visit>
   static HAFRAME_INLINE void read_at(const Stored* const* rows, int64_t column, const Visit& visit) {
     Words words[R];
-    unrolled<R>([&](int i) HAFRAME_LAMBDA {
-      words[i] = from_runs<Word, L, R>([&](int first) HAFRAME_LAMBDA {
+    unrolled<R>([&](int i) {
+      words[i] = from_runs<Word, L, R>([&](int first) {
         const Stored* source = rows[first + i] + column;
         return kPairs ? read<Vec<Word, R>>(source) : load<Word, R>(source);
       });
     });
     transpose_squares<Word, L, R>(words);
-    unrolled<R>([&](int i) HAFRAME_LAMBDA {
+    unrolled<R>([&](int i) {
       if constexpr (kPairs) {
         visit(column + 2 * i, convert<V>(bits<Words>(bits<Bits>(words[i]) << 16)));
         visit(column + 2 * i + 1, convert<V>(bits<Words>(bits<Bits>(words[i]) & 0xffff0000)));
@@ -60,7 +60,7 @@ struct Block {
   template <class Value>
   static HAFRAME_INLINE void write_at(Stored* const* rows, int64_t column, const Value& value) {
     Words words[R];
-    unrolled<R>([&](int i) HAFRAME_LAMBDA {
+    unrolled<R>([&](int i) {
       if constexpr (kPairs) {
         words[i] = bits<Words>(rounded(value(column + 2 * i)) >> 16 | rounded(value(column + 2 * i + 1)));
       } else {
@@ -68,7 +68,7 @@ struct Block {
       }
     });
     transpose_squares<Word, L, R>(words);
-    unrolled<L>([&](int l) HAFRAME_LAMBDA {
+    unrolled<L>([&](int l) {
       const auto run = run_of<Word, R>(words[l % R], l / R * R);
       kPairs ? write(rows[l] + column, run) : store<Word, R>(rows[l] + column, run);
     });
@@ -97,13 +97,11 @@ class Tile {
   template <class Visit, class Pause>
   HAFRAME_INLINE void read_columns(DType dtype, const void* matrix, int64_t begin, int64_t count,
                                    const Visit& visit, const Pause& pause) const {
-    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
+    with_stored_type<Real>(dtype, [&](auto* type) {
       using Stored = std::remove_pointer_t<decltype(type)>;
       using Step = Block<Real, L, Stored>;
       const Stored* rows[L];
-      unrolled<L>([&](int l) HAFRAME_LAMBDA {
-        rows[l] = static_cast<const Stored*>(matrix) + rows_[l] * columns_ + begin;
-      });
+      unrolled<L>([&](int l) { rows[l] = static_cast<const Stored*>(matrix) + rows_[l] * columns_ + begin; });
       int64_t j = 0;
       for (const int64_t whole = count & -Step::kColumns; j < whole; pause()) {
         fetch_ahead(rows, j);
@@ -111,7 +109,7 @@ class Tile {
           Step::read_at(rows, j, visit);
       }
       for (; L > 1 && j < count; ++j)
-        visit(j, from_runs<Real, L, 1>([&](int l) HAFRAME_LAMBDA { return load<Real, 1>(rows[l] + j); }));
+        visit(j, from_runs<Real, L, 1>([&](int l) { return load<Real, 1>(rows[l] + j); }));
     });
   }
 
@@ -125,7 +123,7 @@ class Tile {
   template <class Value>
   HAFRAME_INLINE void write_one_each(DType dtype, void* matrix, int64_t begin, const IntLike<Real>* at,
                                      const Value& value) const {
-    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
+    with_stored_type<Real>(dtype, [&](auto* type) {
       for (int l = 0; l < L; ++l)
         store<Real, 1>(static_cast<decltype(type)>(matrix) + rows_[l] * columns_ + begin + at[l], value(l));
     });
@@ -135,13 +133,11 @@ class Tile {
   template <class Value>
   HAFRAME_INLINE void write_columns(DType dtype, void* matrix, int64_t begin, int64_t count,
                                     const Value& value) const {
-    with_stored_type<Real>(dtype, [&](auto* type) HAFRAME_LAMBDA {
+    with_stored_type<Real>(dtype, [&](auto* type) {
       using Stored = std::remove_pointer_t<decltype(type)>;
       using Step = Block<Real, L, Stored>;
       Stored* rows[L];
-      unrolled<L>([&](int l) HAFRAME_LAMBDA {
-        rows[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_ + begin;
-      });
+      unrolled<L>([&](int l) { rows[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_ + begin; });
       if (const int64_t last = count - Step::kColumns; last >= 0) {
         for (int64_t j = 0; j < count;) {
           fetch_ahead(rows, j);
@@ -152,7 +148,7 @@ class Tile {
       }
       for (int64_t j = 0; L > 1 && j < count; ++j) {
         const V column = value(j);
-        unrolled<L>([&](int l) HAFRAME_LAMBDA { store<Real, 1>(rows[l] + j, lane(column, l)); });
+        unrolled<L>([&](int l) { store<Real, 1>(rows[l] + j, lane(column, l)); });
       }
     });
   }
@@ -162,7 +158,7 @@ class Tile {
                      const V* values) const {
     positions += span.begin;
     write_columns(dtype, matrix, span.begin, span.end - span.begin,
-                  [=](int64_t j) HAFRAME_LAMBDA { return values[positions[j]]; });
+                  [=](int64_t j) { return values[positions[j]]; });
   }
 
  private:
@@ -170,7 +166,7 @@ class Tile {
   template <class Stored>
   static HAFRAME_INLINE void fetch_ahead(Stored* const* rows, int64_t j) {
     if constexpr (L > 1)
-      unrolled<L>([&](int l) HAFRAME_LAMBDA {
+      unrolled<L>([&](int l) {
         __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(rows[l] + j) + 256));
       });
   }

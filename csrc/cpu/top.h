@@ -6,8 +6,8 @@ struct Summary {
   D upward, norm_squared, z, zz, s, ss, zs, mass, tau, tau_z;
   // The sums of exp(z - top) over the leaves that the label names and over the others, each with its own top.
   D others_top, named_top, others, named;
-  // For probabilities, with m = w * q and s[k] the s of class k alone: the sum of m[k] |s[k]|^2, and that
-  // of m[k] m[l] |s[k] - s[l]|^2 over pairs. The last gives the spread of S[k] with nothing to cancel.
+  // For probabilities, with masses m = w * q and s[k] the s of class k alone: the sum of m[k] |s[k]|^2, and
+  // that of m[k] m[l] |s[k] - s[l]|^2 over pairs. The last gives the spread of S[k] with nothing to cancel.
   D each, pairs;
 
   // Adds p to z and k to s, on all `size` leaves.
@@ -57,8 +57,7 @@ class Top {
   // The tile's vector of value(run).
   template <class Value>
   static HAFRAME_INLINE V narrow(const Value& value) {
-    return from_runs<Real, L, H>([&](int first)
-                                     HAFRAME_LAMBDA { return convert<Vec<Real, H>>(value(first / H)); });
+    return from_runs<Real, L, H>([&](int first) { return convert<Vec<Real, H>>(value(first / H)); });
   }
 
   // From the summaries of the pieces to those of all slots.
@@ -114,8 +113,8 @@ class Top {
 
   HAFRAME_INLINE Coefficients<V> coefficients(int64_t piece) const {
     using Wide = Coefficients<D>;
-    const auto of = [&, at = plan_.top_slot(piece)](D Wide::* field) HAFRAME_LAMBDA {
-      return narrow([&](int run) HAFRAME_LAMBDA { return slot(at, run).coefficients.*field; });
+    const auto of = [&, at = plan_.top_slot(piece)](D Wide::* field) {
+      return narrow([&](int run) { return slot(at, run).coefficients.*field; });
     };
     return {of(&Wide::others),   of(&Wide::named),    of(&Wide::of_z), of(&Wide::of_s), of(&Wide::of_tau),
             of(&Wide::constant), of(&Wide::downward), of(&Wide::of_x), of(&Wide::above)};
@@ -128,11 +127,11 @@ class Top {
   // The rows' loss from the root's summary, and the root's coefficients for `factor` times it. With
   // `scaled` they are divided by `scale`, so that the gradient fits float16. Only what cancels needs float64.
   HAFRAME_INLINE Loss finish(V named_tau, const Objective& objective, Real factor, bool scaled) const {
-    const auto of_root = [&](const auto& value) HAFRAME_LAMBDA {
-      return narrow([&](int run) HAFRAME_LAMBDA { return value(slots_[run].summary, run); });
+    const auto of_root = [&](const auto& value) {
+      return narrow([&](int run) { return value(slots_[run].summary, run); });
     };
-    const auto field = [&](D Summary<D>::* name) HAFRAME_LAMBDA {
-      return of_root([=](const auto& sum, int) HAFRAME_LAMBDA { return sum.*name; });
+    const auto field = [&](D Summary<D>::* name) {
+      return of_root([=](const auto& sum, int) { return sum.*name; });
     };
     const V others = field(&Summary<D>::others), named = field(&Summary<D>::named),
             tau = field(&Summary<D>::tau);
@@ -142,12 +141,10 @@ class Top {
       const auto [m, log_power] = split_power<Real, L>(named);
       log_named = log_one_plus<Real, L>(m - 1) + log_power;
     }
-    const V odds =
-        of_root([](const auto& sum, int) HAFRAME_LAMBDA { return sum.others_top - sum.named_top; }) +
-        (log_others - log_named);
-    const auto shortfall = [&](D Summary<D>::* top, V log) HAFRAME_LAMBDA {
-      return of_root([=](const auto& sum, int) HAFRAME_LAMBDA { return sum.tau * sum.*top - sum.tau_z; }) +
-             tau * log;
+    const V odds = of_root([](const auto& sum, int) { return sum.others_top - sum.named_top; }) +
+                   (log_others - log_named);
+    const auto shortfall = [&](D Summary<D>::* top, V log) {
+      return of_root([=](const auto& sum, int) { return sum.tau * sum.*top - sum.tau_z; }) + tau * log;
     };
     // All that the label names counts as one class.
     const V gap = larger(V{}, odds), share = fraction * exp_negative<Real, L>(odds - gap);
@@ -158,11 +155,9 @@ class Top {
     // The sums of mass * r * z and of (mass * r)^2.
     const V mass = field(&Summary<D>::mass),
             inv_norm = inverse_norm<Real, L>(field(&Summary<D>::norm_squared));
-    const auto of_logit = [&](int run)
-                              HAFRAME_LAMBDA { return slots_[run].summary.mass * wide(inv_norm, run); };
-    const V alignment =
-        of_root([&](const auto& sum, int run) HAFRAME_LAMBDA { return of_logit(run) * sum.zz - sum.zs; });
-    const V residuals = larger(V{}, of_root([&](const auto& sum, int run) HAFRAME_LAMBDA {
+    const auto of_logit = [&](int run) { return slots_[run].summary.mass * wide(inv_norm, run); };
+    const V alignment = of_root([&](const auto& sum, int run) { return of_logit(run) * sum.zz - sum.zs; });
+    const V residuals = larger(V{}, of_root([&](const auto& sum, int run) {
                                  return of_logit(run) * (of_logit(run) * sum.zz - 2 * sum.zs) + sum.ss;
                                }));
     Loss loss{softmax.cross_entropy, (residuals + field(&Summary<D>::pairs)) * (mass == 0 ? V{} : 1 / mass),
@@ -179,10 +174,10 @@ class Top {
     const V beta = gain * Real(objective.beta);
     const V of_others = others == 0 ? V{} : beta * softmax.per_exp * share / others,
             of_named = beta * softmax.pivot_grad / named;
-    unrolled<kRuns>([&](int run) HAFRAME_LAMBDA {
+    unrolled<kRuns>([&](int run) {
       Coefficients<D>& c = slots_[run].coefficients;
       c.others = wide(of_others, run), c.named = wide(of_named, run), c.of_tau = wide(-beta, run);
-      c.of_s = wide(-gain * of_r, run), c.of_z = -c.of_s * of_logit(run),
+      c.of_s = wide(-gain * of_r, run), c.of_z = -c.of_s * of_logit(run);
       c.of_x = wide(-gain * radial * inv_norm, run);
       c.constant = c.downward = c.above = D{};
     });

@@ -4,7 +4,7 @@
 // A tile that fits the cache keeps its values between the passes. A longer one holds one piece at a
 // time and reads it again, which is cheaper than a round trip to memory.
 
-constexpr size_t kKeptTileBytes = 2 << 20;  // of the features alone, for each thread on the tile
+constexpr size_t kKeptTileBytes = 1280 << 10;  // of the features alone, for each thread on the tile
 
 // What all tiles of one call share.
 template <class Real>
@@ -36,7 +36,7 @@ class TreeLoss {
     logits_ = call_.logits ? take(plan_.classes) : nullptr;
   }
 
-  void run(int64_t index) {
+  HAFRAME_WHOLE void run(int64_t index) {
     const Tile<Real, L> tile(index * L, call_.rows, plan_.classes);
     targets_.read(tile, helpers_);
 
@@ -45,9 +45,9 @@ class TreeLoss {
       const PieceTargets<Real, L> targets(targets_, tree);
       PieceRead<Real, L> pass(tree, targets, kept(piece, thread), spare(thread));
       const PieceSums<V>& sums = pass.run(tile, call_.dtype, call_.features);
-      unrolled<Top<Real, L>::kRuns>([&](int run) HAFRAME_LAMBDA {
+      unrolled<Top<Real, L>::kRuns>([&](int run) {
         sums.widen(
-            piece.end - piece.begin, [&](const V& field) HAFRAME_LAMBDA { return top_.wide(field, run); },
+            piece.end - piece.begin, [&](const V& field) { return top_.wide(field, run); },
             top_.slot(plan_.top_slot(at), run).summary);
       });
       for (int64_t j = 0; logits_ && j < piece.end - piece.begin; ++j)

@@ -12,13 +12,14 @@ class TreeProduct {
         leaves_(arena.take<V>(plan_.classes)),
         sums_(arena.take<V>(plan_.tables<Real>().nodes.size())) {}
 
-  void run(int64_t index) {
+  HAFRAME_WHOLE void run(int64_t index) {
     const Tile<Real, L> tile(index * L, call_.rows, plan_.classes);
     if constexpr (kTranspose) {
       for_each_piece(plan_, helpers_, [&](const Piece& span, int64_t, int) {
         tile.read_columns(call_.dtype, call_.input, span.begin, span.end - span.begin,
-                          [leaves = leaves_, positions = &plan_.positions[span.begin]](int64_t j, V value)
-                              HAFRAME_LAMBDA { leaves[positions[j]] = value; });
+                          [leaves = leaves_, positions = &plan_.positions[span.begin]](int64_t j, V value) {
+                            leaves[positions[j]] = value;
+                          });
       });
     }
 
@@ -44,10 +45,10 @@ class TreeProduct {
       const Sweeps<Real, L> sweeps(plan_, piece);
       V *leaves = leaves_ + piece.begin, *sums = sums_ + piece.first_slot;
       sweep_down(sweeps, sums, sums_[plan_.top_slot(at)]);
-      const auto whole = [=](int64_t j) HAFRAME_LAMBDA { return leaves[j] + sums[sweeps.leaves[j].parent]; };
+      const auto whole = [=](int64_t j) { return leaves[j] + sums[sweeps.leaves[j].parent]; };
       if constexpr (kTranspose) {
         tile.write_columns(call_.dtype, call_.output, piece.begin, sweeps.size,
-                           [=](int64_t j) HAFRAME_LAMBDA { return whole(j) * sweeps.leaves[j].scale; });
+                           [=](int64_t j) { return whole(j) * sweeps.leaves[j].scale; });
       } else {
         for (int64_t j = 0; j < sweeps.size; ++j) leaves[j] = whole(j);
       }
@@ -61,8 +62,7 @@ class TreeProduct {
 
  private:
   static HAFRAME_INLINE void sweep_down(const Sweeps<Real, L>& sweeps, V* sums, V above) {
-    sweeps.template down<kTranspose>(sums, sums, above,
-                                     [=](int64_t slot, V value) HAFRAME_LAMBDA { sums[slot] = value; });
+    sweeps.template down<kTranspose>(sums, sums, above, [=](int64_t slot, V value) { sums[slot] = value; });
   }
 
   const TreeProductCall& call_;

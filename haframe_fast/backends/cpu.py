@@ -116,7 +116,7 @@ def tree_loss(
     rows, dtype = features.shape[0], features.dtype
     shape, sum_dtype = (rows,) if options.reduction == "none" else (), sum_type(dtype)
     loss = features.new_empty(shape) if sum_dtype is dtype else features.new_empty(shape, dtype=sum_dtype)
-    terms = loss.new_empty((2, *shape))
+    terms = loss.new_empty(2, *shape)
     grad, grad_scale = common.empty_grad(features, options, out)
     logits = torch.empty_like(features) if options.need_logits else None
     _kernels().tree_loss(

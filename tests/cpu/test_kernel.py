@@ -33,7 +33,7 @@ if reason := cpu.why_not(torch.device("cpu"), torch.float32, False):
 TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 TREES = {
     "ranked": lambda: synthetic.ranked_taxonomy(20_000),
-    "long": lambda: synthetic.ranked_taxonomy(140_000),  # too long to keep a tile between passes
+    "long": lambda: synthetic.ranked_taxonomy(100_000),  # too long to keep a tile between passes
     "flat": lambda: synthetic.flat_taxonomy(100_000),
     "chain": lambda: synthetic.chain_taxonomy(5000),
     "deep": lambda: synthetic.ragged_taxonomy(20_000, depth_bias=0.999),
