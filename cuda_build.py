@@ -16,7 +16,7 @@ SOURCES = "csrc/cuda"
 KERNEL_FLAGS = ["-std=c++17", "-O3"]
 # Code for an architecture also runs on the later ones of its major version, so the first of each
 # newer family is enough. sm_110 is only found beside Arm processors.
-DEFAULT_ARCHITECTURES = ("80", "86", "89", "90", "100", "120")
+DEFAULT_ARCHITECTURES = ("75", "80", "86", "89", "90", "100", "120")
 FIRST_OF_UNKNOWN = 130
 NAMED_ARCHITECTURES = {
     "Volta": "7.0+PTX",
@@ -63,7 +63,7 @@ def supported_architectures(nvcc: str) -> list[str]:
 
 
 def gencode_flags(supported: Sequence[str], requested: str | None) -> list[str]:
-    """The targets of TORCH_CUDA_ARCH_LIST, or by default sm_80 and newer, with PTX for later GPUs."""
+    """The targets of TORCH_CUDA_ARCH_LIST, or by default sm_75 and newer, with PTX for later GPUs."""
     if requested and requested.strip():
         machine, ptx = _parse_list(requested, supported)
         pairs = [(name, f"sm_{name}") for name in machine] + [(name, f"compute_{name}") for name in ptx]
@@ -73,7 +73,7 @@ def gencode_flags(supported: Sequence[str], requested: str | None) -> list[str]:
         if "90" not in machine:
             raise CudaBuildError("this nvcc cannot compile for sm_90: install CUDA 12 or newer")
         # The kernels use nothing newer than these two, and making PTX is most of the build's time.
-        pairs = [("80" if int(name) < 90 else "90", f"sm_{name}") for name in machine]
+        pairs = [("75" if int(name) < 90 else "90", f"sm_{name}") for name in machine]
         pairs.append(("90", "compute_90"))
     return [f"-gencode=arch=compute_{source},code={target}" for source, target in pairs]
 

@@ -1,7 +1,7 @@
 // The small kernels around the loss. None reads the features.
 #pragma once
 
-#include "row.cuh"
+#include "labels.cuh"
 
 namespace haframe {
 
@@ -25,42 +25,25 @@ __global__ void __launch_bounds__(1024) reduce_kernel(const __grid_constant__ Ar
   if (thread() > 0) return;
   args.terms[0] = static_cast<float>(cross_entropy);
   args.terms[1] = static_cast<float>(cosine);
-  *args.loss = static_cast<float>(args.mix[1] * cross_entropy + args.mix[0] * cosine);
+  *args.loss = static_cast<float>(args.term_weights[1] * cross_entropy + args.term_weights[0] * cosine);
 }
 
-// Grid: rows. Starts the Row of a target that differs from class to class.
-__global__ void __launch_bounds__(256) summary_kernel(const __grid_constant__ Arguments args) {
+// Grid: rows. Finds the Label of each row of probabilities.
+__global__ void __launch_bounds__(256) likeliest_kernel(const __grid_constant__ Arguments args) {
   const int classes = args.tables.classes;
-  const int64_t row = args.first_row + blockIdx.x;
-  const float* probabilities = args.probabilities ? args.probabilities + row * classes : nullptr;
-  const int64_t label = probabilities ? -1 : args.labels[row];
-
-  // Each thread keeps its likeliest class out of its sum, so that y's tau is never subtracted.
-  float mass = 0, energy = 0, tau_rest = 0, best_tau = 0;
-  unsigned long long best = 0;  // the bits of |q|, then 1 + the class
+  const float* row = args.probabilities + int64_t{args.first_row + static_cast<int>(blockIdx.x)} * classes;
+  double norms = 0;
+  unsigned long long best = 0;  // the bits of |q|, and then the class
 #pragma unroll 4
   for (int k = thread(); k < classes; k += threads()) {
-    const float q = probabilities ? probabilities[k] : k == label, w = args.weight ? args.weight[k] : 1.0f;
-    const float tau = w * fmaf(1.0f - args.smoothing, q, args.floor);
-    const auto key = static_cast<unsigned long long>(bit_cast<uint32_t>(fabsf(q))) << 32 | (k + 1u);
-    mass += w * q;
-    energy += w * q * args.tables.energy[k];
-    tau_rest += key > best ? best_tau : tau;
-    if (key > best) best = key, best_tau = tau;
+    best = Larger()(best, static_cast<unsigned long long>(bit_cast<uint32_t>(fabsf(row[k]))) << 32 | k);
+    if (row[k] != 0) norms += row[k] * weight_of(args, k) * args.tables.similarity_norms[k];
   }
-  const unsigned long long winner = block_reduce(best, Larger());
-  tau_rest = block_reduce(best == winner ? tau_rest : tau_rest + best_tau, Add());
-  mass = block_reduce(mass, Add());
-  energy = block_reduce(energy, Add());
-  if (best != winner) return;
-
-  Row state = probabilities ? Row{args.tables.places[static_cast<uint32_t>(winner) - 1], 1}
-                            : labelled_row(args, blockIdx.x);
-  state.mass = mass;
-  state.tau_total = tau_rest + best_tau;
-  state.tau_rest = tau_rest;
-  state.mean_energy = mass == 0 ? 0.0f : energy / mass;
-  args.row_states[blockIdx.x] = state;
+  const auto label = static_cast<uint32_t>(block_reduce(best, Larger()));
+  norms = block_reduce(norms, Add());
+  if (thread() > 0) return;
+  const float own = (1.0f - args.smoothing) * (row[label] * weight_of(args, label));
+  args.likeliest[blockIdx.x] = {args.tables.spans[label], 0.0f, own, 1, norms};
 }
 
 // output = input * grad_scale * upstream, by rows. In place, a factor of 1 moves no memory.

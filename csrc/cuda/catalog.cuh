@@ -6,22 +6,18 @@
 #include "batch_kernels.cuh"
 #include "loss_kernel.cuh"
 #include "product_kernel.cuh"
-#include "top_kernel.cuh"
 
 namespace haframe {
 
 // The number in a name is the rows that a block holds at once.
 template <class T, class Visit>
 void each_kernel_of(const std::string& type, Visit& visit) {
-  visit("labels1_" + type, loss_kernel<T, 1, false, false>);
-  visit("labels2_" + type, loss_kernel<T, 2, false, false>);
-  visit("labels4_" + type, loss_kernel<T, 4, false, false>);
-  visit("soft1_" + type, loss_kernel<T, 1, false, true>);
-  visit("product1_" + type, product_kernel<T, 1, false>);
-  visit("product2_" + type, product_kernel<T, 2, false>);
-  visit("streamed_labels2_" + type, loss_kernel<T, 2, true, false>);
-  visit("streamed_soft1_" + type, loss_kernel<T, 1, true, true>);
-  visit("streamed_product2_" + type, product_kernel<T, 2, true>);
+  visit("labels1_" + type, loss_kernel<T, 1, false>);
+  visit("labels2_" + type, loss_kernel<T, 2, false>);
+  visit("labels4_" + type, loss_kernel<T, 4, false>);
+  visit("soft1_" + type, loss_kernel<T, 1, true>);
+  visit("product1_" + type, product_kernel<T, 1>);
+  visit("product2_" + type, product_kernel<T, 2>);
   visit("scale_" + type, scale_kernel<T>);
 }
 
@@ -32,7 +28,7 @@ void each_kernel(Visit visit) {
   each_kernel_of<BFloat16>("bfloat16", visit);
   each_kernel_of<Float16>("float16", visit);
   visit("top", top_kernel);
-  visit("summary", summary_kernel);
+  visit("likeliest", likeliest_kernel);
   visit("divisor", divisor_kernel);
   visit("reduce", reduce_kernel);
 }

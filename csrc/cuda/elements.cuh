@@ -56,7 +56,7 @@ template <class T>
 constexpr int kPerVector = 4 * kPerWord<T>;
 
 template <int N>
-struct Floats {
+struct alignas(N < 4 ? 4 * N : 16) Floats {
   float value[N];
   HF_DEVICE float& operator[](int i) { return value[i]; }
   HF_DEVICE float operator[](int i) const { return value[i]; }
@@ -93,5 +93,6 @@ struct alignas(N * sizeof(typename T::Bits)) Packed {
 
 }  // namespace haframe
 
-// Runs the next statement for each row r of a pack, unrolled so that arrays stay in registers.
-#define HF_EACH_ROW(r) _Pragma("unroll") for (int r = 0; r < R; ++r)
+// Loops that are unrolled, so that arrays stay in registers. The second takes each row of a pack.
+#define HF_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define HF_EACH_ROW(r) HF_EACH(r, R)

@@ -1,5 +1,6 @@
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "catalog.cuh"
@@ -59,16 +60,21 @@ std::vector<std::string> kernel_names() {
 
 std::tuple<int, int, int, int, int, int> prepare_device(int device) {
   use_device(device);
-  const int block_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  // A kernel's static shared memory counts against the limit, and the compiler may add some of its own.
+  const int limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  int most_static = 0;
   for (const Kernel& kernel : kernels()) {
-    // No kernel has static shared memory, so all of it can be dynamic.
-    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, block_bytes),
-          "load the kernel ", kernel.name);
+    cudaFuncAttributes found;
+    check(cudaFuncGetAttributes(&found, kernel.function), "load the kernel ", kernel.name);
+    const int own = static_cast<int>(found.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, limit - own),
+          "give shared memory to the kernel ", kernel.name);
+    most_static = std::max(most_static, own);
   }
   return {attribute(cudaDevAttrMultiProcessorCount, device),
-          block_bytes,
+          limit - most_static,
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-          attribute(cudaDevAttrReservedSharedMemoryPerBlock, device),
+          attribute(cudaDevAttrReservedSharedMemoryPerBlock, device) + most_static,
           attribute(cudaDevAttrMaxBlocksPerMultiprocessor, device),
           attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device)};
 }

@@ -9,14 +9,14 @@
 
 namespace haframe {
 
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 // A kernel's number is its place in this list.
 std::vector<std::string> kernel_names();
 
 // Loads the kernels on a device and lets them use all its shared memory. Returns its multiprocessors,
-// the shared memory that a block and a multiprocessor can have, what the system takes of that for
-// each block, and the blocks and threads that a multiprocessor can hold.
+// the dynamic shared memory that a block can have, all that a multiprocessor has, what else each block
+// takes of that, and the blocks and threads that a multiprocessor can hold.
 std::tuple<int, int, int, int, int, int> prepare_device(int device);
 
 void launch(int device, uintptr_t stream, size_t kernel, unsigned grid_x, unsigned grid_y, unsigned threads,

@@ -1,167 +1,74 @@
-// The loss, its gradient and the logits of R rows at a time.
+// The loss and its gradient, or a shard's share of them, for R rows at a time.
 #pragma once
 
-#include "loss_passes.cuh"
+#include "read_pass.cuh"
+#include "transfers.cuh"
+#include "write_pass.cuh"
 
 namespace haframe {
 
-template <class T, int R, bool Streamed, bool Soft>
-struct LossBlock {
-  using Passes = LossPasses<T, R, Streamed, Soft>;
-
-  const Arguments& args;
-  const TileView<T, R, Streamed>& view;
-  const Passes passes{args, view};
-
-  // Each row has a leader for its scalar work, in the last warp: the first runs the narrow levels.
-  static HF_DEVICE int led_row() { return threads() - 1 - thread(); }
-  static HF_DEVICE bool leads() { return led_row() < R; }
-  static HF_DEVICE Row& led_state() { return Passes::row(led_row()); }
-
-  HF_DEVICE void load() const {
-    if (leads()) {
-      const int row = view.pack.row(led_row());
-      led_state() =
-          Soft || (Streamed && args.step != kGather) ? args.row_states[row] : labelled_row(args, row);
-      if (Streamed && args.step == kWrite) {  // the tile keeps the shift with which it was scored
-        const float shift = tile_sums().shift;
-        led_state().softmax_grad *= exp2f(shift - led_state().shift);
-        led_state().shift = shift;
-      }
+template <class T, int R, bool Soft>
+HF_DEVICE void load_targets(const Arguments& args, const TileView<T, R>& view) {
+  const Targets<T, R, Soft> targets{args, view};
+  if (Soft || thread() < R) {
+    Label label = read_label(args, view.row(thread() % R));
+    label.span.begin -= view.tile().begin, label.span.end -= view.tile().begin;
+    if (thread() < R) {
+      RowState& state = view.state(thread());
+      state.label = label, state.path_s = 0, state.path_slot = state.named_group = -1;
     }
-    view.transfers().load_features(args.input);
-    if constexpr (Soft) passes.load_shares();
-  }
-
-  // False if this launch has no more to do for these rows.
-  HF_DEVICE bool sweep_forward() const {
-    passes.gather();
-    __syncthreads();  // nodes read their groups' slots
-    view.forest().up(true);
-    if (leads() && (!Streamed || args.step == kGather)) {
-      const float x_x = collect(Add());
-      if (!Streamed) {
-        set_norm(led_state(), x_x, header().alpha);
-      } else if (view.pack.has(led_row())) {
-        tile_sums().x_x = x_x;
-      }
+    if constexpr (Soft) {
+      const float* row = args.probabilities ? args.probabilities + view.offset(0) : nullptr;
+      Transfers<T, R>{view}.each_class([&](int k, int j) {
+        targets.shares()[j] = row                     ? __ldg(row + k) * weight_of(args, k)
+                              : j == label.span.begin ? label.mass
+                                                      : 0.0f;
+      });
     }
-    if (Streamed && args.step == kGather) {
-      view.export_ports();
-      return false;
-    }
-    if (Streamed) view.import_ports(true);
-    view.forest().down_forward();
-    return true;
   }
-
-  // Logits of ordinary size need no shift, so the first try spares the search for the largest.
-  // Returns whether every row's terms stayed well within float32.
-  HF_DEVICE bool score(bool second_try) const {
-    if (second_try) {
-      passes.find_largest();
-      __syncthreads();
-      if (leads() && !header().shift_is_safe[led_row()]) led_state().shift = collect(Larger());
-      __syncthreads();
-    }
-    passes.score();
-    __syncthreads();  // the leaders read every warp's sums
-    if (leads()) {
-      const Sums sums = Passes::collect_scores(led_row());
-      header().shift_is_safe[led_row()] = second_try || (Streamed && args.step == kWrite) ||
-                                          !led_state().counted ||
-                                          (sums.rest > 0x1p-24f && sums.rest < 0x1p40f);
-      conclude(sums);
-    }
-    __syncthreads();
-    bool safe = true;
-    HF_EACH_ROW(r) safe &= header().shift_is_safe[r] != 0;
-    return safe;
-  }
-
-  HF_DEVICE void sweep_backward() const {
-    view.forest().up(false);
-    if (Streamed && args.step == kScore) {
-      view.export_ports();
-      return;
-    }
-    if (Streamed && args.step == kWrite) view.import_ports(false);
-    Slot<R> weights;
-    HF_EACH_ROW(r) weights.first[r] = Passes::row(r).scale, weights.second[r] = Passes::row(r).softmax_grad;
-    view.forest().down_backward(weights);
-    passes.write_gradient();
-    __syncthreads();  // threads go from groups to columns
-    unsigned counted = 0;
-    HF_EACH_ROW(r) counted |= Passes::row(r).counted << r;
-    view.transfers().store_features(args.output, counted);
-  }
-
-  HF_DEVICE void store_logits() const {
-    if (args.output && !Streamed) {  // the gradient has replaced the features, which L2 still has
-      __syncthreads();
-      view.transfers().load_features(args.input);
-      __syncthreads();
-    }
-    view.write_logits();
-    __syncthreads();
-    view.transfers().store_classes(args.logits);
-  }
-
- private:
-  HF_DEVICE Sums& tile_sums() const {
-    return args.tile_sums[int64_t{view.pack.row(led_row())} * args.tables.tile_count + blockIdx.y];
-  }
-
-  template <class Op>
-  static HF_DEVICE float collect(Op op) {
-    float value = header().of_warp[0][led_row()];
-#pragma unroll 4
-    for (int w = 1; w < warps(); ++w) value = op(value, header().of_warp[w][led_row()]);
-    return value;
-  }
-
-  HF_DEVICE void conclude(const Sums& sums) const {
-    const int r = led_row();
-    Row& state = led_state();
-    if (Streamed && args.step == kScore) {
-      if (view.pack.has(r)) tile_sums() = sums;
-      return;
-    }
-    if (!Streamed) {
-      finish_row(args, view.pack.row(r), view.pack.has(r), state, sums, header().alpha, header().beta,
-                 header().mean_factor);
-    }
-    const Tile tile = view.tile();
-    const int group = state.place.group - tile.first_group;
-    if (group >= 0 && group < tile.groups) view.slots()[tile.nodes + group].first[r] += state.label_grad;
-  }
-};
-
-// Grid: (blocks that share the rows, tiles). A streamed row takes kGather, kScore and, for a
-// gradient, kWrite; each repeats the steps before it, since nothing as large as a row is kept.
-template <class T, int R, bool Streamed, bool Soft>
-__global__ void __launch_bounds__(R > 2 ? 512 : 1024, 1) loss_kernel(const __grid_constant__ Arguments args) {
-  const float factor = !Streamed && args.output ? mean_factor(args) : 1.0f;
-  if (thread() == 0) {
-    header().alpha = static_cast<float>(args.mix[0]);
-    header().beta = static_cast<float>(args.mix[1]);
-    header().mean_factor = factor;
-  }
-  TileView<T, R, Streamed>::open(args);
 #pragma unroll 1
-  for (int index = blockIdx.x; Pack<R>(args, index).has(0); index += gridDim.x) {
-    const TileView<T, R, Streamed> view(args, index, args.input);
-    const LossBlock<T, R, Streamed, Soft> block{args, view};
-    block.load();
-    view.transfers().prefetch(args.input, Pack<R>(args, index + gridDim.x));
+  for (int i = thread(); !Soft && i < (view.tile().levels + 1) * R; i += threads())
+    targets.paths()[i] = {-1, -1, 0, 0};
+}
+
+// Grid: (tiles, blocks that share the rows). kWrite repeats the read pass, since nothing as large as
+// a row is kept between launches.
+template <class T, int R, bool Soft>
+__global__ void __launch_bounds__(R > 2 || Soft ? 512 : 768, 1)
+    loss_kernel(const __grid_constant__ Arguments args) {
+  TileView<T, R>::open(args);
+  const float factor = args.step == kResident && args.output ? mean_factor(args) : 1.0f;
+
+#pragma unroll 1
+  for (int first = blockIdx.y * R; first < args.rows; first += gridDim.y * R) {
+    __syncthreads();  // the header is written, and the last pack has left
+    const TileView<T, R> view{args, first};
+    const Transfers<T, R> transfers{view};
+    load_targets<T, R, Soft>(args, view);
+    transfers.load_features(args.input);
+    transfers.prefetch(args.input);
     __syncthreads();  // threads go from columns to groups
 
-#pragma unroll 1
-    for (bool second_try = false; block.sweep_forward() && !block.score(second_try);) second_try = true;
-    if (Streamed && args.step == kGather) continue;
-    if (args.output) block.sweep_backward();
-    if (args.logits && (!Streamed || args.step != kWrite)) block.store_logits();
-    __syncthreads();  // the next pack overwrites the columns
+    ReadPass<T, R, Soft> read{args, view};
+    const bool met_large = read.read_groups();
+    read.read_nodes();
+    const Totals totals = read.add_up();
+
+    const WritePass<T, R, Soft> write{args, view};
+    const bool goes_on = view.cross_top(
+        [&](int slot, int r, bool is_first) { return read.summarize(slot, r, is_first ? totals : Totals{}); },
+        [&](int r, const Summary& sum) {
+          return finish_row(args, view.row(r), view.has(r), sum, view.state(r).label, factor);
+        },
+        [&](auto... piece) { write.receive(piece...); });
+    if (!goes_on) continue;
+
+    write.write_nodes();
+    write.write_groups(met_large);
+    __syncthreads();  // threads go from groups to columns
+    uint32_t kept[R];
+    HF_EACH_ROW(r) kept[r] = -view.state(r).label.counted;
+    transfers.store_features(args.output, kept);
   }
 }
 

@@ -30,24 +30,30 @@ HF_DEVICE char* shared_memory() {
 HF_DEVICE unsigned shared_address(unsigned offset) {
   return __cvta_generic_to_shared(shared_memory()) + offset;
 }
-HF_DEVICE void* shared_pointer(unsigned address) { return __cvta_shared_to_generic(address); }
+// Not __cvta_shared_to_generic: with it, nvcc 13.0 never ends its search for the pointers' address spaces.
+HF_DEVICE void* shared_pointer(unsigned address) { return shared_memory() + (address - shared_address(0)); }
 
-// Rows are read once. They stay out of L1, which is left to the tables.
-HF_DEVICE Vector load_once(const Vector* from) {
-  Vector v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(__cvta_generic_to_global(from)));
-  return v;
+// Hides where a value came from, or the compiler would take it apart into more instructions.
+HF_DEVICE uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
-// For a table that may outgrow L1 and is read ahead of its use: it must not push out the others.
-HF_DEVICE Vector load_evict_first(const Vector* from) {
-  Vector v;
-  asm volatile("ld.global.nc.L1::evict_first.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+// Rows are read once. They stay out of L1, which is left to the tables.
+HF_DEVICE uint32_t load_once(const uint32_t* from) {
+  uint32_t word;
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];"
+               : "=r"(word)
                : "l"(__cvta_generic_to_global(from)));
-  return v;
+  return word;
+}
+
+HF_DEVICE uint32_t load_once(const uint16_t* from) {
+  uint32_t word;
+  asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];"
+               : "=r"(word)
+               : "l"(__cvta_generic_to_global(from)));
+  return word;
 }
 
 // A whole warp calls this, with the same arguments.
@@ -72,6 +78,11 @@ HF_DEVICE void prefetch_to_l2(const Vector* from, int count) {
 // One instruction each, good to 2 ulp. Results below 2^-126 become 0.
 HF_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+HF_DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -1,68 +1,91 @@
-// Logits from features, or with `transpose` the gradient of the features from that of the logits.
+// The logits W x, or W.T g, for R rows at a time.
+//
+// Going up, a slot holds a node's t and a group's mean(w), or for the transpose their sums of g.
+// Going down, a node's slot holds a, or b.
 #pragma once
 
-#include "tile.cuh"
+#include "transfers.cuh"
 
 namespace haframe {
 
-template <class T, int R, bool Streamed>
-HF_DEVICE void write_transposed(const TileView<T, R, Streamed>& view) {
-  view.each_group([&](const Leaves& group, const Slot<R>& slot) {
-    const Slot<R> own = slot, parent = view.slots()[group.parent];
-    Floats<R> b;
-    HF_EACH_ROW(r) b[r] = group.kappa * own.first[r] + group.inv_omega * parent.first[r];
-    view.each_leaf(group, [&](int, Packed<T, R>& column) {
-      Floats<R> values = column.get();
-      HF_EACH_ROW(r) values[r] = fmaf(group.theta, values[r], b[r]);
-      column.set(values);
-    });
-  });
-}
+// Grid: as the loss's.
+template <class T, int R>
+__global__ void __launch_bounds__(768, 1) product_kernel(const __grid_constant__ Arguments args) {
+  using View = TileView<T, R>;
 
-// Grid: (blocks that share the rows, tiles). A streamed row takes kGather, then kWrite.
-template <class T, int R, bool Streamed>
-__global__ void __launch_bounds__(1024, 1) product_kernel(const __grid_constant__ Arguments args) {
-  const bool forward = !args.transpose;
-  TileView<T, R, Streamed>::open(args);
+  const bool transpose = args.job == kTranspose;
+
+  View::open(args);
 #pragma unroll 1
-  for (int index = blockIdx.x; Pack<R>(args, index).has(0); index += gridDim.x) {
-    const TileView<T, R, Streamed> view(args, index, forward ? args.input : args.output);
-    if (forward) {
-      view.transfers().load_features(args.input);
+  for (int first = blockIdx.y * R; first < args.rows; first += gridDim.y * R) {
+    __syncthreads();  // the header is written, and the last pack has left
+    const View view{args, first};
+    const Transfers<T, R> transfers{view};
+    const auto slots = [&](int slot) -> Floats<R>& { return view.slots(kMeans, slot); };
+    if (transpose) {
+      transfers.load_classes(args.input);
     } else {
-      view.transfers().load_classes(args.input);
+      transfers.load_features(args.input);
     }
-    if (forward || !Streamed) view.transfers().prefetch(args.input, Pack<R>(args, index + gridDim.x));
+    transfers.prefetch(args.input);
     __syncthreads();  // threads go from columns to groups
 
-    view.each_group([&](const Leaves& group, Slot<R>& slot) {
-      const Floats<R> sum = view.sum_of(group);
-      Slot<R> own{};
-      HF_EACH_ROW(r) own.first[r] = forward ? sum[r] * group.inv_omega : sum[r];
-      slot = own;
+    view.each_group([&](const Leaves& group) {
+      Floats<R> sum{};
+      view.each_column(group.range, [&](const typename View::Column& column) {
+        const Floats<R> values = column.get();
+        HF_EACH_ROW(r) sum[r] += values[r];
+      });
+      HF_EACH_ROW(r) sum[r] *= transpose ? 1.0f : group.omega * fast_reciprocal(group.count);
+      slots(group.slot) = sum;
     });
-    __syncthreads();  // nodes read their groups' slots
-    view.forest().up(forward);
-    if (Streamed && args.step == kGather) {
-      view.export_ports();
-      continue;
-    }
-    if (Streamed && args.step == kWrite) view.import_ports(forward);
+    view.sweep_up([&](const RisingNode& node, Place place) {
+      Floats<R> sum{};
+      view.each_edge(node, [&](const Edge& edge) {
+        const Floats<R> child = slots(edge.slot());
+        HF_EACH_ROW(r) sum[r] = fmaf(transpose ? 1.0f : edge.factor, child[r], sum[r]);
+      });
+      slots(place.slot) = sum;
+    });
+    __syncthreads();  // any thread may take a piece
 
-    if (forward) {
-      view.forest().down_forward();
-      view.write_logits();
-      __syncthreads();  // threads go from groups to columns
-      view.transfers().store_classes(args.output);
+    const bool goes_on = view.cross_top(
+        [&](int slot, int r, bool) {
+          Summary sum = empty_summary();
+          (transpose ? sum.tau : sum.upward) = slots(slot)[r];
+          return sum;
+        },
+        [&](int, const Summary&) { return product_coefficients(args); },
+        [&](int slot, int r, bool, const Summary&, const Coefficients& from) {
+          slots(slot)[r] = static_cast<float>(transpose ? from.downward : from.constant);
+        });
+    if (!goes_on) continue;
+
+    view.sweep_down([&](const FallingNode& node, Place place) {
+      Floats<R> own = slots(place.slot), above = slots(node.parent);
+      HF_EACH_ROW(r) own[r] = fmaf(node.theta, own[r], transpose ? node.rho * above[r] : above[r]);
+      slots(place.slot) = own;
+    });
+    view.each_group([&](const Leaves& group) {
+      Floats<R> own = slots(group.slot), above = slots(group.parent);
+      HF_EACH_ROW(r) {
+        own[r] = transpose ? fmaf(group.kappa, own[r], group.inv_omega * above[r])
+                           : fmaf(group.shift, own[r], above[r]);
+      }
+      view.each_column(group.range, [&](typename View::Column& column) {
+        Floats<R> values = column.get();
+        HF_EACH_ROW(r) values[r] = fmaf(group.theta, values[r], own[r]);
+        column.set(values);
+      });
+    });
+    __syncthreads();  // threads go from groups to columns
+    if (transpose) {
+      uint32_t kept[R];
+      HF_EACH_ROW(r) kept[r] = ~0u;
+      transfers.store_features(args.output, kept);
     } else {
-      Slot<R> weights{};
-      HF_EACH_ROW(r) weights.first[r] = 1.0f;
-      view.forest().down_backward(weights);
-      write_transposed(view);
-      __syncthreads();
-      view.transfers().store_features(args.output, ~0u);
+      transfers.store_classes(args.output);
     }
-    __syncthreads();  // the next pack overwrites the columns
   }
 }
 

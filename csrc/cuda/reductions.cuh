@@ -25,16 +25,23 @@ struct Larger {
   }
 };
 
+// Reduces over the lanes that are a multiple of Step apart, and gives each of them the result.
+template <int Step, int Distance = kWarp / 2, class V, class Op>
+HF_DEVICE V lane_reduce(V value, Op op) {
+#pragma unroll
+  for (int distance = Distance; distance >= Step; distance /= 2) {
+    value = op(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
 // Reduces N values over the warp into out[0..N). Each exchange halves what a lane still carries,
 // so 8 values take 9 shuffles in place of 40.
 template <int N, int Distance = kWarp / 2, class Op>
 HF_DEVICE void warp_reduce(Floats<N> values, float* out, Op op) {
   if constexpr (N == 1) {
-#pragma unroll
-    for (int distance = Distance; distance > 0; distance /= 2) {
-      values[0] = op(values[0], __shfl_xor_sync(kAllLanes, values[0], distance));
-    }
-    if (lane() % (2 * Distance) == 0) *out = values[0];
+    const float all = lane_reduce<1, Distance>(values[0], op);
+    if (lane() % (2 * Distance) == 0) *out = all;
   } else {
     const bool upper = lane() & Distance;
     Floats<N / 2> kept;
@@ -51,10 +58,7 @@ HF_DEVICE void warp_reduce(Floats<N> values, float* out, Op op) {
 template <class V, class Op>
 HF_DEVICE V block_reduce(V value, Op op) {
   V* of_warp = reinterpret_cast<V*>(shared_memory());
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value = op(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
+  value = lane_reduce<1>(value, op);
   if (lane() == 0) of_warp[warp()] = value;
   __syncthreads();
   value = of_warp[0];

@@ -1,187 +1,270 @@
-// A block's view of one tile of R rows in shared memory, and the steps that products and losses share.
+// One tile of a pack of R rows in shared memory, and the ways in which a block walks over it.
+//
+// The rows are interleaved, so that they share every table read, index and barrier. Below a slot, w
+// is the logits that its own features give. Each array has R entries for a slot:
+//
+//                after the read pass                   after the write pass's sweep, in a node
+//     kMeans     mean(w)                               the part of g that all leaves below share
+//     kLogs      log2(sum(exp(w))), named leaves out   the sum of g's softmax part over the same leaves
+//     kUpward    t of a node                           b
+//     kOwnLogs   kLogs of a node, before it adds its own theta t
+//
+// The arrays take turns every 32 slots, all four for the nodes and then the first two for the groups.
+// A slot's number counts these gaps, so that each of its entries lies a constant away from one address.
 #pragma once
 
-#include "sweeps.cuh"
-#include "transfers.cuh"
+#include "top.cuh"
 
 namespace haframe {
 
-// The start of shared memory. Then come `above`, the slots, the columns and any shares.
-struct alignas(16) Header {
-  float of_warp[kWarp][16];  // each warp's part of a reduction
-  Row rows[4];
-  Tile tile;
-  float alpha, beta;
-  float mean_factor;
-  int32_t shift_is_safe[4];
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr double kLn2 = 0.6931471805599453;
+constexpr int kMostRows = 4;
+constexpr int kHeaderBytes = 1664;
+// Beyond this, a logarithm is rounded so coarsely that its largest term must cancel it exactly.
+constexpr float kLargeLog = 32.0f;
+
+enum Array { kMeans = 0, kLogs = kWarp, kUpward = 2 * kWarp, kOwnLogs = 3 * kWarp };
+
+struct RowState {
+  Label label;  // its span counts from the tile's first column
+
+  // Carried up the slots that hold the span.
+  float path_s;  // PathStep::s of the last of them
+  int32_t path_slot;
+  float named_log;      // as kLogs, of the named leaves
+  float group_log;      // the same within their group, where they fill it
+  int32_t named_group;  // the slot of the group that holds them, or -1
+
+  float of_z, of_s, of_tau, of_x;  // the coefficients that are alike throughout a tile
+  float named_grad;                // the sum of g's softmax part over the named leaves
+  float named_dx;                  // of a single named leaf
 };
-constexpr int kHeaderBytes = 2560;
-static_assert(sizeof(Header) <= kHeaderBytes && kHeaderBytes % 128 == 0);
+
+// Read from shared memory, these stay in registers. The compiler would work a constant out anew in each loop.
+struct alignas(16) Addresses {
+  unsigned slots, columns, levels;
+};
+
+struct Header {
+  double reduction[kWarp];  // block_reduce's
+  float of_warp[kWarp][2 * kMostRows];
+  RowState rows[kMostRows];
+  Addresses addresses;
+  Tile tile;
+  int32_t wide_levels;  // those that need more than one warp, which come first
+};
+static_assert(sizeof(Header) <= kHeaderBytes);
 
 HF_DEVICE Header& header() { return *reinterpret_cast<Header*>(shared_memory()); }
 
-// A group, with what follows from its coefficients. For a node that is just this group,
-// omega = theta / rho: its sum of s goes up the tree divided by omega, and b comes down so.
-struct Leaves {
-  int index;  // within the tile
-  unsigned begin, end, parent;
-  float theta, kappa, count, omega, inv_omega;
+HF_DEVICE bool holds(Range range, Span span) {
+  return (range.begin() <= span.begin) & (span.end <= range.end());
+}
+HF_DEVICE bool covers(Span span, Range range) {
+  return (span.begin <= range.begin()) & (range.end() <= span.end);
+}
 
-  HF_DEVICE Leaves(const Vector& record, int index) : index(index) {
-    const Group group = bit_cast<Group>(record);
-    begin = group.begin_and_parent & 0xffff, parent = group.begin_and_parent >> 16;
-    end = begin + group.count, count = static_cast<float>(group.count);
-    // Sums, not copies: ptxas would copy a record that is read ahead at once, and so wait for it.
-    theta = group.theta + 0.0f, kappa = group.kappa + 0.0f;
-    omega = fmaf(kappa, count, theta);
-    inv_omega = fast_reciprocal(omega);
-  }
-  // The weight c of that node; 0 for a group below its node.
-  HF_DEVICE float node_weight() const { return kappa * (theta + omega); }
-  // a, from the group's slot. Every pass must get the same bits, hence the explicit fmaf.
-  HF_DEVICE float offset(float above, float sum_over_omega) const {
-    return fmaf(kappa * omega, sum_over_omega, above);
-  }
+struct Place {
+  int slot, level;  // groups have level 0
+  unsigned index;   // in the tables of nodes, or of groups
 };
 
-template <class T, int R, bool Streamed>
+// A group with what follows from its record. With s = sign x, a leaf has w = theta s + shift mean(w).
+struct Leaves : Group {
+  int slot;
+  unsigned index;
+  float count, omega, inv_omega, shift;
+
+  HF_DEVICE Leaves(const Group& group, int slot, unsigned index)
+      : Group(group), slot(slot), index(index), count(group.range.count()) {
+    omega = fmaf(kappa, count, theta);
+    inv_omega = fast_reciprocal(omega);
+    shift = kappa * count * inv_omega;
+  }
+
+  HF_DEVICE Place place() const { return {slot, 0, index}; }
+
+  // w log2(e), from theta s log2(e). Where it is large, both passes must round it alike.
+  HF_DEVICE float exponent(float own, float mean) const { return fmaf(shift * kLog2E, mean, own); }
+};
+
+template <class T, int R>
 struct TileView {
   using Column = Packed<T, R>;
 
   const Arguments& args;
-  const Pack<R> pack;
-  const int skew;
+  int first;  // the pack's first row within this launch
+  Addresses addresses = header().addresses;
 
-  // Once for each block, before its first pack.
+  // Once for a block, before a barrier.
   static HF_DEVICE void open(const Arguments& args) {
-    if (thread() == 0) {
-      if (Streamed) header().tile = args.tables.tiles[blockIdx.y];
-      *shared_slots(args.slots_offset) = *shared_slots(kHeaderBytes) = Slot<R>{};
+    const Tile own = args.tables.tiles[blockIdx.x];
+    const int32_t* levels = args.tables.levels + own.first_level;
+    const Offsets& offsets = args.offsets;
+#pragma unroll 1
+    for (int i = thread(); i <= own.levels; i += threads()) array<int32_t>(offsets.levels)[i] = levels[i];
+    if (thread() > 0) return;
+    int wide = 0;
+    while (wide < own.levels && levels[wide + 1] - levels[wide] > kWarp) ++wide;
+    header().tile = own, header().wide_levels = wide;
+    header().addresses = {shared_address(kHeaderBytes), shared_address(offsets.columns),
+                          shared_address(offsets.levels)};
+  }
+
+  static HF_DEVICE const Tile& tile() { return header().tile; }
+  static HF_DEVICE RowState& state(int r) { return header().rows[r]; }
+
+  // The last pack is filled up with copies of the last row, which give the same results.
+  HF_DEVICE bool has(int r) const { return first + r < args.rows; }
+  HF_DEVICE int row(int r) const { return min(first + r, args.rows - 1); }
+  HF_DEVICE uint64_t offset(int r) const {
+    return uint64_t{opaque(args.first_row + row(r))} * static_cast<unsigned>(args.tables.classes);
+  }
+
+  template <class V>
+  static HF_DEVICE V* array(int offset) {
+    return reinterpret_cast<V*>(shared_memory() + offset);
+  }
+  template <class V>
+  static HF_DEVICE V* at(unsigned address) {
+    return static_cast<V*>(shared_pointer(address));
+  }
+
+  HF_DEVICE Floats<R>& slots(Array array, int slot) const {
+    return at<Floats<R>>(addresses.slots + 4 * R * slot)[array];
+  }
+  HF_DEVICE float& one(Array array, int slot, int r) const {
+    return *at<float>(addresses.slots + 4 * (R * (slot + array) + r));
+  }
+  HF_DEVICE Column& column(int j) const { return *at<Column>(addresses.columns + j * sizeof(Column)); }
+  HF_DEVICE Packed<T, 1>& element(int j, int r) const {
+    return *at<Packed<T, 1>>(addresses.columns + (j * R + r) * sizeof(Packed<T, 1>));
+  }
+
+  // A slot's number without the gaps, and the way back.
+  static HF_DEVICE int item_of(int slot) {
+    const int group = slot - tile().group_slots;
+    return (group < 0 ? slot >> 7 << 5 : tile().nodes + (group >> 6 << 5)) + (slot & 31);
+  }
+  static HF_DEVICE int node_slot(int node) { return node + 3 * (node & -kWarp); }
+  static HF_DEVICE int group_slot(int group) { return tile().group_slots + group + (group & -kWarp); }
+
+  HF_DEVICE Leaves group(int slot) const {
+    const unsigned index = tile().first_group + item_of(slot) - tile().nodes;
+    return {load_table(args.tables.groups + index), slot, index};
+  }
+  static HF_DEVICE unsigned node_index(int slot) { return tile().first_node + item_of(slot); }
+  HF_DEVICE RisingNode rising(int slot) const { return load_table(args.tables.rising + node_index(slot)); }
+
+  // Calls visit(a group's record, its slot, its index). Both passes give a thread the same groups.
+  template <class Record, class Visit>
+  HF_DEVICE void each_group(const Record* table, Visit visit) const {
+    const unsigned end = tile().first_group + tile().groups;
+    int slot = group_slot(thread());
+#pragma unroll 1
+    for (unsigned i = tile().first_group + thread(); i < end; i += threads(), slot += 2 * threads()) {
+      visit(load_table(table + i), slot, i);
     }
-    __syncthreads();
   }
 
-  // `features` are the rows that lie by position: those that are moved in vectors.
-  HF_DEVICE TileView(const Arguments& args, int index, const void* features)
-      : args(args), pack(args, index), skew(Transfers<T, R, Streamed>::skew_of(features, tile(), pack)) {}
-
-  // These are made where they are used, so that their fields hold no registers in between.
-  HF_DEVICE Tile tile() const {
-    const Tables& all = args.tables;
-    if (Streamed) return header().tile;
-    return {0, all.classes, 0, all.group_count, 0, all.node_count, 0, all.level_count, all.wide_levels, 0, 0};
-  }
-  HF_DEVICE Transfers<T, R, Streamed> transfers() const {
-    return {args.tables, tile(), pack, reinterpret_cast<Vector*>(shared_memory() + args.columns_offset),
-            skew};
-  }
-  HF_DEVICE Forest<R, uint16_t, float> forest() const {
-    return {tile(), args.tables.nodes, args.tables.levels, args.tables.quads, slots(), above()};
-  }
-  HF_DEVICE Slot<R>* slots() const { return shared_slots(args.slots_offset); }
-  HF_DEVICE Slot<R>* above() const { return shared_slots(kHeaderBytes); }
-
-  // Calls visit(group, its slot). Groups are sorted by size, so a warp's lanes loop about equally long.
   template <class Visit>
   HF_DEVICE void each_group(Visit visit) const {
-    const Tile tile = this->tile();
-    const Vector* groups = reinterpret_cast<const Vector*>(args.tables.groups + tile.first_group);
-    const unsigned last = tile.groups - 1;
-    unsigned index = thread();
-    if (index > last) return;
-    Leaves group(load_evict_first(groups + index), index);
+    each_group(args.tables.groups, [&](auto... group) { visit(Leaves(group...)); });
+  }
+
+  // Calls visit(column) for the columns of a group, but for the first `Skipped`.
+  template <int Skipped = 0, class Visit>
+  HF_DEVICE void each_column(Range range, Visit visit) const {
+    if (Skipped && range.count() <= Skipped) return;
+    unsigned address = addresses.columns + range.begin() * sizeof(Column);
+    const unsigned end = addresses.columns + (range.end() - Skipped) * sizeof(Column);
 #pragma unroll 1
-    while (true) {
-      index += threads();
-      const Vector next = load_evict_first(groups + min(index, last));
-      visit(group, slots()[tile.nodes + group.index]);
-      if (index > last) return;
-      group = Leaves(next, index);
+    do {
+      visit(at<Column>(address)[Skipped]);
+    } while ((address += sizeof(Column)) != end);
+  }
+
+  HF_DEVICE Edge edge(const RisingNode& node, int k) const {
+    return load_table(args.tables.edges + (node.edges >> 5) + k * kEdgeStride);
+  }
+
+  template <int Skipped = 0, class Visit>
+  HF_DEVICE void each_edge(const RisingNode& node, Visit visit) const {
+    const unsigned first = node.edges >> 5, end = first + node.children() * kEdgeStride;
+#pragma unroll 1
+    for (unsigned i = first + Skipped * kEdgeStride; i != end; i += kEdgeStride)
+      visit(load_table(args.tables.edges + i));
+  }
+
+  // Calls visit(node, its Place), children first. It starts with a barrier.
+  template <class Visit>
+  HF_DEVICE void sweep_up(Visit visit) const {
+    const int wide = header().wide_levels, last = warp() ? min(tile().levels, wide + 1) : tile().levels;
+    const unsigned first = tile().first_node;
+    int begin = 0;
+#pragma unroll 1
+    for (int level = 1; level <= last; ++level) {
+      wait(level <= wide + 1);
+      const int end = at<int32_t>(addresses.levels)[level];
+#pragma unroll 1
+      for (int i = begin + thread(); i < end; i += threads()) {
+        visit(load_table(args.tables.rising + (first + i)), Place{node_slot(i), level, first + i});
+      }
+      begin = end;
     }
   }
 
-  // Calls visit(column index, column). It counts in bytes, so that a step costs one addition.
+  // The same for the nodes below the pieces, parents first. It ends with a barrier.
   template <class Visit>
-  HF_DEVICE void each_leaf(const Leaves& group, Visit visit) const {
-    constexpr unsigned kBytes = sizeof(Column);
-    const unsigned origin = shared_address(args.columns_offset + skew * kBytes),
-                   end = origin + group.end * kBytes;
-    unsigned at = origin + group.begin * kBytes;
+  HF_DEVICE void sweep_down(Visit visit) const {
+    const int wide = header().wide_levels, highest = tile().levels - 1;
+    const unsigned first = tile().first_node;
+    int level = warp() ? min(highest, wide + 1) : highest, end = at<int32_t>(addresses.levels)[level];
 #pragma unroll 1
-    do {
-      visit((at - origin) / kBytes, *static_cast<Column*>(shared_pointer(at)));
-    } while ((at += kBytes) != end);
-  }
-
-  HF_DEVICE Floats<R> sum_of(const Leaves& group) const {
-    Floats<R> sum{};
-    each_leaf(group, [&](int, const Column& column) {
-      const Floats<R> values = column.get();
-      HF_EACH_ROW(r) sum[r] += values[r];
-    });
-    return sum;
-  }
-
-  // Replaces the signed features by the logits, after the forward sweeps.
-  HF_DEVICE void write_logits() const {
-    each_group([&](const Leaves& group, Slot<R>&) {
-      const Slot<R> parent = above()[group.parent];
-      Floats<R> a = sum_of(group);
-      HF_EACH_ROW(r) a[r] = group.offset(parent.first[r], a[r] * group.inv_omega);
-      each_leaf(group, [&](int, Column& column) {
-        Floats<R> z = column.get();
-        HF_EACH_ROW(r) z[r] = fmaf(group.theta, z[r], a[r]);
-        column.set(z);
-      });
-    });
-  }
-
-  // Hands the result of an upward sweep to the top tree.
-  HF_DEVICE void export_ports() const {
-    each_port([&](const Port& port, int index) {
-      const Slot<R> sums = slots()[port.node];
-      HF_EACH_ROW(r) {
-        if (pack.has(r)) top_slots(r)[args.tables.top_nodes + index] = {{sums.first[r]}, {sums.second[r]}};
+    for (; level > 0; --level) {
+      const int begin = at<int32_t>(addresses.levels)[level - 1];
+#pragma unroll 1
+      for (int i = begin + thread(); i < end; i += threads()) {
+        const FallingNode node = load_table(args.tables.falling + (first + i));
+        if (node.parent >= 0) visit(node, Place{node_slot(i), level, first + i});
       }
-    });
+      end = begin;
+      wait(level <= wide + 1);
+    }
   }
 
-  // Takes the start of a downward sweep from the top tree.
-  HF_DEVICE void import_ports(bool forward) const {
-    each_port([&](const Port& port, int) {
-      Slot<R> start;
-      HF_EACH_ROW(r) {
-        const TopSlot* top =
-            forward ? args.top_above + int64_t{pack.row(r)} * args.tables.top_nodes : top_slots(r);
-        const TopSlot value = top[port.top_node];
-        start.first[r] = static_cast<float>(value.first[0]);
-        start.second[r] = static_cast<float>(value.second[0]);
-      }
-      if (forward) {
-        above()[port.node] = start;
+  // The step over the top, for each piece and row. A resident row's top is its root alone, and a
+  // streamed row's has a kernel of its own. Returns whether the write pass follows.
+  template <class Summarize, class Finish, class Receive>
+  HF_DEVICE bool cross_top(Summarize summarize, Finish finish, Receive receive) const {
+#pragma unroll 1
+    for (int i = thread(); i < tile().pieces * R; i += threads()) {
+      const int index = tile().first_piece + i / R, r = i % R;
+      const Piece piece = args.tables.pieces[index];
+      const Summary sum = summarize(piece.slot, r, i < R);
+      if (args.step == kRead) {
+        if (has(r)) top_slots_of(args, row(r))[args.tables.top_node_count + index].summary = sum;
+      } else if (args.step == kWrite) {
+        receive(piece.slot, r, i < R, sum, top_slots_of(args, row(r))[piece.parent].coefficients);
       } else {
-        slots()[port.node] = start;
+        const TopNode& root = args.tables.top_nodes[0];
+        const Summary whole = rise(root, sum);
+        receive(piece.slot, r, true, sum, fall(root, whole, finish(r, whole)));
       }
-    });
+    }
+    if (args.step == kRead || !args.output) return false;
+    __syncthreads();  // the pieces have their coefficients
+    return true;
   }
 
  private:
-  static HF_DEVICE Slot<R>* shared_slots(int offset) {
-    return reinterpret_cast<Slot<R>*>(shared_memory() + offset);
-  }
-
-  HF_DEVICE TopSlot* top_slots(int r) const {
-    return args.top_slots + int64_t{pack.row(r)} * args.tables.top_slots;
-  }
-
-  template <class Visit>
-  HF_DEVICE void each_port(Visit visit) const {
-    __syncthreads();  // the first warp has finished the sweep up
-#pragma unroll 1
-    for (int i = thread(); i < tile().ports; i += threads()) {
-      visit(args.tables.ports[tile().first_port + i], tile().first_port + i);
+  static HF_DEVICE void wait(bool whole_block) {
+    if (whole_block) {
+      __syncthreads();
+    } else {
+      __syncwarp();
     }
-    __syncthreads();
   }
 };
 

@@ -23,6 +23,7 @@ EMULATOR = Path(__file__).with_name("emulator")
 
 # From the table of compute capabilities in NVIDIA's CUDA C++ Programming Guide.
 DEVICES = {
+    "sm_75": Limits(40, 64 * 1024, 64 * 1024, 0, 16, 1024),
     "sm_80": Limits(108, 163 * 1024, 164 * 1024, 1024, 32, 2048),
     "sm_86": Limits(82, 99 * 1024, 100 * 1024, 1024, 16, 1536),
     "sm_89": Limits(128, 99 * 1024, 100 * 1024, 1024, 24, 1536),
@@ -34,6 +35,10 @@ SMALL_H100 = DEVICES["sm_90"]._replace(multiprocessors=1, blocks=2)
 
 def find_nvcc():
     return cuda_build.find_nvcc() or pytest.skip("needs nvcc and its headers")
+
+
+def find_compiler():
+    return shutil.which("g++") or pytest.skip("needs g++")
 
 
 def once(path, make):
@@ -64,8 +69,7 @@ def toolkit_includes():
 
 def build(folder, sanitizer=None):
     """A library for ctypes, or with a sanitizer the replay program."""
-    compiler = shutil.which("g++") or pytest.skip("needs g++")
-    common = [compiler, "-std=c++17", "-O0" if sanitizer else "-O1", "-fno-strict-aliasing", "-fPIC"]
+    common = [find_compiler(), "-std=c++17", "-O0" if sanitizer else "-O1", "-fno-strict-aliasing", "-fPIC"]
     kernels = [EMULATOR / "kernels.cpp", f"-I{KERNELS}", *toolkit_includes()]
 
     def make(path):
@@ -105,8 +109,9 @@ class EmulatedGpu:
 
         monkeypatch.setattr(cuda_arguments, "address", remember)
         monkeypatch.setattr(cuda, "open_gpu", lambda device: self)
-        # Equal frames share their layouts, which are filed under this function.
-        monkeypatch.setattr(cuda, "prepare_tree", functools.partial(cuda.prepare_tree))
+        # Equal frames share their layouts, which are filed under these functions.
+        for name in ("prepare_tree", "prepare_shard"):
+            monkeypatch.setattr(cuda, name, functools.partial(getattr(cuda, name)))
         backends.choose.cache_clear()
 
     def launch(self, kernel, grid, threads, shared, arguments):

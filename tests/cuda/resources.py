@@ -1,4 +1,4 @@
-"""What ptxas says of each kernel. `python -m tests.cuda.resources` prints it as a table."""
+"""What ptxas says of each kernel."""
 
 import os
 import re
@@ -12,7 +12,6 @@ from tests.cuda.host import KERNELS, find_nvcc
 class Usage(NamedTuple):
     registers: int
     local_bytes: int  # stack frame and spills
-    static_shared: int
 
 
 def catalog_name(symbol):
@@ -22,10 +21,10 @@ def catalog_name(symbol):
         return kind
     if kind == "scale":
         return f"scale_{element[0].lower()}"
-    rows, streamed, *soft = map(int, re.findall(r"L[ib](\d)E", symbol))
+    rows, *soft = map(int, re.findall(r"L[ib](\d)E", symbol))
     if kind == "loss":
         kind = "soft" if soft[0] else "labels"
-    return f"{'streamed_' * streamed}{kind}{rows}_{element[0].lower()}"
+    return f"{kind}{rows}_{element[0].lower()}"
 
 
 def compile_for(architecture):
@@ -37,22 +36,8 @@ def compile_for(architecture):
     assert "warning" not in result.stderr, result.stderr
     usage = {}
     for report in result.stderr.split("Compiling entry function '")[1:]:
-        shared = re.search(r"(\d+) bytes smem", report)
         usage[catalog_name(report.split("'")[0])] = Usage(
             int(re.search(r"Used (\d+) registers", report)[1]),
             sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", report))),
-            int(shared[1]) if shared else 0,
         )
     return usage
-
-
-if __name__ == "__main__":
-    columns = [compile_for(architecture) for architecture in ("sm_80", "sm_90")]
-    print("| kernel | registers, sm_80 | registers, sm_90 | local bytes |\n| --- | --- | --- | --- |")
-    families = {}
-    for name in sorted(columns[0]):
-        families.setdefault(re.sub(r"_b?float\d\d", "", name), []).append(name)
-    for family, names in families.items():
-        registers = [max(column[name].registers for name in names) for column in columns]
-        local = max(column[name].local_bytes for column in columns for name in names)
-        print(f"| `{family}` | {registers[0]} | {registers[1]} | {local} |")

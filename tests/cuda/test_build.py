@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from haframe_fast.backends import cuda
 from haframe_fast.backends.cuda import device as cuda_device
 from haframe_fast.errors import BackendError
 from haframe_fast.interface.extension import load_extension
+from tests.cuda import host
 from tests.cuda.test_resources import planned_kernels
 from tests.support import ROOT
 
@@ -30,9 +32,9 @@ def targets(supported, requested):
 @pytest.mark.parametrize(
     ("supported", "requested", "expected"),
     [
-        (CUDA_12, None, "sm_80 sm_86 sm_89 sm_90 compute_90"),
-        (CUDA_13, " ", "sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 compute_90"),
-        ([*CUDA_12, "130", "131"], None, "sm_80 sm_86 sm_89 sm_90 sm_130 compute_90"),
+        (CUDA_12, None, "sm_75 sm_80 sm_86 sm_89 sm_90 compute_90"),
+        (CUDA_13, " ", "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 compute_90"),
+        ([*CUDA_12, "130", "131"], None, "sm_75 sm_80 sm_86 sm_89 sm_90 sm_130 compute_90"),
         (CUDA_13, "9.0", "sm_90"),
         (CUDA_13, "8.0;8.6 9.0a;12.0+PTX;", "sm_80 sm_86 sm_90a sm_120 compute_120"),
         (CUDA_13, "Ampere;8.0", "sm_80 sm_86 compute_86"),
@@ -122,6 +124,39 @@ def test_without_a_driver_the_error_names_the_build(extension, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
     with pytest.raises(BackendError, match=r"CUDA could not start: .* built with CUDA \d+\.\d for compute_"):
         cuda_device.Gpu(0)
+
+
+@pytest.mark.parametrize(
+    ("cause", "remedy"), [("out of memory", "Free some"), ("no kernel image", "TORCH_CUDA_ARCH_LIST")]
+)
+def test_an_extension_that_cannot_start_gives_its_cause(monkeypatch, cause, remedy):
+    def prepare_device(index):
+        raise RuntimeError(f"CUDA could not load the kernel top: {cause}")
+
+    built = SimpleNamespace(
+        kernel_names=list, prepare_device=prepare_device, build_info=lambda: (13000, [900])
+    )
+    monkeypatch.setattr(cuda_device, "load_extension", lambda *_: built)
+    monkeypatch.setattr(cuda, "open_gpu", cuda_device.open_gpu.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
+    reason = cuda.why_not(torch.device("cuda", 0), torch.float32, False)
+    assert cause in reason
+    assert remedy in reason
+    assert ("reinstall" in reason) == (cause != "out of memory")
+
+
+def test_static_shared_memory_is_left_to_the_kernels(tmp_path):
+    """Runs launch.cu against a stand-in for the CUDA runtime, which refuses what a device would."""
+    (tmp_path / "catalog.cuh").write_text(
+        "void small(int) {}\nvoid large(long) {}\n"
+        'template <class Visit> void each_kernel(Visit f) { f("small", small), f("large", large); }\n'
+    )
+    for name in ("launch.cu", "launch.h"):
+        shutil.copy(host.KERNELS / name, tmp_path)
+    sources = [host.EMULATOR / "runtime.cpp", f"-I{tmp_path}", *host.toolkit_includes()]
+    host.run(host.find_compiler(), "-std=c++17", "-D__CUDA_ARCH_LIST__=900", *sources, "-o", tmp_path / "run")
+    assert host.run(tmp_path / "run").split() == [str(49152 - 1024), str(49152 + 1024)]
 
 
 @pytest.mark.parametrize(

@@ -3,22 +3,20 @@
 import pytest
 
 from tests.contract.cases import Case
+from tests.contract.test_ancestors import *  # noqa: F403
+from tests.contract.test_shards import *  # noqa: F403
 from tests.contract.value_checks import *  # noqa: F403
-from tests.cuda.variants import VARIANTS, use_variant
+from tests.cuda.variants import PACK_ROWS, VARIANTS, use_variant
 
 
 @pytest.fixture(params=VARIANTS)
 def case(request, emulator, poisoned_memory, monkeypatch):
-    use_variant(request.param, emulator, monkeypatch)
+    use_variant(request.param, monkeypatch)
     return Case("cuda", "tree")
 
 
 def test_each_case_runs_its_own_kernel(case, emulator, request):
     case.criterion()(*case.batch())
-    rows = {
-        "one_row": "labels1",
-        "two_rows": "labels2",
-        "four_rows": "labels4",
-        "streamed": "streamed_labels2",
-    }
-    assert emulator.launched[0] == f"{rows[request.node.callspec.params['case']]}_float32"
+    variant = request.node.callspec.params["case"]
+    assert emulator.launched[0] == f"labels{PACK_ROWS[variant]}_float32"
+    assert ("top" in emulator.launched) == (variant == "streamed")

@@ -15,22 +15,22 @@ from tests.cuda.host import DEVICES
 
 def planned_kernels():
     """Each kernel that the planner can name, with the registers that it counts on."""
-    registers = dict.fromkeys(["summary", "divisor", "reduce"], 64)
-    registers["top"] = cuda_plan.REGISTERS // cuda_plan.HELPER_THREADS
+    registers = dict.fromkeys(["divisor", "reduce"], 64)
+    registers |= dict.fromkeys(["top", "likeliest"], 2**16 // cuda_plan.HELPER_THREADS)
     for element in cuda.TYPE_NAMES.values():
         registers[f"scale_{element}"] = 64
-        for prefix, choices in (("", cuda_plan.PACK_ROWS), ("streamed_", cuda_plan.STREAMED_PACK_ROWS)):
-            for kind, counts in choices.items():
-                registers |= {f"{prefix}{kind}{rows}_{element}": cuda_plan.registers(rows) for rows in counts}
+        for kind, counts in cuda_plan.PACK_ROWS.items():
+            for rows in counts:
+                registers[f"{kind}{rows}_{element}"] = 2**16 // cuda_plan.most_threads(kind, rows)
     return registers
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_no_kernel_spills(architecture):
     usage, allowed = resources.compile_for(architecture), planned_kernels()
     assert usage.keys() == allowed.keys()
-    assert {name: used for name, used in usage.items() if used.local_bytes or used.static_shared} == {}
+    assert {name: used for name, used in usage.items() if used.local_bytes} == {}
     assert {name: used for name, used in usage.items() if used.registers > allowed[name]} == {}
 
 
@@ -46,28 +46,29 @@ TREES = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["sm_75", "sm_86", "sm_90"])
 @pytest.mark.parametrize("tree", TREES)
 def test_every_plan_fits(tree, device):
     limits, tables = DEVICES[device], hf.build_frame(TREES[tree](), gamma=3.0).tables
     shapes = [shape for _, shape in cuda_plan.arrangements(tables, limits)]
     for kind, size, rows in itertools.product(cuda_plan.PACK_ROWS, (2, 4), (1, 7, 300, 4096, 2**30)):
-        shape = next(shape for shape in shapes if cuda_plan.fits(shape, limits, kind, size))
+        shape = next(
+            shape for shape in shapes if cuda_plan.least_need(shape, kind, size) <= limits.block_shared
+        )
         plan = cuda_plan.plan(shape, limits, kind, size, rows)
         blocks = plan.blocks // limits.multiprocessors
         assert max(shape.columns, shape.slots) < 2**16
-        assert plan.shared.total <= limits.shared_for(blocks)
+        assert plan.shared <= limits.shared_for(blocks)
         assert plan.threads in range(32, 1025, 32)
-        assert blocks * plan.threads * cuda_plan.registers(plan.pack_rows) <= cuda_plan.REGISTERS
-        assert plan.period * shape.classes * size % 16 == 0
+        assert blocks * plan.threads <= cuda_plan.most_threads(kind, plan.pack_rows)
         assert min(plan.grid(rows, shape.tiles)) > 0
 
 
-def test_two_blocks_of_two_rows_share_an_h100_multiprocessor():
+def test_an_h100_holds_four_rows_of_ten_thousand_classes():
     limits, tables = DEVICES["sm_90"], hf.build_frame(TREES["ten thousand"](), gamma=3.0).tables
     [(_, shape)] = cuda_plan.arrangements(tables, limits)
     plan = cuda_plan.plan(shape, limits, "labels", 2, 4096)
-    assert (plan.pack_rows, plan.threads, plan.grid(4096, 1)) == (2, 512, (264, 1))
+    assert (plan.pack_rows, plan.threads, plan.grid(4096, 1)) == (4, 448, (1, 132))
 
 
 def test_few_long_rows_still_fill_the_device():

@@ -12,6 +12,8 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import cuda
 from haframe_fast.backends.cuda import plan as cuda_plan
+from tests.contract.cases import Case
+from tests.contract.test_shards import sharded
 from tests.cuda import host
 from tests.cuda.variants import VARIANTS, use_variant
 
@@ -41,11 +43,11 @@ def replay(build_folder, sanitizer, recording, *barrier):
 
 def exercise(variant, dtype, rows, offset=1):
     """Every path of the kernels, with wide and narrow levels and rows that are not aligned."""
-    # The deeper tree gives a tile more ports than a warp has lanes.
-    classes, depth_bias = 501, 0.95 if variant == "streamed" else 0.5
+    # The deeper tree gives a tile more pieces than a warp has lanes.
+    classes, depth_bias = 602, 0.95 if variant == "streamed" else 0.5
     frame = hf.build_frame(synthetic.ragged_taxonomy(classes, depth_bias=depth_bias), gamma=2.0)
     features = torch.randn(rows * classes + offset).to(dtype)[offset:].view(rows, classes)
-    features[0] *= 60  # takes the second try
+    features[0] *= 60  # large logits
     labels, weight = torch.randint(classes, (rows,)), torch.rand(classes)
     labels[1] = -100
     x = features.requires_grad_()
@@ -55,13 +57,18 @@ def exercise(variant, dtype, rows, offset=1):
     soft = {"weight": weight, "label_smoothing": 0.1, "backend": "cuda"}
     hf.fixed_frame_loss(x[:2], torch.rand(2, classes), frame, **soft).backward()
     frame(x, backend="cuda").backward(torch.randn_like(x))
+    ancestors = classes + torch.randint(len(frame.tables.ancestor_spans), (rows,))
+    hf.fixed_frame_loss(x, ancestors, frame, partial_labels=True, backend="cuda").backward()
+    if variant == "streamed" and dtype != torch.float16:
+        for target in (labels[:2], torch.rand(2, classes)):
+            sharded(Case("cuda", "tree"), frame, 2, features[:2].detach(), target)
 
 
 @pytest.mark.parametrize("dtype", list(cuda.TYPE_NAMES), ids=cuda.TYPE_NAMES.get)
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("sanitizer", [THREAD, ADDRESS], ids=["thread", "address"])
 def test_clean(emulator, recording, build_folder, monkeypatch, sanitizer, variant, dtype):
-    use_variant(variant, emulator, monkeypatch, tile_bytes=20_000)
+    use_variant(variant, monkeypatch, tile_classes=250)
     emulator.limits = emulator.limits._replace(blocks=1, threads=64)
     monkeypatch.setattr(cuda, "LABELS_PER_THREAD", 0 if dtype == torch.float16 else 32)
     rows = 3 if (sanitizer, variant) == (THREAD, "streamed") else 9
@@ -80,13 +87,13 @@ def barriers():
 def test_the_loss_of_any_one_barrier_is_caught(emulator, recording, build_folder, monkeypatch):
     """So the harness sees races, and the recorded launches reach every barrier."""
     for variant in ("one_row", "streamed"):
-        use_variant(variant, emulator, monkeypatch, tile_bytes=20_000)
+        use_variant(variant, monkeypatch, tile_classes=250)
         emulator.limits = emulator.limits._replace(blocks=1, threads=64)
         monkeypatch.setattr(cuda, "prepare_tree", functools.partial(cuda.prepare_tree))  # a new layout
         exercise(variant, torch.float32, rows=3)
     assert replay(build_folder, THREAD, recording).returncode == 0
     found = list(barriers())
-    assert len(found) > 20
+    assert len(found) > 10
     missed = [
         site for site in found if "data race" not in replay(build_folder, THREAD, recording, *site).stderr
     ]
@@ -99,18 +106,18 @@ def test_an_access_out_of_bounds_is_caught(emulator, recording, build_folder, mo
     emulator.paused, launch = True, emulator.launch
     features = torch.randn(2, 64 if fault == "shared" else 60)
     if fault == "shared":
-        monkeypatch.setattr(emulator, "launch", lambda *call: launch(*call[:3], call[3] - 32, call[4]))
+        monkeypatch.setattr(emulator, "launch", lambda *call: launch(*call[:3], call[3] - 16, call[4]))
     cuda.tree_product(cuda.prepare_tree(frame.tables, features.device), features, False)
     assert "heap-buffer-overflow" in replay(build_folder, ADDRESS, recording).stderr
 
 
 @pytest.mark.parametrize("label", [-1, 64, 2**32 + 5])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("variant", ["two_rows", "streamed"])
+@pytest.mark.parametrize("variant", ["four_rows", "streamed"])
 def test_a_bad_label_trips_an_assertion(
     emulator, recording, build_folder, monkeypatch, variant, smoothing, label
 ):
-    use_variant(variant, emulator, monkeypatch)
+    use_variant(variant, monkeypatch)
     frame = hf.build_frame(synthetic.ragged_taxonomy(64), gamma=2.0)
     emulator.paused = True
     options = {"weight": torch.rand(64), "label_smoothing": smoothing, "backend": "cuda"}

@@ -9,47 +9,46 @@ from torch import Tensor
 
 from .layout import Arrays
 
-# Step
-RESIDENT, GATHER, SCORE, WRITE = range(4)
-# Divisor
-ONE, ROWS, COUNTED, STORED = range(4)
+LOSS, LOGITS, TRANSPOSE, SHARD_SUMMARIES, SHARD_GRADIENT = range(5)  # Job
+RESIDENT, READ, WRITE = range(3)  # Step
+ONE, ROWS, COUNTED, STORED = range(4)  # Divisor
 
-ROW_BYTES = 80
-SUMS_BYTES = 32
-TOP_SLOT_BYTES = 16
+LABEL_BYTES = 32
+TOP_SLOT_BYTES = 96
 MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room for a step past the last
 
-TABLES = struct.Struct(f"={len(Arrays._fields)}Q8i")
-SCALE_ARGUMENTS = struct.Struct("=4Q3q")
+TABLES = struct.Struct(f"={len(Arrays._fields)}Q 4i q")
+SCALE_ARGUMENTS = struct.Struct("=4Q 3q")
 
 
 class Batch(NamedTuple):
-    """The fields of `Arguments` that point to a call's tensors. 0 is the null pointer."""
+    """The fields of `Arguments` that point to a call's tensors. None is the null pointer."""
 
-    input: int
-    output: int
-    logits: int = 0
-    labels: int = 0
-    probabilities: int = 0
-    weight: int = 0
-    mix: int = 0
-    grad_scale: int = 0
-    row_terms: int = 0
-    loss: int = 0
-    terms: int = 0
-    stored_divisor: int = 0
+    input: Tensor
+    output: Tensor | None
+    labels: Tensor | None = None
+    probabilities: Tensor | None = None
+    weight: Tensor | None = None
+    term_weights: Tensor | None = None
+    grad_scale: Tensor | None = None
+    row_terms: Tensor | None = None
+    loss: Tensor | None = None
+    terms: Tensor | None = None
+    stored_divisor: Tensor | None = None
+    parts: Tensor | None = None
 
 
 class Settings(NamedTuple):
+    job: int
     ignore_index: int = 0
     smoothing: float = 0.0
     floor: float = 0.0
+    label_count: int = 0
     divisor: int = ONE
-    transpose: bool = False
 
 
-# Tables, Batch, four scratch pointers, Settings, three counts of rows, the period, three offsets, the step.
-ARGUMENTS = struct.Struct(f"={TABLES.size}s{len(Batch._fields)}Q 4Q q2f2i 3i i 3i i")
+# Tables, Batch, two scratch pointers, Settings, three counts of rows, the step, Offsets.
+ARGUMENTS = struct.Struct(f"={TABLES.size}s {len(Batch._fields)}Q 2Q qq2f2i 3i i 5i 4x")
 
 
 def address(tensor: Tensor | None) -> int:

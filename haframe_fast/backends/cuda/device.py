@@ -11,7 +11,7 @@ from ...errors import BackendError
 from ...interface.extension import load_extension
 from .plan import Limits
 
-INTERFACE_VERSION = 1  # kInterfaceVersion
+INTERFACE_VERSION = 2  # kInterfaceVersion
 
 
 class Gpu:
@@ -23,13 +23,18 @@ class Gpu:
             with torch.cuda.device(index):
                 self.limits = Limits(*self.extension.prepare_device(index))
         except RuntimeError as error:
-            version, architectures = self.extension.build_info()
-            targets = ", ".join(f"compute_{number // 10}" for number in architectures)
-            raise BackendError(
-                f"{error}. The extension was built with CUDA {version // 1000}.{version % 1000 // 10} for "
-                f"{targets}; reinstall haframe_fast with an nvcc that this driver supports, and with this "
-                "GPU in TORCH_CUDA_ARCH_LIST"
-            ) from None
+            raise BackendError(f"{error}. {self._remedy(str(error))}") from None
+
+    def _remedy(self, error: str) -> str:
+        if "out of memory" in error:
+            return "Free some of this GPU's memory"
+        version, architectures = self.extension.build_info()
+        targets = ", ".join(f"compute_{number // 10}" for number in architectures)
+        return (
+            f"The extension was built with CUDA {version // 1000}.{version % 1000 // 10} for {targets}; "
+            "reinstall haframe_fast with an nvcc that this driver supports, and with this GPU in "
+            "TORCH_CUDA_ARCH_LIST"
+        )
 
     def launch(self, kernel: str, grid: tuple[int, int], threads: int, shared: int, arguments: bytes) -> None:
         index = self.index

@@ -1,238 +1,175 @@
-"""A tree frame's tables as the CUDA kernels read them. csrc/cuda/arguments.cuh describes each record."""
+"""The kernels' tables, as csrc/cuda/arguments.cuh defines them."""
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
+from ...tables.shard import ShardTables
 from ...tables.tree import TreeTables
-from ...taxonomy.tree import Floats, Ints, path_sums
-from . import banks as cuda_banks
-from .sweeps import NODE, Schedule
+from ...taxonomy.tree import Ints
+from . import banks, forest
+from .banks import WARP
+from .forest import GROUP, PIECE, TOP
 
-GROUP_LEAVES = 16  # the most that one thread loops over
-FLOAT_LEVELS = 64  # float32 sums drift over more, so higher nodes belong to the top tree
-MAX_COLUMNS = 2**16 - 1  # columns and slots of a tile are 16-bit numbers
-
-GROUP = np.dtype([("begin", "u2"), ("parent", "u2"), ("count", "u4"), ("theta", "f4"), ("kappa", "f4")])
-
-
-class Tile(NamedTuple):
-    begin: int
-    columns: int
-    first_group: int
-    groups: int
-    first_node: int
-    nodes: int
-    first_level: int
-    levels: int
-    wide_levels: int
-    first_port: int
-    ports: int
+MAX_COLUMNS = 2**16 - 1  # columns and slots are counted in 16 bits
+LOG2_E = np.log2(np.e)
 
 
 class Arrays(NamedTuple):
-    """The pointers of `Tables`, in its order."""
+    """The pointers of the struct `Tables`, in its order."""
 
     tiles: np.ndarray
     groups: np.ndarray
-    nodes: np.ndarray
-    top_tree: np.ndarray
+    rising_groups: np.ndarray
+    rising: np.ndarray
+    falling: np.ndarray
+    edges: np.ndarray
+    group_weights: np.ndarray
+    node_weights: np.ndarray
     levels: np.ndarray
-    quads: np.ndarray
-    top_quads: np.ndarray
-    ports: np.ndarray
+    pieces: np.ndarray
+    top_nodes: np.ndarray
+    top_levels: np.ndarray
+    top_children: np.ndarray
     signs: np.ndarray
     labels: np.ndarray
     sorted_labels: np.ndarray
     sorted_columns: np.ndarray
-    places: np.ndarray
-    energy: np.ndarray
+    spans: np.ndarray
+    similarity_norms: np.ndarray
 
 
 class Shape(NamedTuple):
-    """What planning needs of an arrangement. The first four are maxima over the tiles."""
+    """What a plan depends on. The counts from `columns` on are the largest of any tile."""
 
+    classes: int
+    parts: int
+    top_nodes: int
+    top_levels: int
+    top_slots: int
+    top_width: int  # the most nodes on one level
+    tiles: int
     columns: int
     groups: int
-    nodes: int
-    slots: int
-    classes: int
-    tiles: int
-    top_nodes: int
-    top_slots: int
+    items: int  # nodes and groups
+    slots: int  # with their gaps
+    levels: int
+
+    @property
+    def resident(self) -> bool:
+        return self.top_slots == 2  # the root and one piece
 
 
-def _is_small(tables: TreeTables) -> np.ndarray:
-    """The nodes that one group can stand for. The root's weight may be negative, so it never is."""
-    nodes = tables.nodes
-    return (nodes.leaves == nodes.end - nodes.begin) & (nodes.leaves <= GROUP_LEAVES) & (nodes.parent >= 0)
+def _records(*fields: np.ndarray, real: type = np.float32) -> np.ndarray:
+    """One row of 32-bit words for each record. Integer fields take one word."""
+    typed = (field.astype(real if field.dtype.kind == "f" else np.uint32) for field in fields)
+    return np.hstack([field[:, None].view(np.uint32) for field in typed])
 
 
-def is_high(tables: TreeTables) -> np.ndarray:
-    """The nodes with more than FLOAT_LEVELS levels below them."""
-    parent = tables.nodes.parent
-    high = np.arange(1, len(parent))
-    for _ in range(FLOAT_LEVELS - 1):
-        high = np.unique(parent[high])
-        high = high[high > 0]
-    return np.isin(np.arange(len(parent)), parent[high])
+def _starts(counts: Ints) -> Ints:
+    return np.cumsum(counts) - counts
 
 
-def count_slots(tables: TreeTables) -> tuple[Floats, Floats]:
-    """About how many groups and nodes begin at each position."""
-    nodes, classes = tables.nodes, tables.num_classes
-    groups_of_node = -(-nodes.leaves // GROUP_LEAVES)
-    groups = (groups_of_node / nodes.leaves.clip(1))[tables.leaf_parent]
-    return groups, np.bincount(nodes.begin[~_is_small(tables)], minlength=classes).astype(np.float64)
+def _ranks(keys: Ints) -> Ints:
+    """The place of each entry among its equals, which lie side by side in ascending order."""
+    return np.arange(len(keys)) - np.searchsorted(keys, keys)
 
 
-def _cut_groups(tables: TreeTables, cuts: Ints) -> tuple[Ints, Ints]:
-    """Where each group begins, and its size. A long run of siblings is shared out evenly."""
-    runs = np.union1d(tables.nodes.begin[tables.nodes.leaves > 0], cuts)
-    lengths = np.diff(runs)
-    parts = -(-lengths // GROUP_LEAVES)
-    run = np.repeat(np.arange(len(parts)), parts)
-    part = np.arange(len(run)) - (np.cumsum(parts) - parts)[run]
-    begin = runs[run] + part * lengths[run] // parts[run]
-    return begin, np.diff(begin, append=cuts[-1])
+def _slots(index: Ints, arrays: int) -> Ints:
+    """The slots of a tile's nodes, or of its groups, where so many arrays take turns."""
+    return index // WARP * WARP * arrays + index % WARP
 
 
-def _energy(tables: TreeTables) -> Floats:
-    """|S[k]|^2 at each position: the classes that a node adds to its child's all have its level."""
-    nodes, squares = tables.nodes, tables.similarity**2
-    rise = squares - np.append(0, squares[nodes.parent[1:]])
-    return (path_sums(nodes.parent, (nodes.end - nodes.begin) * rise) + 1 - squares)[tables.leaf_parent]
+def arrange(tables: TreeTables | ShardTables, bounds: Ints) -> tuple[Arrays, Shape]:
+    """For tiles that have the positions ``bounds[i]:bounds[i + 1]``."""
+    items = forest.cut(tables, bounds)
+    kind, parent, theta, rho = (items[name] for name in ("kind", "parent", "theta", "rho"))
+    count, tile = items["end"] - items["begin"], np.searchsorted(bounds, items["begin"], side="right") - 1
+    begin, tiles = items["begin"] - bounds[tile], len(bounds) - 1
+    ranges = begin | (begin + count) << 16
+    inner_parent = np.where(kind >= PIECE, -1, parent)
+    height, fan = forest.heights(inner_parent), np.bincount(parent[1:], minlength=len(items))
 
+    # A tile's nodes lie by height, and so that the threads of a warp loop equally long.
+    nodes, groups = np.flatnonzero((kind != GROUP) & (kind != TOP)), np.flatnonzero(kind == GROUP)
+    nodes = nodes[np.lexsort((-fan[nodes], height[nodes], tile[nodes]))]
+    node_counts, group_counts = (np.bincount(tile[some], minlength=tiles) for some in (nodes, groups))
+    slot = np.full(len(items) + 1, -1)
+    index = _ranks(tile[nodes])
+    slot[nodes], group_slots = _slots(index, 4), 4 * WARP * -(-node_counts // WARP)
+    groups = groups[banks.order_groups(tile[groups], begin[groups], count[groups], slot[parent[groups]])]
+    slot[groups] = group_slots[tile[groups]] + _slots(_ranks(tile[groups]), 2)
 
-class _Builder:
-    """Collects the records of one tile after another, and last those of the top tree."""
+    level_key = tile[nodes] * len(items) + height[nodes]
+    starts_level = _ranks(level_key) == 0
+    level_counts = np.bincount(tile[nodes[starts_level]])
+    levels = np.insert(index[starts_level], np.cumsum(level_counts), node_counts)
 
-    def __init__(self, tables: TreeTables, cuts: Ints, threads: int) -> None:
-        nodes = tables.nodes
-        self.tables, self.threads, self.resident = tables, threads, len(cuts) == 2
-        self.is_top = nodes.end > cuts[np.searchsorted(cuts, nodes.begin, side="right")]
-        self.is_top |= is_high(tables)
-        is_group = _is_small(tables) & ~self.is_top
-        self.inner = np.flatnonzero(~self.is_top & ~is_group)
-        self.inner_begin = nodes.begin[self.inner]
-        self.number = np.full(len(nodes.parent) + 1, -1)  # of each node in the forest at hand; -1 stays -1
+    # The edges of neighbouring nodes are interleaved. A node's largest child comes first.
+    lane = _ranks(level_key) % WARP
+    room = WARP * fan[nodes[lane == 0]]
+    first_edge = np.zeros(len(items), int)
+    first_edge[nodes] = _starts(room)[np.cumsum(lane == 0) - 1] + lane
+    children = np.flatnonzero(kind < PIECE)
+    children = children[np.lexsort((-count[children], parent[children]))]
+    places = first_edge[parent[children]] + WARP * _ranks(parent[children])
+    leaf_theta = np.sqrt(items["leaf_weight"][groups])
+    kappa, slope = theta[groups] / leaf_theta, np.float32(LOG2_E * leaf_theta)
+    omega = leaf_theta + kappa * count[groups]
+    to_mean, factor = np.float32(omega / slope), rho.copy()
+    factor[groups] = count[groups] / omega / to_mean / slope
+    edges = np.zeros((room.sum(), 2), np.uint32)
+    edges[places] = _records(slot[children] | count[children] << 16, factor[children])
 
-        # One value for each group, in the order of their positions.
-        self.begin, self.size = _cut_groups(tables, cuts)
-        owner = tables.leaf_parent[self.begin]
-        self.hangs_from = np.where(is_group[owner], nodes.parent[owner], owner)
-        self.theta = np.sqrt(tables.leaf_weight[owner])
-        self.kappa = np.where(is_group[owner], tables.theta[owner] / self.theta, 0)
-        self.group_index, self.group_port = np.empty_like(owner), np.empty_like(owner)
+    # The top's nodes lie by height too, and the pieces follow them.
+    pieces, top = nodes[kind[nodes] == PIECE], np.flatnonzero(kind == TOP)
+    top_height = forest.heights(np.where(kind >= PIECE, parent, -1))
+    top = top[np.argsort(top_height[top], kind="stable")]
+    top_slot = np.full(len(items) + 1, -1)
+    top_slot[np.append(top, pieces)] = np.arange(len(top) + len(pieces))
+    below_top = np.append(top[:-1], pieces)
+    top_levels = np.append(0, np.cumsum(np.bincount(top_height[top] - 1)))
+    top_links = (_starts(fan[top]), fan[top], top_slot[parent[top]], items["part"][top])
 
-        self.tiles: list[Tile] = []
-        self.groups = np.zeros(len(owner), dtype=GROUP)
-        self.nodes: list[np.ndarray] = []
-        self.levels: list[int] = []
-        self.quads: list[Ints] = []
-        self.ports: list[tuple[int, int, int]] = []
-        self.node_count = self.quad_count = 0
-
-    def add_tile(self, start: int, stop: int) -> None:
-        parent = self.tables.nodes.parent
-        first, last = np.searchsorted(self.begin, [start, stop]).tolist()
-        own = self.inner[slice(*np.searchsorted(self.inner_begin, [start, stop]))]
-        outside = np.union1d(parent[own], self.hangs_from[first:last])
-        outside = outside[(outside >= 0) & self.is_top[outside]]  # each gets a port
-        self.number[np.append(outside, own)] = np.arange(len(outside) + len(own))
-        above = self.number[self.hangs_from[first:last]]
-        schedule = Schedule(np.append(np.full(len(outside), -1), self.number[parent[own]]), above)
-
-        begin, size, above_slot = self.begin[first:last] - start, self.size[first:last], schedule.slots[above]
-        # Searching a million classes would take seconds.
-        if self.resident:
-            order = cuda_banks.search_groups(begin, size, above_slot)
-        else:
-            order = cuda_banks.sort_groups(begin, size)
-        places = np.argsort(cuda_banks.even_out(order, self.threads))
-        values = (begin, above_slot, size, self.theta[first:last], self.kappa[first:last])
-        for name, value in zip(GROUP.names or (), values):
-            self.groups[name][first + places] = value
-        self.group_index[first:last] = first + places
-        self.group_port[first:last] = len(self.ports) + schedule.roots()[above]
-
-        leaves = (start, stop - start, first, last - first)
-        self.quads.append(self._add(schedule, own, places, self.quad_count, leaves, len(outside)))
-        self.quad_count += len(self.quads[-1])
-        self.ports += zip(schedule.slots.tolist(), outside.tolist(), itertools.repeat(len(self.tiles) - 1))
-
-    def add_top(self) -> tuple[Ints, Ints]:
-        """Returns its quads, and the `Port` records."""
-        top, ports = np.flatnonzero(self.is_top), np.array(self.ports, dtype=np.int64).reshape(-1, 3)
-        self.number[top] = np.arange(len(top))
-        above = self.number[ports[:, 1]]
-        schedule = Schedule(self.number[self.tables.nodes.parent[top]], above)
-        ports[:, 1] = schedule.slots[above]
-        self.node_count = 0  # its nodes have a table of their own
-        return self._add(schedule, top, np.arange(len(ports)), 0, (0, 0, 0, 0), 0), ports
-
-    def _add(
-        self,
-        schedule: Schedule,
-        own: Ints,
-        places: Ints,
-        first_quad: int,
-        leaves: tuple[int, ...],
-        ports: int,
-    ) -> Ints:
-        theta, rho = self.tables.theta[own], self.tables.rho[own]
-        nodes, quads = schedule.records(theta, rho, places, first_quad, ports=ports, spread=self.resident)
-        sweeps = (self.node_count, schedule.nodes, len(self.levels), schedule.levels, schedule.wide_levels)
-        self.tiles.append(Tile._make((*leaves, *sweeps, len(self.ports), ports)))
-        self.nodes.append(nodes)
-        self.node_count += schedule.nodes
-        self.levels += schedule.bounds
-        return quads
-
-
-def arrange(tables: TreeTables, cuts: Ints, threads: int) -> tuple[Arrays, Shape]:
-    """The tables for tiles between `cuts`, which run from 0 to the number of classes.
-
-    They serve blocks of any size, and those of `threads` best.
-    """
-    built = _Builder(tables, cuts, threads)
-    for start, stop in itertools.pairwise(cuts.tolist()):
-        built.add_tile(start, stop)
-    top_quads, ports = built.add_top()
-    *tiles, top = built.tiles
-
-    tile_of = np.repeat(np.arange(len(tiles)), np.diff(cuts))
-    by_label = np.lexsort((tables.labels, tile_of))
-    group_of = np.repeat(np.arange(len(built.size)), built.size)[tables.positions]
-    places = np.stack([tables.positions, built.group_index[group_of], built.group_port[group_of]], 1)
-    minus = np.packbits(tables.signs < 0, bitorder="little").astype(np.uint16)
+    piece_counts, columns = np.bincount(tile[pieces]), np.diff(bounds)
+    tile_of_position = np.repeat(np.arange(tiles), columns)
+    by_label = np.lexsort((tables.labels, tile_of_position))
+    spans, norms, parts = np.stack([tables.positions, tables.positions + 1], 1), np.zeros(0), 0
+    if isinstance(tables, ShardTables):
+        parts = len(tables.parts)
+    else:
+        spans, norms = np.vstack([spans, tables.ancestor_spans]), tables.similarity_norms[tables.positions]
     arrays = Arrays(
-        tiles=np.array(built.tiles, dtype=np.int32),
-        groups=built.groups,
-        nodes=np.concatenate(built.nodes[:-1]).astype(NODE),
-        top_tree=built.nodes[-1],
-        levels=np.array(built.levels, dtype=np.int32),
-        quads=np.concatenate(built.quads).astype(np.uint16),
-        top_quads=top_quads.astype(np.int32),
-        ports=ports.astype(np.int32),
-        signs=minus | np.append(minus[1:], np.uint16(0)) << 8,
+        tiles=_records(
+            *(bounds[:-1], columns, _starts(group_counts), group_counts, _starts(node_counts), node_counts),
+            *(_starts(level_counts + 1), level_counts, _starts(piece_counts), piece_counts, group_slots),
+        ),
+        groups=_records(ranges[groups], slot[parent[groups]], leaf_theta, kappa),
+        rising_groups=_records(ranges[groups], slope, to_mean, LOG2_E * kappa * count[groups] / omega),
+        rising=_records(ranges[nodes], first_edge[nodes] << 5 | fan[nodes], theta[nodes], 1 / count[nodes]),
+        falling=_records(ranges[nodes], slot[inner_parent[nodes]], theta[nodes], rho[nodes]),
+        edges=edges,
+        group_weights=np.stack([items["weight"][groups], items["leaf_weight"][groups]], 1),
+        node_weights=items["weight"][nodes],
+        levels=levels.astype(np.int32),
+        pieces=_records(slot[pieces], top_slot[parent[pieces]]),
+        top_nodes=_records(
+            *top_links, 1.0 * count[top], items["weight"][top], theta[top], rho[top], real=float
+        ),
+        top_levels=top_levels.astype(np.int32),
+        top_children=top_slot[below_top[np.argsort(top_slot[parent[below_top]], kind="stable")]].astype(
+            np.int32
+        ),
+        signs=np.where(tables.signs < 0, 0x8000, 0).astype(np.uint16),
         labels=tables.labels.astype(np.int32),
-        sorted_labels=tables.labels[by_label[:0] if built.resident else by_label].astype(np.int32),
-        sorted_columns=(by_label - cuts[tile_of]).astype(np.uint16),
-        places=places.astype(np.int32),
-        energy=_energy(tables)[tables.positions].astype(np.float32),
+        sorted_labels=tables.labels[by_label].astype(np.int32),
+        sorted_columns=(by_label - bounds[tile_of_position]).astype(np.uint16),
+        spans=spans.astype(np.int32),
+        similarity_norms=norms,
     )
-    shape = Shape(
-        columns=max(tile.columns for tile in tiles),
-        groups=max(tile.groups for tile in tiles),
-        nodes=max(tile.nodes for tile in tiles),
-        slots=max(tile.nodes + tile.groups for tile in tiles),
-        classes=tables.num_classes,
-        tiles=len(tiles),
-        top_nodes=top.nodes,
-        top_slots=top.nodes + len(ports),
-    )
-    return arrays, shape
+    ends = group_slots + 2 * WARP * -(-group_counts // WARP)
+    largest = (columns, group_counts, node_counts + group_counts, ends, level_counts)
+    sizes = (tables.num_classes, parts, len(top), len(top_levels) - 1, len(top) + len(pieces))
+    return arrays, Shape(*sizes, int(np.diff(top_levels).max()), tiles, *(int(counts.max()) for counts in largest))

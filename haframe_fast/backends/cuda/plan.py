@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from ...tables.shard import ShardTables
 from ...tables.tree import TreeTables
+from . import forest
 from .banks import WARP
-from .layout import MAX_COLUMNS, Arrays, Shape, arrange, count_slots, is_high
+from .layout import MAX_COLUMNS, Arrays, Shape, arrange
 
-HEADER_BYTES = 2560  # kHeaderBytes
+HEADER_BYTES = 1664  # kHeaderBytes
 VECTOR_BYTES = 16
-SLOT_BYTES = 8  # for each row
-REGISTERS = 2**16  # of a multiprocessor, on every supported device
 TILE_BLOCKS = 3  # blocks that share a multiprocessor when rows are streamed, at least
-TILE_THREADS = 256
-USUAL_THREADS = 512  # of a block that holds long rows
-HELPER_THREADS = 256  # of the top, summary and scale kernels
-SCRATCH_BYTES = 2**26  # a batch that would need more is taken in parts
+HELPER_THREADS = 256  # of the top, likeliest and scale kernels
+SCRATCH_BYTES = 2**27  # a batch that would need more is taken in chunks
 MAX_GRID_Y = 2**16 - 1
 
 # The rows that each kind of kernel can hold at once, as in csrc/cuda/catalog.cuh.
 PACK_ROWS = {"labels": (4, 2, 1), "soft": (1,), "product": (2, 1)}
-STREAMED_PACK_ROWS = {"labels": (2,), "soft": (1,), "product": (2,)}
 
 
 class Limits(NamedTuple):
@@ -34,7 +32,7 @@ class Limits(NamedTuple):
     multiprocessors: int
     block_shared: int
     multiprocessor_shared: int
-    reserved_shared: int  # what the system takes for each block
+    reserved_shared: int  # what each block takes beyond its dynamic shared memory
     blocks: int
     threads: int
 
@@ -43,100 +41,96 @@ class Limits(NamedTuple):
         return min(self.block_shared, self.multiprocessor_shared // blocks - self.reserved_shared)
 
 
-class SharedMemory(NamedTuple):
-    slots_offset: int
-    columns_offset: int
-    shares_offset: int  # 0 for a kernel that has none
-    total: int
-
-
 class Plan(NamedTuple):
     pack_rows: int
-    period: int
     threads: int
-    shared: SharedMemory
+    offsets: tuple[int, ...]  # the struct `Offsets`
+    shared: int
     blocks: int  # that the device holds at once
 
     def grid(self, rows: int, tiles: int) -> tuple[int, int]:
         """Resident blocks stay and take further rows. Tiles differ, so they are left to the scheduler."""
-        whole, rest = divmod(rows, self.period * self.pack_rows)
-        packs = whole * self.period + min(rest, self.period)
-        return min(packs, self.blocks if tiles == 1 else -(-8 * self.blocks // tiles)), tiles
+        wanted = self.blocks if tiles == 1 else -(-8 * self.blocks // tiles)
+        return tiles, min(-(-rows // self.pack_rows), wanted, MAX_GRID_Y)
 
 
 def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-def registers(pack_rows: int) -> int:
-    """The most that a thread has, by the kernels' __launch_bounds__."""
-    return 128 if pack_rows > 2 else 64
+def most_threads(kind: str, pack_rows: int) -> int:
+    """Of a block, by the kernels' __launch_bounds__. So many have all a multiprocessor's registers."""
+    return 512 if pack_rows > 2 or kind == "soft" else 768
 
 
-def shared_memory(shape: Shape, kind: str, element_bytes: int, pack_rows: int) -> SharedMemory:
-    # The columns may be skewed by up to a vector.
-    row_bytes = _round_up(shape.columns * element_bytes, VECTOR_BYTES) + VECTOR_BYTES
-    slots = HEADER_BYTES + pack_rows * SLOT_BYTES * shape.nodes
-    columns = _round_up(slots + pack_rows * SLOT_BYTES * shape.slots, VECTOR_BYTES)
-    end = columns + pack_rows * row_bytes
-    return SharedMemory(slots, columns, *((end, end + 4 * shape.columns) if kind == "soft" else (0, end)))
+def shared_memory(shape: Shape, kind: str, element_bytes: int, pack_rows: int) -> list[int]:
+    """The fields of the struct `Offsets`, and then the end of the last array."""
+    soft, levels = kind == "soft", shape.levels + 1
+    sizes = (
+        HEADER_BYTES + 4 * pack_rows * shape.slots,
+        4 * levels,
+        16 * pack_rows * levels * (kind == "labels"),  # PathStep
+        pack_rows * element_bytes * shape.columns,
+        24 * shape.items * soft,  # Target
+        4 * shape.columns * soft,
+    )
+    return list(itertools.accumulate(_round_up(size, VECTOR_BYTES) for size in sizes))
+
+
+def least_need(shape: Shape, kind: str, element_bytes: int) -> int:
+    return shared_memory(shape, kind, element_bytes, PACK_ROWS[kind][-1])[-1]
 
 
 def _largest_need(shape: Shape) -> int:
     """Shared memory with which every kind of kernel can run at all."""
-    return shared_memory(shape, "soft", 4, 1).total
+    return max(least_need(shape, kind, 4) for kind in PACK_ROWS)
 
 
-def fits(shape: Shape, limits: Limits, kind: str, element_bytes: int) -> bool:
-    return shared_memory(shape, kind, element_bytes, 1).total <= limits.block_shared
-
-
-def arrangements(tables: TreeTables, limits: Limits) -> list[tuple[Arrays, Shape]]:
+def arrangements(tables: TreeTables | ShardTables, limits: Limits) -> list[tuple[Arrays, Shape]]:
     """The whole row if any kernel can hold it, then tiles if some kernel cannot."""
-    classes, (groups, nodes) = tables.num_classes, count_slots(tables)
-    found = []
-    least = HEADER_BYTES + 2 * classes + SLOT_BYTES * (groups.sum() + 2 * nodes.sum())
-    if classes <= MAX_COLUMNS and least <= limits.block_shared and not is_high(tables).any():
-        found.append(arrange(tables, np.array([0, classes]), USUAL_THREADS))
-        if _largest_need(found[0][1]) <= limits.block_shared:
+    classes, (groups, nodes) = tables.num_classes, forest.slots_by_position(tables)
+    found, fixed = [], np.array([0, classes])
+    least = HEADER_BYTES + 2 * classes + 8 * groups.sum() + 16 * nodes.sum()
+    if isinstance(tables, ShardTables):
+        fixed = np.union1d(fixed, tables.nodes.begin[tables.parts])  # a tile's totals go to one part
+    elif classes <= MAX_COLUMNS and least <= limits.block_shared and forest.fixed_top(tables).sum() == 1:
+        arrays, shape = arrange(tables, fixed)
+        found = [(arrays, shape)] if shape.slots <= MAX_COLUMNS else []
+        if found and _largest_need(shape) <= limits.block_shared:
             return found
 
-    # Tiles are sized for the largest streaming kernel: two rows of float32.
+    # Tiles are sized for the largest kernel, which takes soft targets in float32.
     room = limits.shared_for(TILE_BLOCKS)
-    costs = np.cumsum(2 * (4 + SLOT_BYTES * (groups + 2 * nodes)))
-    count = max(2, math.ceil(1.3 * costs[-1] / (room - HEADER_BYTES)))
+    costs = np.cumsum(8 + 32 * groups + 40 * nodes)
+    count = math.ceil(max(1.3 * costs[-1] / (room - HEADER_BYTES), classes / MAX_COLUMNS))
     while True:
-        cuts = np.searchsorted(costs, costs[-1] * np.arange(1, count) / count)
-        arrays, shape = arrange(tables, np.union1d(cuts.clip(1, classes - 1), [0, classes]), TILE_THREADS)
-        need = shared_memory(shape, "labels", 4, 2).total
-        if need <= room or count >= classes:
-            break
+        cuts = np.searchsorted(costs, costs[-1] * np.arange(1, count) / count) // 2 * 2  # whole words
+        arrays, shape = arrange(tables, np.union1d(cuts, fixed))
+        if (need := _largest_need(shape)) <= room or count >= classes:
+            return [*found, (arrays, shape)]
         count = math.ceil(count * max(1.2, need / room))
-    if shape.tiles > MAX_GRID_Y:
-        raise ValueError(f"{classes} classes are too many for the CUDA kernels: pass backend='triton'")
-    return [*found, (arrays, shape)]
+
+
+def top_threads(shape: Shape) -> int:
+    return min(HELPER_THREADS, _round_up(shape.top_width, WARP))
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(shape: Shape, limits: Limits, kind: str, element_bytes: int, rows: int) -> Plan:
-    """Several rows in a block share its table reads, index arithmetic and barriers."""
-    per_vector = VECTOR_BYTES // element_bytes
-    period = per_vector // math.gcd(shape.classes, per_vector)
+    """A block takes as many rows as fit, while enough packs remain to fill the device."""
 
     def suits(pack_rows: int) -> bool:
-        # Another block must fill the time in which one waits for its sweeps. Four rows take twice
-        # the registers, and so want still more blocks.
-        blocks = pack_rows
-        has_room = shared_memory(shape, kind, element_bytes, pack_rows).total <= limits.shared_for(blocks)
-        return has_room and rows >= pack_rows * max(period, blocks * limits.multiprocessors)
+        need = shared_memory(shape, kind, element_bytes, pack_rows)[-1]
+        return need <= limits.block_shared and rows * shape.tiles >= pack_rows * limits.multiprocessors
 
-    choices = STREAMED_PACK_ROWS[kind] if shape.tiles > 1 else PACK_ROWS[kind]
-    pack_rows = next(filter(suits, choices), choices[-1])
-    shared = shared_memory(shape, kind, element_bytes, pack_rows)
+    pack_rows = next(filter(suits, PACK_ROWS[kind]), PACK_ROWS[kind][-1])
+    *offsets, shared = shared_memory(shape, kind, element_bytes, pack_rows)
     # A multiprocessor's threads are shared out among the blocks that it has room and rows for.
-    capacity = min(limits.threads, REGISTERS // registers(pack_rows))
-    room = limits.multiprocessor_shared // (_round_up(shared.total, 128) + limits.reserved_shared)
+    capacity = min(limits.threads, most_threads(kind, pack_rows))
+    room = limits.multiprocessor_shared // (_round_up(shared, 128) + limits.reserved_shared)
     wanted = -(-rows * shape.tiles // (pack_rows * limits.multiprocessors))
     blocks = max(1, min(room, wanted, limits.blocks, capacity // WARP))
-    threads = min(capacity // blocks // WARP * WARP, _round_up(shape.groups, WARP))
-    return Plan(pack_rows, period, threads, shared, blocks * limits.multiprocessors)
+    # Of those it takes no more than the same number of rounds over its groups needs.
+    rounds = -(-shape.groups // (capacity // blocks // WARP * WARP))
+    threads = _round_up(-(-shape.groups // rounds), WARP)
+    return Plan(pack_rows, threads, tuple(offsets), shared, blocks * limits.multiprocessors)

@@ -1,4 +1,5 @@
-// CUDA's built-in names, and the functions of csrc/cuda/platform.cuh, for a host compiler.
+// CUDA's built-in names, and the functions of csrc/cuda/platform.cuh, for a
+// host compiler.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -56,13 +57,16 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 inline char* shared_memory() { return emulator::shared; }
 inline unsigned shared_address(unsigned offset) { return offset; }
 inline void* shared_pointer(unsigned address) { return emulator::shared + address; }
-inline Vector load_once(const Vector* from) { return *from; }
-inline Vector load_evict_first(const Vector* from) { return *from; }
+inline uint32_t load_once(const uint32_t* from) { return *from; }
+inline uint32_t load_once(const uint16_t* from) { return *from; }
+inline uint32_t opaque(uint32_t value) { return value; }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline void prefetch_to_l2(const Vector* from, int count) {
   if (count > 0) static_cast<void>(*static_cast<const volatile uint32_t*>(from[count - 1].word));
 }
 
-// As bad as the hardware may be: subnormal results are flushed, and the last bit is arbitrary.
+// As bad as the hardware may be: subnormal results are flushed, and the last
+// bit is arbitrary.
 inline float blur(float exact) {
   uint32_t bits;
   memcpy(&bits, &exact, 4);
@@ -71,6 +75,8 @@ inline float blur(float exact) {
   return std::fpclassify(exact) == FP_SUBNORMAL ? 0.0f : exact;
 }
 inline float fast_exp2(float x) { return blur(exp2f(x)); }
+inline float fast_log2(float x) { return blur(log2f(x)); }
+inline float rsqrtf(float x) { return blur(1.0f / sqrtf(x)); }
 inline float fast_reciprocal(float x) { return blur(1.0f / x); }
 
 }  // namespace haframe

@@ -1,8 +1,11 @@
-// Repeats recorded launches in a program of their own, where the sanitizers can run.
+// Repeats recorded launches in a program of their own, where the sanitizers can
+// run.
 //
-//     replay RECORDING [FILE LINE]      FILE and LINE name a barrier to leave out
+//     replay RECORDING [FILE LINE]      FILE and LINE name a barrier to leave
+//     out
 //
-// Each tensor gets an allocation of exactly its size, aligned as it was. host.py writes the format.
+// Each tensor gets an allocation of exactly its size, aligned as it was.
+// host.py writes the format.
 #include <cstdlib>
 #include <cstring>
 #include <fstream>

@@ -1,6 +1,6 @@
-// This file is compiled without sanitizers. With TELL_TSAN it tells the thread sanitizer that each
-// fiber is a thread, and that nothing but barriers and the ends of a launch orders them. Shuffles
-// order no memory, as on a GPU.
+// This file is compiled without sanitizers. With TELL_TSAN it tells the thread
+// sanitizer that each fiber is a thread, and that nothing but barriers and the
+// ends of a launch orders them. Shuffles order no memory, as on a GPU.
 #include "scheduler.h"
 
 #include <sys/mman.h>
@@ -27,7 +27,8 @@ namespace {
 constexpr unsigned kWarp = 32, kMostThreads = 1024;
 constexpr size_t kStackBytes = 1 << 16;
 
-// Consecutive meetings use different halves, since a fast thread reaches the next one early.
+// Consecutive meetings use different halves, since a fast thread reaches the
+// next one early.
 struct Meeting {
   unsigned arrived, generation;
   Site site;
@@ -36,7 +37,8 @@ struct Meeting {
 
 struct Fiber {
   ucontext_t start;
-  void* resume[5];  // for __builtin_longjmp, which unlike swapcontext makes no system call
+  void* resume[5];  // for __builtin_longjmp, which unlike swapcontext makes no
+                    // system call
   const Meeting* awaited;
   unsigned generation;
   bool started, done;
@@ -143,7 +145,8 @@ const char* run_grid(Index grid, unsigned threads, size_t shared_bytes, bool bac
   grid_size = grid, block_size = {threads, 1}, kernel = body, kernel_argument = argument, failure = nullptr;
   if (!stacks) map_stacks(kMostThreads);
   TSAN(host.sanitizer = __tsan_get_current_fiber());
-  // Nothing orders two blocks, so each gets memory of its own that lasts until the launch ends.
+  // Nothing orders two blocks, so each gets memory of its own that lasts until
+  // the launch ends.
   std::vector<void*> memories;
   for (block_index.y = 0; block_index.y < grid.y && !failure; ++block_index.y) {
     for (block_index.x = 0; block_index.x < grid.x && !failure; ++block_index.x) {
