@@ -26,6 +26,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("benchmark_only", False):
+        config.option.dist = "no"  # pytest-benchmark would take the tests' --dist for a parallel run
+
+
 @pytest.fixture(autouse=True)
 def _steady(request: pytest.FixtureRequest) -> None:
     torch.set_num_threads(request.config.getoption("--threads", 2))
