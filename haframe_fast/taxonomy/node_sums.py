@@ -16,8 +16,8 @@ from torch import Tensor
 
 from .._core.tensors import widest_float
 from . import Tree
+from .contraction import contract
 from .distances import TreeDistances
-from .tree import Ints
 
 _cache: WeakKeyDictionary[Tree, dict[torch.device, NodeTables]] = WeakKeyDictionary()
 
@@ -49,7 +49,15 @@ class NodeTables:
 
     @cached_property
     def _steps(self) -> list[tuple[Tensor, Tensor]]:
-        return [(self._tensor(to), self._tensor(source)) for to, source in contraction(self.tree.parents)]
+        """Steps ``values[to] += values[source]`` that turn each node's value into its subtree's sum.
+
+        A node that leaves the tree hands up what it has so far. One that was cut out of a chain gets
+        its child's finished sum at the end.
+        """
+        removals = contract(self.tree.parents)
+        steps = [(each.parents, each.nodes) for each in removals]
+        steps += [(each.nodes, each.children) for each in reversed(removals) if each.children is not None]
+        return [(self._tensor(to), self._tensor(source)) for to, source in steps]
 
     def subtree_sums(self, values: Tensor) -> Tensor:
         """From one value a class, [rows, classes], to the sum below each node, [nodes, rows]."""
@@ -107,32 +115,3 @@ class NodeTables:
         order, begins, _ = self.spans
         below = self.shared_levels(order[begins[a]], order[begins[b]])  # of a class under each
         return below.minimum(self.depths[a]).minimum(self.depths[b])
-
-
-def contraction(parents: Ints) -> list[tuple[Ints, Ints]]:
-    """Steps ``values[to] += values[source]`` that turn each node's value into its subtree's sum.
-
-    This is Miller and Reif's tree contraction. A round hands the leaves to their parents, then
-    cuts about a quarter of the nodes that have one child out of their chains. A node that is cut
-    hands up what it has so far, and gets its child's finished sum at the end.
-    """
-    rng = np.random.default_rng(0)
-    nodes, above = np.arange(len(parents)), parents.copy()
-    steps, late_steps = [], []
-
-    def remove(gone: np.ndarray) -> tuple[Ints, Ints]:
-        if gone.any():
-            steps.append((nodes[above[gone]], nodes[gone]))
-        kept_above = np.where(gone[above], above[above], above)[~gone]
-        return nodes[~gone], np.append(-1, (np.cumsum(~gone) - 1)[kept_above[1:]])
-
-    while len(nodes) > 1:
-        nodes, above = remove(np.bincount(above[1:], minlength=len(nodes)) == 0)
-        drawn = (np.bincount(above[1:], minlength=len(nodes)) == 1) & (rng.random(len(nodes)) < 0.5)
-        drawn[0] = False
-        cut = drawn & ~drawn[above]
-        children = 1 + np.flatnonzero(cut[above[1:]])
-        if len(children):
-            late_steps.append((nodes[above[children]], nodes[children]))
-        nodes, above = remove(cut)
-    return steps + late_steps[::-1]

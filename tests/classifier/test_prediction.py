@@ -77,7 +77,7 @@ def test_backing_off_and_levels_equal_a_search(tree, threshold):
 
 def test_a_deep_tree_takes_few_steps_and_stays_accurate():
     tree = synthetic.chain_taxonomy(5000)
-    assert len(node_sums.contraction(tree.tree.parents)) < 120
+    assert len(node_sums.node_tables(tree.tree, torch.device("cpu"))._steps) < 120
     logits = -0.015 * torch.arange(5001.0)  # falls to 1e-33
     inner = torch.as_tensor(tree.tree.heights > 0)
     tails = logits.double().softmax(0).flip(0).cumsum(0).flip(0)[:-1]
