@@ -23,8 +23,8 @@ def check_nodes(count: int, unit: str = "nodes") -> None:
 
 
 def check_nesting(depth: int, most: int | None = None) -> None:
-    if depth > (most := most or MAX_NESTING):
-        raise TaxonomyError(f"the nesting is deeper than the limit of {most:,} levels")
+    if depth > (most or MAX_NESTING):
+        raise TaxonomyError(f"the nesting is deeper than the limit of {most or MAX_NESTING:,} levels")
 
 
 def check_cells(cells: int, filled: int | None = None) -> None:

@@ -92,6 +92,12 @@ def test_an_id_is_one_node_wherever_it_stands(read):
     assert lineages(read(text, multiple_parents="deepest")) == XYZ
 
 
+def test_na_in_json_is_a_name_unless_it_is_called_missing(read):
+    text = json.dumps([{"order": o, "family": "NA", "genus": g} for o, g in ("ax", "ay", "bz")])
+    assert lineages(read(text, warns="'NA' for a name")) == ["a/NA/x", "a/NA/y", "b/NA/z"]
+    assert lineages(read(text, missing="NA")) == AB
+
+
 def test_names_under_an_unknown_key_are_pointed_out(read):
     text = json.dumps(node("r", node("g", "x", "y", key="kinds"), "z"))
     assert read(text, warns="'kinds' for fields").classes == ["g", "z"]
@@ -115,6 +121,7 @@ def test_lists_that_could_be_children_or_ancestors(read):
     [
         "((x,y)g,z);",
         "((x,y)g,z)r",
+        "( [a (note] (x,y)g,z);",
         "[&R] ((x:1,y:2.5e-3)g:0.1[&&NHX:a=b],z:.5)r:0;\n",
         "(\n  (\n    x,\n    y\n  ) g,\n  z\n);\n",
         "(('x',\"y\")'g',z);",

@@ -70,6 +70,7 @@ def test_several_parents(name):
     assert read(name, multiple_parents="first").num_classes == LEAVES[name]
 
 
+@pytest.mark.filterwarnings("ignore:.*'NA' for a name")
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
@@ -83,10 +84,14 @@ def test_the_ranks_are_worked_out(name, ranks):
 
 
 def test_ids_are_the_labels_of_inaturalist_2018():
-    assert read("inat2018_categories.json").classes[:2] == [
-        "Hermodice carunculata",
-        "Phragmatopoma californica",
-    ]
+    classes = read("inat2018_categories.json", missing="").classes
+    assert classes[:2] == ["Hermodice carunculata", "Phragmatopoma californica"]
+
+
+def test_inaturalist_2018_has_na_for_unknown_orders():
+    with pytest.warns(hf.TaxonomyWarning, match="'NA' for a name.*missing='NA'"):
+        assert "NA" in read("inat2018_categories.json").tree.names
+    assert "NA" not in read("inat2018_categories.json", missing="NA").tree.names
 
 
 @pytest.mark.parametrize(

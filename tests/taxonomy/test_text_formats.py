@@ -140,6 +140,7 @@ READINGS = [
         "taxonID,parentNameUsageID,scientificName,taxonRank,genus\n1,,g,genus,g\n2,1,x,species,g\n3,1,y,species,g\n",
         "x y",
     ),
+    ("ID,parentID,status,scientificName\n1,,,g\n2,1,,x\n3,2,synonym,old\n4,1,,y\n", "x y"),
     ("id,parent_id\n007,\n7,007\n07,007\n", "07 7"),
 ]
 
@@ -235,6 +236,14 @@ def test_refusals_name_the_cause(read, text, message):
         ("genus,species\na,x\nA,y\n", "'a' and 'A'", "a/x A/y"),
         ("# a\n- x\n- y\n# b\n- z\n", "headings", TWO_GROUPS),
         ("r\n    g\n        x\n        y\n  z\n", "line 5.*lines up with no line", XYZ),
+        ("1,r\n1.1,g\n1.11,x\n1.12,y\n1.2,z\n", "codes", XYZ),
+        ("1000,g\n1100,x\n1200,y\n2000,z\n", "codes", XYZ),
+        ("family\tgenus\nv1\ta\tx\nv2\ta\ty\nv3\tb\tz\n", "row names", TWO_GROUPS),
+        (
+            "u1;F;o;a;x\nu2;G;o;b;y\nu3;G;o;b;z\nu4;G;o;c;w\n",
+            "took column '3'",
+            "G/o/c/w F/o/a/x G/o/b/y G/o/b/z",
+        ),
         ("level1,level2\nx,a\ny,a\nz,b\n", "against their names", TWO_GROUPS),
     ],
 )
@@ -324,3 +333,9 @@ def test_each_guess_names_the_option_that_settles_it(read, tmp_path, text, guess
 def test_options_that_do_not_fit(read, options, message):
     with pytest.raises(TaxonomyError, match=message):
         read(SAMPLES["ranks.csv"], **options)
+
+
+def test_lines_keep_their_numbers_past_comments_and_cells_of_several_lines(read):
+    rows = "".join(f'r,c{number},"two\n# lines"\n# a comment\n\n' for number in range(700))
+    with pytest.raises(TaxonomyError, match="line 2802 has 4 fields"):
+        read(f"parent,child,note\n{rows}r,big, red,x\n")

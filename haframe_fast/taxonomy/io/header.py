@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import cache
 from itertools import chain, compress
 from operator import itemgetter
 
@@ -23,15 +24,19 @@ def read(rows: Rows, job: Job) -> Table:
     limits.check_cells(width * len(cells), sum(size * count for size, count in widths.items()))
     padded = cells if len(widths) == 1 else [row + ("",) * (width - len(row)) for row in cells]
     columns = [list(map(itemgetter(i), padded)) for i in range(width)]
-    header, start = _Head(rows, columns, job).find()
-    columns, lines = [column[start:] for column in columns], rows.lines[start:]
+    header, start = (head := _Head(rows, columns, job)).find()
+    del head._recurs  # a cycle, which would keep the rows
+    columns, lines = [column[start:] for column in columns] if start else columns, rows.lines[start:]
     if header and header in cells[start:]:  # files that were joined
         is_data = [row != header for row in cells[start:]]
         columns, lines = [list(compress(c, is_data)) for c in columns], list(compress(lines, is_data))
     if not lines:
         raise TaxonomyError("the file has a header but no rows of data")
-    if header and rows.is_from_r and len(header) + 1 == width == usual:
-        header = ("", *header)  # write.table gives the row names no title
+    is_short = header and len(header) + 1 == width == usual and not words.is_id(header[0])
+    if header and is_short and all(columns[-1]) and len(set(columns[0])) == len(lines):
+        header = ("", *header)  # as R's write.table leaves it
+        if job.is_bare:
+            job.guess("took the first column for row names, as the header lacks a title", "header=True")
 
     usual = len(header) if header else usual
     # Ragged rows are paths, unless a header or spaces fix their length. No name holds a tab.
@@ -50,6 +55,7 @@ class _Head:
 
     def __init__(self, rows: Rows, columns: list[list[str]], job: Job) -> None:
         self.rows, self.columns, self.job = rows, columns, job
+        self._recurs = cache(self._find_recurring)
         self.head = [trim(row) for row in rows.cells[: HEAD + 1000]]
         self.width = Counter(map(len, reversed(self.head))).most_common(1)[0][0]
 
@@ -59,10 +65,11 @@ class _Head:
         if job.header is False:
             return None, 0
         for index, (row, following) in enumerate(zip(self.head[:HEAD], [*self.head[1:], ()])):
-            is_outdone = words.are_roles(following) and not words.are_roles(row)
+            is_outdone = words.are_roles(following) and words.known_cells(following) > words.known_cells(row)
             if self._has_ranks(row) or (not is_outdone and self._judge(index) == (True, True)):
                 is_clear = all(sum(map(bool, title)) < len(row) for title in self.head[:index])
-                if is_clear or self._has_ranks(row) or words.has_keys(row):
+                is_clear |= words.has_keys(row) and max(map(words.known_cells, [(), *self.head[:index]])) < 2
+                if is_clear or self._has_ranks(row):
                     return cells[index], index + 1
                 if job.header is None:
                     took = f"took line {lines[index]}, {show(row)}, for the header and skipped all above it"
@@ -89,7 +96,7 @@ class _Head:
         ranks = self.job.ranks or []
         return not all(map(is_index, ranks)) and set(map(fold, ranks)) <= set(map(fold, row))
 
-    def _recurs(self, index: int) -> list[bool]:
+    def _find_recurring(self, index: int) -> list[bool]:
         """For each cell, whether its column has it in another row. In an edge list, either column counts."""
         row = self.head[index]
         copies = self.rows.cells.count(self.rows.cells[index]) if words.are_roles(row) else 1
@@ -142,13 +149,16 @@ class _Head:
         is_tree = len(row) == 2 and min(ends := (len(first - last), len(last - first))) == 1 < max(ends)
         has_one_root = is_tree or any(len(set(column)) == 1 < len(column) for column in columns)
         is_quiet = 50 * sum(map(words.is_plain, chain.from_iterable(below[:100]))) < len(below[:100])
-        is_plain_enough = 2 * plain >= max(3, len(row)) and (is_quiet or has_one_root)
-        if has_roles or (is_typed and known) or is_plain_enough:
+        is_told = self.job.format not in (None, "edges", "ranks") or bool(self.job.ranks)
+        is_plain_enough = known + plain >= max(4, len(row)) and (is_quiet or has_one_root)
+        if has_roles:  # unless the names below are such words too
+            return True, is_quiet or is_typed or has_one_root or not row[0] or any(map(words.is_parent, row))
+        if (is_typed and known) or (is_plain_enough and (self.job.ranks or not is_told)):
             return True, True
         if known > plain and len(below) > 1 and all(words.known_cells(other) >= known for other in below[:3]):
             return False, True  # as "group A,item X" above "group B,item Y"
-        if self.job.format not in (None, "edges") and (self.job.format != "ranks" or self.job.ranks):
-            return plain == len(row) or is_typed, False
+        if is_told:
+            return known + plain >= max(4, len(row)) or is_typed, False
         counts = Counter(chain.from_iterable(below))
         lonely = sum(all(counts[cell] == 1 for cell in other if cell) for other in below)
         is_full = len(row) >= self.width and all(row[1:]) and bool(known or below[0][0])

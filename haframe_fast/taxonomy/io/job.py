@@ -20,6 +20,7 @@ class Job:
     sheet: str | int | None = None
     missing: Any = None
     classes: Any = None
+    is_bare: bool = False  # names stand without quotes, so one such as NA may mark a blank
     found: str = ""  # the format that was read
     notes: list[str] = field(default_factory=list)  # decisions that the content proves
     warnings: list[str] = field(default_factory=list)  # all others

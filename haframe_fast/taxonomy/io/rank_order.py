@@ -94,16 +94,16 @@ class RankOrder:
             return columns
         ranks = sorted(columns, key=lambda i: sum(is_ladder([j, i], SURE) for j in columns if j != i))
         is_strict = is_ladder(ranks, SURE) and not any(is_ladder([b, a], SURE) for a, b in pairwise(ranks))
-        are_paths = ranks[-1] == columns[-1] and not table.has_header
+        most = max(_distinct(self.codes(i)) for i in columns)
+        are_paths = _distinct(self.codes(columns[-1])) == most and not table.has_header
         if is_strict and not are_paths and not is_ladder(columns, LIKELY):
-            if ranks[-1] == columns[-1] or not (table.has_header or ranks == columns[::-1]):
+            if ranks != columns[::-1] and not (table.has_header and ranks == [*columns[1:], columns[0]]):
                 self._guess("ordered the columns by their values")
             return ranks
         self._guess("took names that stand under several parents for namesakes")
         if not is_ladder(columns, LIKELY) and not are_paths:
             if is_ladder(columns[::-1], LIKELY):
                 return columns[::-1]
-            most = max(_distinct(self.codes(i)) for i in columns)
             if not most < _distinct(self._levels(columns)[-1]) == len(table):  # all together name a row
                 raise self._ask("the values do not settle how the columns nest")
         return columns
@@ -134,7 +134,8 @@ class RankOrder:
             if is_likely and is_name and step > words.BIOLOGICAL.index("infraclass"):
                 return len(ranks), True
             is_id = not is_likely or table.is_code(column) or (column < twin and table.has_ids(column))
-            return -1, is_id and not (is_between and is_full and not words.is_remark(title))
+            is_level = is_full and (is_between or not (table.has_header or table.has_ids(column)))
+            return -1, is_id and not (is_level and title.lower() not in words.REMARKS)
         share = min(downs[spot - 1], ups[spot]) if is_between and could_be else 0
         if share >= (LIKELY if is_text and not self.named else 1):
             return spot, share == 1 and not words.is_remark(title)
@@ -154,7 +155,8 @@ class RankOrder:
         for place in range(len(ranks)) if is_likely or values.all() else ():
             if ups[place] == 1 and (not place or downs[place - 1] == 1):
                 return (0, is_likely) if place == spot == 0 and could_be else (-1, False)
-        return -1, not (is_between and is_full and is_text)
+        is_open = not self.named and title.lower() not in words.REMARKS  # no titles say what the ranks are
+        return -1, not (is_full and (is_open or (is_text and (is_between or not self.named))))
 
     def _guess(self, message: str, *columns: int) -> None:
         self.guesses.append(message.format(*(f"column {show(self.titles[i])}" for i in columns)))

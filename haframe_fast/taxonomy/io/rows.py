@@ -7,8 +7,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress, islice, repeat
-from operator import attrgetter
+from itertools import accumulate, chain, compress, islice, repeat
 
 from ...errors import TaxonomyError
 from .. import limits
@@ -32,7 +31,6 @@ class Rows:
     lines: Sequence[int]
     delimiter: str = ""
     comments: dict[int, Row] = field(default_factory=dict)  # by line
-    is_from_r: bool = False
 
     def __post_init__(self) -> None:
         is_data = list(map(any, self.cells))
@@ -68,8 +66,8 @@ def read(text: Text, job: Job) -> Rows:
         body = re.sub(rf"(?m)^[ \t]*((?:#|// |% ).*)|{quoted}", lift_comment, body)
     # R quotes all text, so a bare NA beside it can only be a missing value.
     bare = re.sub(QUOTED, "", body[:100_000].rpartition("\n")[0]) if body.lstrip()[:1] == '"' else "text"
-    is_from_r = not re.search(r"[^\W\deE]", re.sub("NA|TRUE|FALSE", "", bare))
-    if is_from_r and job.missing is None and "NA" in body:
+    job.is_bare = bool(re.search(r"[^\W\deE]", re.sub("NA|TRUE|FALSE", "", bare)))
+    if not job.is_bare and job.missing is None and "NA" in body:
         body = re.sub(rf"({quoted})|\bNA\b", lambda found: found[1] or '""', body)
     cells, lines = _split(body, delimiter, strict=True)
     # A line that starts with a name such as #1 is data if that name stands in other rows too.
@@ -80,29 +78,30 @@ def read(text: Text, job: Job) -> Rows:
             cells[bisect_left(lines, line)] = comments.pop(line)
         elif words.known_cells(comments[line]) < 2 and not job.ranks:
             job.warnings += [COMMENT_WARNING.format(line)] * (len(job.warnings) < 3)
-    return Rows(cells, lines, delimiter, comments, is_from_r)
+    return Rows(cells, lines, delimiter, comments)
 
 
 def _split(text: str, delimiter: str, strict: bool) -> tuple[list[Row], Sequence[int]]:
     """Text after a closing quote is let pass, unless a cell runs over lines and so may swallow rows."""
     reader = csv.reader(split_lines(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    numbered = zip(map(attrgetter("line_num"), repeat(reader)), map(tuple, reader))
     rows: list[Row] = []
-    lines = array("q")
+    lines = array("q", [1])  # and last, the line of the row to come
     try:
-        while block := list(islice(numbered, 500)):
-            lines.extend([before + 1 for before, _ in block])
-            cells = list(map(str.strip, chain.from_iterable(row for _, row in block)))
+        while block := list(map(tuple, islice(reader, 500))):  # lists would set off full collections
+            cells = list(map(str.strip, raw := list(chain.from_iterable(block))))
             shared = map(dict[str, str]().setdefault, cells, cells)  # one string for each repeated name
-            rows += map(tuple, map(islice, repeat(shared), [len(row) for _, row in block]))
-            for before, row in () if strict else block:
-                if "\n" in "".join(row):
-                    raise TaxonomyError(f"line {before + 1} has a quote that is not closed properly")
+            is_clean = len(block[0]) < 3 and cells == raw  # as edges mostly are
+            rows += block if is_clean else map(tuple, map(islice, repeat(shared), map(len, block)))
+            is_plain = reader.line_num - lines[-1] < len(block) and strict
+            spans = [1] * len(block) if is_plain else [1 + "".join(row).count("\n") for row in block]
+            lines.extend(accumulate(spans, initial=lines.pop()))
+            for line in () if strict else compress(lines[-len(block) - 1 :], [span > 1 for span in spans]):
+                raise TaxonomyError(f"line {line} has a quote that is not closed properly")
     except csv.Error as error:
         if not strict:
             raise TaxonomyError(f"line {reader.line_num} ends a quote or a cell that is too long") from error
         return _split(text + "\n", delimiter, strict=False)
-    return rows, lines
+    return rows, lines[:-1]
 
 
 def split_sample(sample: Sequence[str], delimiter: str) -> list[list[str]]:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 MAIN_RANKS = ("kingdom", "phylum", "class", "order", "family", "tribe", "genus", "species")
@@ -52,20 +52,15 @@ def has(name: str, vocabulary: set[str]) -> bool:
     return not vocabulary.isdisjoint(tokens(name))
 
 
+is_child, is_remark = partial(has, vocabulary=CHILDREN - {"node"}), partial(has, vocabulary=REMARKS)
+
+
 def is_parent(name: str) -> bool:
     return has(name, PARENTS) and not has(name, {"is", "has", "grand"})
 
 
-def is_child(name: str) -> bool:
-    return has(name, CHILDREN - {"node"})
-
-
 def is_id(name: str) -> bool:
     return bool(tokens(name)) and (tokens(name)[-1] in IDS or tokens(name)[0] == "id")
-
-
-def is_remark(name: str) -> bool:
-    return has(name, REMARKS)
 
 
 def is_name(name: str) -> bool:

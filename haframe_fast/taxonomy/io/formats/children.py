@@ -22,7 +22,8 @@ def read_rows(rows: Rows, job: Job) -> Forest | None:
     """Such lines start with different names, which the other lines list once at most."""
     first, head = trim(rows.cells[0]), [row[0] for row in rows.cells[:1000]]
     is_titled = words.joined(first[0]) == "parent" and all(map(words.is_child, first[1:] or [""]))
-    if not job.format and (len(set(head)) < len(head) or (words.are_roles(first) and not is_titled)):
+    has_header = words.are_roles(first) and not is_titled and set(head).isdisjoint(first[1:])
+    if not job.format and (len(set(head)) < len(head) or has_header or max(map(len, rows.cells)) < 3):
         return None
     cells = [trim(row) for row in rows.cells[is_titled and job.header is not False :]]
     keys, members = {row[0] for row in cells}, [name for row in cells for name in row[1:]]

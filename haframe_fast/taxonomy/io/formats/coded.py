@@ -13,17 +13,23 @@ BREAK = re.compile(r"(?<=\w)[-._/](?=\w)")
 
 def parents_of(codes: Sequence[str], is_forced: bool = False) -> list[int] | None:
     """The row of each code's longest start that is a code too. None unless the codes make a tree."""
-    rows = {code.rstrip("."): row for row, code in enumerate(codes)}
+    is_padded = len(set(map(len, codes))) == 1  # as 1100 is under 1000
+    rows = {code.rstrip(".0" if is_padded else "."): row for row, code in enumerate(codes)}
     if len(rows) < len(codes) or not all(CODE.fullmatch(c) or (is_forced and len(c) < 80) for c in codes):
         return None
-    for has_breaks in (True, False):  # with breaks, A1-10 is not under A1-1
-        ends = ([m.start() for m in BREAK.finditer(c)] if has_breaks else range(1, len(c)) for c in rows)
-        parents = [next((rows[c[:i]] for i in at[::-1] if c[:i] in rows), -1) for c, at in zip(rows, ends)]
-        if 3 * (len(parents) - parents.count(-1)) >= len(parents) and has_breaks:
-            return parents
-    numbers = {int(re.sub(r"\D", "", code)[:18] or -1) for code in rows} - {-1}
-    is_running = 2 * len(numbers) > max(numbers, default=0) - min(numbers, default=0)  # 1 to 99 nest too
-    return parents if is_forced or (2 * parents.count(-1) <= len(parents) and not is_running) else None
+    numbers = {int(re.sub(r"\D", "", code)[:18] or 0) for code in codes}
+    is_running = len(rows) == len(numbers) > (max(numbers) - min(numbers)) / 2  # 1 to 99 nest too
+    if is_running and not is_forced and not any(map(BREAK.search, codes)):
+        return None
+    broken, plain = (
+        [next((rows[code[:end]] for end in ends(code)[::-1] if code[:end] in rows), -1) for code in rows]
+        for ends in (lambda code: [m.start() for m in BREAK.finditer(code)], lambda code: range(1, len(code)))
+    )
+    # 1.11 follows 1.10 where there is one, and is under 1.1 where there is none.
+    nests = any(a != b and c[-1] == "1" and c[:-1] + "0" not in rows for c, a, b in zip(rows, broken, plain))
+    if 3 * broken.count(-1) <= 2 * len(rows) and not nests:
+        return broken
+    return plain if is_forced or (2 * plain.count(-1) <= len(rows) and not is_running) else None
 
 
 def read_lines(text: Text, job: Job) -> Table | None:
@@ -43,12 +49,14 @@ def read_lines(text: Text, job: Job) -> Table | None:
 
 
 def read(table: Table, job: Job) -> Forest | None:
+    if not job.format and (named_ranks(table) or path_column(table, job) is not None):
+        return None
     for key, codes in enumerate(table.columns[:40]):
         others, head = [i for i in range(len(table.header))[:40] if i != key], set(codes[:1000])
         if len(head) < len(codes[:1000]) or not (job.format or all(map(CODE.fullmatch, head))):
             continue
         values = [set(table.sample(i)) for i in others if not (table.has_header and table.is_integer(i))]
-        names_parents = not job.format and any(2 * len(head & found) >= len(found) for found in values)
+        names_parents = not job.format and any(2 * len(v.intersection(codes)) >= len(v) for v in values)
         if not names_parents and (parents := parents_of(codes, bool(job.format))) and max(parents) >= 0:
             break
     else:
@@ -61,11 +69,13 @@ def read(table: Table, job: Job) -> Forest | None:
     sizes = [len(BREAK.findall(code)) if has_breaks else len(code) for code in codes]
     repeats = [table.columns[i] for i in texts if 3 * texts[i] <= 2 * len(table)]
     has_groups = any(len(set(zip(sizes, cells))) > len(set(sizes)) for cells in repeats)
-    has_rival = named_ranks(table) or path_column(table, job) is not None or (has_groups and not has_breaks)
-    if not job.format and (has_rival or 2 * max(texts.values(), default=len(table)) <= len(table)):
+    what = f"the codes in column {show(table.header[key])}"
+    has_names = 2 * max(texts.values(), default=len(table)) > len(table)
+    if not job.format and ((has_groups and not has_breaks) or not has_names):
+        job.guess(f"took {what} for no hierarchy", 'format="ranks"', 'pass format="codes"')
         return None
     if has_groups or not has_breaks or len(texts) > 2 or 2 * parents.count(-1) > len(parents):
-        job.guess(f"took the codes in column {show(table.header[key])} for the tree", 'format="codes"')
+        job.guess(f"took {what} for the hierarchy", 'format="codes"')
     name = min(texts, key=lambda i: (words.name_order(table.header[i]), -texts[i]), default=key)
     forest = Forest.from_parents([text or code for text, code in zip(table.names(name), codes)], parents)
     add_id_columns(forest, table, [key, *others], range(len(table)), job)

@@ -12,7 +12,7 @@ SYNONYM = re.compile("(?i)synonym|misapplied")
 
 def read(table: Table, job: Job) -> Forest | Table | None:
     terms = [words.joined(re.split("[:/]", title)[-1]) for title in table.titles]
-    if "scientificname" not in terms or (MARKS.isdisjoint(terms) and job.format != "darwin-core"):
+    if "scientificname" not in terms or {*MARKS, "status"}.isdisjoint(terms):
         return None
     columns = {words.joined(re.split("[:/]", title)[-1]): c for title, c in zip(table.header, table.columns)}
 
@@ -20,11 +20,12 @@ def read(table: Table, job: Job) -> Forest | Table | None:
         return list(compress(next((columns[n] for n in names if n in columns), [""] * len(kept)), kept))
 
     kept = [True] * len(table)
-    rows = zip(column("taxonid", "id"), column("acceptednameusageid"), column("taxonomicstatus"))
+    rows = zip(column("taxonid", "id"), column("acceptednameusageid"), column("taxonomicstatus", "status"))
     kept = [not (key and accepted not in ("", key)) and not SYNONYM.search(s) for key, accepted, s in rows]
     job.notes.append(f"left out {kept.count(False):,} synonyms")
-    if job.format == "ranks" or not (any(column("parentnameusageid")) or any(column("taxonrank"))):
-        return Table(table.header, [list(compress(cells, kept)) for cells in table.columns])
+    has_links = any(column("parentnameusageid")) or any(column("taxonrank"))
+    if job.format == "ranks" or not (has_links and any(column("taxonid", "id"))):
+        return None if all(kept) else Table(table.header, [list(compress(c, kept)) for c in table.columns])
 
     # A taxon whose parent has no row hangs from its rank columns, each of which may have a row of its own.
     ranks = [rank for rank in words.BIOLOGICAL if rank in terms or rank == "species"]

@@ -1,7 +1,7 @@
 """JSON and YAML that hold rows, records or a mapping become a table. Others are left to `nested`."""
 
-from collections import Counter
-from itertools import chain, islice
+from collections import Counter, defaultdict
+from itertools import chain
 from typing import Any
 
 from ..table import as_cell, table_of
@@ -52,9 +52,13 @@ def _read_object(data: dict[str, Any], job: Job) -> Table | None:
             return table_of(data)
     if is_node(data) and child_keys(data):
         return None
-    if _are_keyed_records(values):
-        title = "key" if "id" in values[0] else "id"
-        return Table.from_records([{title: key, **data[key]} for key in data])
+    if len(values) > 1 and all(isinstance(value, dict) for value in values):
+        records = [{"key" if "id" in values[0] else "id": key, **data[key]} for key in data]
+        shared = set(values[0]).intersection(*values)  # fields, as opposed to keys that are names
+        has_fields = any(type(value[key]) is str for value in values for key in shared)
+        has_fields = has_fields or any(_is_link(*pair) for value in values for pair in value.items())
+        if has_fields and _are_records(records):
+            return Table.from_records(records)
     if _is_flat(values) and any(values):  # child: parent, or class: path
         titles = ["child", "parent"] if None in values and not job.format else ["", ""]
         return Table(titles, [keys, [as_text(value) for value in values]], has_header=any(titles))
@@ -91,16 +95,6 @@ def _are_records(values: list[Any]) -> bool:
     if not all(isinstance(v, dict) and CHILD_KEYS.isdisjoint(map(words.joined, v)) for v in values):
         return False
     return any(parents_of([as_text(v.get(key)) for v in values]) for key in values[0] if words.is_id(key))
-
-
-def _are_keyed_records(values: list[Any]) -> bool:
-    """Objects with the same fields, one of them text, as opposed to groups whose keys are names."""
-    is_plain = all(isinstance(value, dict) and (_is_flat(value) or _is_record(value)) for value in values)
-    if not is_plain and not _are_records(values):
-        return False
-    shared = set(values[0]).intersection(*values)
-    has_text = any(type(value[key]) is str for value in values for key in shared)
-    return has_text or any(_is_link(key, item) for value in values for key, item in value.items())
 
 
 def _is_flat(values: Any) -> bool:
@@ -140,16 +134,13 @@ def _records_with_child_ids(items: list[Any]) -> list[dict[str, Any]]:
     lists = [item.get(field) or [] for item in items]
     if key is None or not all(isinstance(children, list) and _is_flat(children) for children in lists):
         return []
-    parents: dict[str, list[str]] = {as_text(item[key]): [] for item in items}
-    known = len(parents)
-    for item, children in zip(items, lists):
-        for child in map(as_text, children):
-            if child != as_text(item[key]):
-                parents.setdefault(child, []).append(as_text(item[key]))
-    if not any(islice(parents.values(), known)):
+    own, parents = [as_text(item[key]) for item in items], defaultdict(list)
+    for name, child in ((name, as_text(child)) for name, children in zip(own, lists) for child in children):
+        parents[child] += [name] * (child != name)
+    if not any(map(parents.get, own)):
         return []
-    records = [{**item, field: None, "parent": parents[as_text(item[key])]} for item in items]
-    return records + [{key: child, "parent": above} for child, above in islice(parents.items(), known, None)]
+    listed = dict(zip(own, items))
+    return [{**listed.get(n, {key: n}), field: None, "parent": parents[n]} for n in {**listed, **parents}]
 
 
 def _name_parents(items: list[Any]) -> bool:

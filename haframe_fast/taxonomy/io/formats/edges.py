@@ -34,7 +34,7 @@ class Pairs:
         if (left.sum() == edges) != (right.sum() == edges):  # only one direction gives a tree
             return "parent-child" if right.sum() == edges else "child-parent"
         sources, sinks = (left & ~right).sum(), (right & ~left).sum()
-        if edges < 2 or sources == sinks == 1:  # either way fails
+        if edges < 2 or (sources == sinks and (sinks == 1 or -1 in self.first)):  # either way fails
             return "parent-child"
         if max(sources, sinks) >= 2 * min(sources, sinks):
             found = "parent-child" if sinks > sources else "child-parent"
@@ -42,7 +42,9 @@ class Pairs:
                 job.guess("neither order of the columns gives a tree; took fewer roots", f'format="{found}"')
             return found
         advice = 'pass format="parent-child" or format="child-parent"'
-        raise TaxonomyError(f"cannot tell which column holds the parents: {advice}; {self.table.listing()}")
+        raise TaxonomyError(
+            f"cannot tell which column holds parents, if any: {advice}; {self.table.listing()}"
+        )
 
     def forest(self, parent_first: bool = True) -> Forest:
         """A root may stand alone, under a blank, or as its own parent."""

@@ -7,7 +7,7 @@ from . import Forest, Job, Name, TaxonomyError, Text, limits, line_at, show
 _GAP = r"\s*(?:\[[^\]]*\]\s*)*"
 _LABEL = r"""(?:'([^']*(?:''[^']*)*)'|"([^"]*)"|([^\s()\[\],:;'"][^()\[\],:;\n]*))"""
 _LENGTH = r":" + _GAP + r"(?:[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)"
-NODE = re.compile(f"{_GAP}(?:{_LABEL}{_GAP})?(?:{_LENGTH}{_GAP})?")
+NODE = re.compile(rf"{_GAP}(\([(\s]*)?{_GAP}(?:{_LABEL}{_GAP})?(?:{_LENGTH}{_GAP})?(.?)")
 START = re.compile(r"^[ \t]*(?:\[[^\]\n]*\][ \t]*)*\(", re.MULTILINE)
 
 
@@ -25,7 +25,8 @@ def read(content: Text, job: Job) -> Forest | None:
     text = content.text
     if not job.format and (job.delimiter or not _is_newick(text)):
         return None
-    limits.check_nodes(0 if "'" in text or "[" in text else text.count(",") + text.count("("))
+    if text.count(",") + text.count("(") > limits.MAX_NODES:
+        limits.check_nodes(len(re.sub(r"'[^']*'|\[[^]]*]|[^,('[]+", "", text)))
     if not (start := START.search(text)):
         raise TaxonomyError("expected a Newick tree, which starts with '('")
     text = text[: start.start()] + re.sub(r"(?m)^#.*", "", text[start.start() :])
@@ -33,15 +34,18 @@ def read(content: Text, job: Job) -> Forest | None:
     parents: list[int] = []
     position, above, depth, closed = start.end() - 1, -1, 0, None
     while found := NODE.match(text, position):  # always, as every part is optional
-        single, double, bare = found.groups()
-        label = (bare or double or (single or "").replace("''", "'")).strip()
-        position = found.end() + 1
-        mark = text[position - 1 : position]
-        if mark == "(" and closed is None and not found.group().strip()[:1].strip("["):
-            names.append("")
-            parents.append(above)
-            above, depth = len(names) - 1, depth + 1
-            limits.check_nesting(depth)
+        opened, single, double, bare, mark = found.groups()
+        position = found.end()
+        if opened and closed is None:
+            limits.check_nesting(depth := depth + (count := opened.count("(")))
+            parents += [above, *range(len(names), len(names) + count - 1)]
+            names += [""] * count
+            above = len(names) - 1
+        elif opened:
+            mark, position = "(", found.end(1)
+        label = bare.strip() if bare else (double or single or "").replace("''", "'").strip()
+        if mark == "(" and closed is None and not label:  # after a comment
+            position -= 1
             continue
         if mark not in ((",", ")") if depth else (";", "")):
             problem = f"has an unexpected {mark!r}; in Newick, a name with ( ) [ ] : ; or , needs quotes"
@@ -53,7 +57,6 @@ def read(content: Text, job: Job) -> Forest | None:
         elif label:
             names.append(label)
             parents.append(above)
-            limits.check_nodes(len(names))
         else:
             raise TaxonomyError(f"{_place(text, position - 1)} has a leaf with no name")
         if not depth:

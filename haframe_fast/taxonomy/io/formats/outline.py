@@ -10,19 +10,20 @@ from .paths import path_column, unquote, warn_of_siblings
 BULLETS = "-*+>=.\u00b7\u2022\u2013\u2014\u25e6\u25aa\u25cb\u25cf"
 # Blank cells, drawn branches, and bullets that are doubled or have a space after them. "-1" is a name.
 LEAD = rf"(?:[\s,;\u2500-\u257f]|[|`+\\]-+|\|(?=\s)|([{BULLETS}])(?:\1+|(?=\s)))*"
+TIGHT = "[-*\u2013\u2014\u2022]"  # bullets also without a space, where many lines have them
 NUMBERING = re.compile(r"(?:\d{1,4}|[A-Za-z]|[ivxIVX]{2,5})[.)] +(?=\S)")
 DEPTH = re.compile(rf"(?i)(?:{'|'.join(words.DEPTHS)})? ?\d\d?")
 Item = tuple[int, float, str]  # line, depth and name
 
 
 def read_lines(text: Text, job: Job) -> Forest | None:
-    is_tight = 3 * sum(bool(re.match(r"\s*[-*]+[^\W\d]", line)) for line in text.sample) > len(text.sample)
-    lead = re.compile(LEAD + "[-*]?" * is_tight)
+    is_tight = 3 * len(re.findall(rf"(?m)^\s*{TIGHT}+[^\W\d]", "\n".join(text.sample))) > len(text.sample)
+    lead = re.compile(LEAD + f"{TIGHT}?" * is_tight)
     sample = [_item(0, line, lead) for line in text.sample]
     # Markdown's headings look like comments. Those stand on top, or above lines without bullets.
-    headings = list(re.finditer(r"(?m)^(#{1,6}) +(\S.*)", text.text))
+    headings = list(re.finditer(r"(?m)^(#{1,6}) +(\S.*)", text.text if "#" in text.text else ""))
     is_markdown = len(headings) > 1 and all(line.split()[0] in "-*+" for line in text.sample)
-    is_markdown &= bool(re.search(r"(?m)^## |^[-*+] .*\n+# ", text.text))
+    is_markdown = is_markdown and bool(re.search(r"(?m)^## |^[-*+] .*\n+# ", text.text))
     if not job.format and (job.delimiter or not (is_markdown or _is_outline(sample, job))):
         return None
     items = [_item(number, line, lead) for number, line in text.lines()]
@@ -41,8 +42,9 @@ def read_lines(text: Text, job: Job) -> Forest | None:
 
 
 def _is_outline(items: list[Item], job: Job) -> bool:
-    """Some lines are deeper than the first, and they are names, not fields or pairs that chain."""
-    deeper, rows = sum(depth > items[0][1] for _, depth, _ in items), [n.split() or [""] for *_, n in items]
+    """Some lines are deeper than others, and they are names, not fields or pairs that chain."""
+    depths, rows = [depth for _, depth, _ in items], [name.split() or [""] for *_, name in items]
+    deeper = len(depths) - depths.count(min(depths, default=0))
     firsts, lasts = {row[0] for row in rows if len(row) > 1}, {row[-1] for row in rows if len(row) == 2}
     is_edges = 2 * len(firsts & lasts) >= max(1, min(len(firsts), len(lasts))) and max(map(len, rows)) == 2
     is_numbers = all(len(row) > 1 and NUMBER.fullmatch(row[-1]) for row in rows[1:])

@@ -58,7 +58,7 @@ def split(path: str, separator: str) -> list[str]:
         mark = f" {separator} " if separator in ">/" and f" {separator} " in path else separator
         parts = [part.strip() for part in f"{path} ".split(mark)]
     if "__" in path:
-        parts = ["" if BLANK_RANK.fullmatch(part) else part for part in parts]
+        parts = ["" if part[-2:] == "__" and BLANK_RANK.fullmatch(part) else part for part in parts]
     limits.check_nesting(len(parts))
     return parts[1:] if len(parts) > 1 and not parts[0] and path.lstrip().startswith(separator) else parts
 
@@ -107,7 +107,7 @@ def read_lines(text: Text, job: Job) -> Forest | Table | None:
             return None
         if separator:
             job.guess(f"split the names at {separator!r}", f"delimiter={separator!r}")
-    numbered = dict(text.lines())
+    numbered, job.is_bare = dict(text.lines()), True
     numbers, lines = list(numbered), [unquote(line.strip().rstrip(",")).strip() for line in numbered.values()]
     rivals = [] if separator or strong_separator(sample) else [m for m in WEAK if branches(sample, m)]
     separator = separator or likeliest_separator(lines)
@@ -150,11 +150,12 @@ def path_column(table: Table, job: Job) -> int | None:
         is_list = name in table.lists and not is_named and not _are_lineages(values, table)
         if words.is_remark(name) or (words.is_id(name) and not is_named) or is_list:
             continue
-        other = 1 - column
-        has_ids = len(table.header) == 2 and len(set(table.columns[other])) == len(table)
-        is_likely = is_named or (has_ids and (other == 0 or table.is_integer(other)))
-        if strong_separator(values) or (is_likely and branches(values, likeliest_separator(values))):
+        if strong_separator(values):
             found.append((not is_named, column))
+        elif branches(values, likeliest_separator(values)):
+            has_ids = len(table.header) == 2 and len(set(table.columns[1 - column])) == len(table)
+            if is_named or (has_ids and (column or table.is_integer(1))):
+                found.append((not is_named, column))
     best = [column for is_unnamed, column in found if is_unnamed == min(found)[0]]
     return best[0] if len(best) == 1 else None
 
@@ -173,18 +174,20 @@ def read_column(table: Table, job: Job) -> Forest | None:
     paths, separator = table.names(column), likeliest_separator(table.sample(column))
     others = [i for i in range(len(table.header)) if i != column]
     leaves: Sequence[str] = [""] * len(table)
-    tops = [path.lstrip(separator).partition(separator)[0] for path in paths]
     for other in [i for i in others if not table.is_numeric(i) and not table.is_foreign(i)]:
         title, values = table.header[other], table.columns[other]
         splits = len(set(zip(paths, values))) > len(set(paths))
+        tops = [path.lstrip(separator).partition(separator)[0] for path in paths]
         is_above = 1 < len(set(values)) < len(set(zip(tops, values))) == len(set(tops))
         if splits and words.is_name(title) and not any(leaves):  # names that share a path are its classes
             leaves = table.names(other)
-        elif is_above or (splits and other > 0 and not table.has_ids(other)):
+        elif is_above or ((splits or not table.has_header) and other > 0 and not table.has_ids(other)):
             job.guess(f"left out column {show(title)} beside the paths", 'format="paths"', "pass ranks=")
     job.notes.append(f"{len(paths):,} paths in {show(table.header[column])}, separated by {separator!r}")
-    forest, ends = forest_of(lambda: ([*split(p, separator), n] for p, n in zip(paths, leaves)), job, "paths")
-    add_id_columns(forest, table, others, ends, job)
+    distinct = dict.fromkeys(zip(paths, leaves))
+    forest, ends = forest_of(lambda: ([*split(path, separator), n] for path, n in distinct), job, "paths")
+    nodes = dict(zip(distinct, ends))
+    add_id_columns(forest, table, others, [nodes[pair] for pair in zip(paths, leaves)], job)
     return forest
 
 
@@ -197,7 +200,7 @@ def forest_of(paths: Paths, job: Job, found: str, ranks: Sequence[str] = ()) -> 
         if len(nodes := [node for node, name in enumerate(names) if name == mark]) > 1:
             is_nested = np.isin(forest.above[np.isin(forest.below, nodes)], nodes).any()
             is_open = forest.is_leaf()[nodes].any() or any(rank.lower() in words.BIOLOGICAL for rank in ranks)
-            if is_nested or (is_open and mark in MISSING):
+            if job.is_bare and (is_nested or (is_open and mark in MISSING)):
                 missing.add(mark)
                 job.guess(f"took {mark!r} for a missing rank", f"missing={mark!r}", 'pass missing=""')
             else:
@@ -240,10 +243,13 @@ def _leading_ids(lines: list[str], separator: str, job: Job) -> tuple[int, list[
     if len(set(ids)) < max(2, (0.7 if is_sure else 1) * len(set(lines[start:]))):
         return 0, None, lines
     # Without the ids the paths share their starts. With them, none would.
-    if not is_sure or len({path.lstrip(mark).split(mark)[0].strip() for path in paths}) == len(set(paths)):
-        if job.delimiter not in (None, " "):
+    tops = len({path.lstrip(mark).split(mark)[0].strip() for path in paths})
+    if not is_sure or tops == len(set(paths)):
+        are_ids = job.delimiter == " " or (not job.delimiter and (is_sure or tops > 1 or not job.format))
+        took, this, other = ("an id", " ", mark) if are_ids else ("part of a name", mark, " ")
+        job.guess(f"took {show(ids[0])} for {took}", f"delimiter={this!r}", f"pass delimiter={other!r}")
+        if not are_ids:
             return 0, None, lines
-        job.guess(f"took starts such as {show(ids[0])} for ids", "delimiter=' '", f"pass delimiter={mark!r}")
     for line in [line for line, match in zip(lines[start:], matches[start:]) if not match][:1]:
         raise TaxonomyError(f"most lines start with an id, but the line {show(line)} does not")
     return start, ids, paths
