@@ -76,7 +76,7 @@ class Launcher:
             count = min(chunk, total - first)
             for step in steps:
                 arguments = self._pack(batch, scratch, settings, first, count, step)
-                
+
                 if has_likeliest and step != abi.WRITE:
                     gpu.launch("likeliest", (count, 1), cuda_plan.HELPER_THREADS, REDUCTION_BYTES, arguments)
                 gpu.launch(self.kernel, plan.grid(count, shape.tiles), plan.threads, plan.shared, arguments)

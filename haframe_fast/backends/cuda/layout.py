@@ -172,4 +172,6 @@ def arrange(tables: TreeTables | ShardTables, bounds: Ints) -> tuple[Arrays, Sha
     ends = group_slots + 2 * WARP * -(-group_counts // WARP)
     largest = (columns, group_counts, node_counts + group_counts, ends, level_counts)
     sizes = (tables.num_classes, parts, len(top), len(top_levels) - 1, len(top) + len(pieces))
-    return arrays, Shape(*sizes, int(np.diff(top_levels).max()), tiles, *(int(counts.max()) for counts in largest))
+    return arrays, Shape(
+        *sizes, int(np.diff(top_levels).max()), tiles, *(int(counts.max()) for counts in largest)
+    )

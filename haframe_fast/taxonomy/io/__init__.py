@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from . import slips
 from .formats import EDGE_FORMATS, Document, Forest, Job, Matrix, Rows, Table, TaxonomyError, Text, limits
 from .text import read_bytes
 
@@ -33,8 +34,8 @@ STEPS: tuple[tuple[Any, ...], ...] = (
     (Table, "table.prepare"),
     (Table, "formats.saved.read_table", "parents"),
     (Table, "formats.darwin_core.read", "darwin-core", "parents", "ranks"),
-    (Table, "formats.parents.read", "parents", "edges"),
     (Table, "formats.parent_rows.read", "parent-rows"),
+    (Table, "formats.parents.read", "parents", "edges"),
     (Table, "formats.coded.read", "codes"),
     (Table, "formats.outline.read_table", "outline"),
     (Table, "formats.edges.read", *EDGE_FORMATS),
@@ -51,10 +52,13 @@ def read(source: Any, job: Job) -> Forest | Matrix:
     content: Any = source if isinstance(source, Table) else read_bytes(source)
     for kind, step, *formats in STEPS:
         if isinstance(content, kind) and (not formats or job.format in (None, *formats)):
+            job.found = formats[0] if formats else ""
             module, _, function = step.rpartition(".")
             content = getattr(import_module(f"{__name__}.{module}"), function)(content, job) or content
     if not isinstance(content, (Forest, Matrix)):
         found = f"a table; {content.listing()}" if isinstance(content, Table) else "nested JSON or YAML"
         raise TaxonomyError(f'format="{job.format}" does not fit {found}')
     limits.check_nodes(len(content.names or ()))
+    if isinstance(content, Forest) and not job.format and (slip := next(slips.find(content, job), None)):
+        job.guess(slip, f'format="{job.found}"', "mend the file")
     return content

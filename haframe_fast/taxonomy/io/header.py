@@ -136,7 +136,8 @@ class _Head:
         alike = [_looks_like(cell, column) for cell, column in zip(row, columns)]
         fits = [a or b for a, b in zip(alike, self._recurs(index))]
         is_coded = [len(column) > 1 and all(map(DIGITS.search, column)) for column in columns]
-        is_typed = any(cell and coded and not same for cell, coded, same in zip(row, is_coded, alike))
+        is_word = [bool(cell) and (known or not DIGITS.search(cell)) for cell in row]
+        is_typed = any(word and coded and not same for word, coded, same in zip(is_word, is_coded, alike))
         if any(fits):
             free = sum(a and not b for a, b in zip(is_plain, fits))
             if is_typed and known and not any(alike):
@@ -149,7 +150,7 @@ class _Head:
         is_tree = len(row) == 2 and min(ends := (len(first - last), len(last - first))) == 1 < max(ends)
         has_one_root = is_tree or any(len(set(column)) == 1 < len(column) for column in columns)
         is_quiet = 50 * sum(map(words.is_plain, chain.from_iterable(below[:100]))) < len(below[:100])
-        is_told = self.job.format not in (None, "edges", "ranks") or bool(self.job.ranks)
+        is_told = self.job.format in ("parent-child", "child-parent", "paths") or bool(self.job.ranks)
         is_plain_enough = known + plain >= max(4, len(row)) and (is_quiet or has_one_root)
         if has_roles:  # unless the names below are such words too
             return True, is_quiet or is_typed or has_one_root or not row[0] or any(map(words.is_parent, row))

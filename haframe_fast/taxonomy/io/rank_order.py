@@ -95,7 +95,9 @@ class RankOrder:
         ranks = sorted(columns, key=lambda i: sum(is_ladder([j, i], SURE) for j in columns if j != i))
         is_strict = is_ladder(ranks, SURE) and not any(is_ladder([b, a], SURE) for a, b in pairwise(ranks))
         most = max(_distinct(self.codes(i)) for i in columns)
-        are_paths = _distinct(self.codes(columns[-1])) == most and not table.has_header
+        blanks = [i for i in columns if not self.codes(i).all()]  # which can hide how the groups repeat
+        is_in_order = not table.has_header or (bool(blanks) and columns[-1] not in blanks)
+        are_paths = is_in_order and _distinct(self.codes(columns[-1])) == most
         if is_strict and not are_paths and not is_ladder(columns, LIKELY):
             if ranks != columns[::-1] and not (table.has_header and ranks == [*columns[1:], columns[0]]):
                 self._guess("ordered the columns by their values")

@@ -18,7 +18,8 @@ from .job import Job
 
 NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 INTEGER = re.compile(r"-?\d+")
-FOREIGN = re.compile(r"\[.*\]|\{.*\}|\w+://\S+|.*\.(?i:jpe?g|png|gif|tiff?|bmp|webp|wav|mp[34]|flac|txt|npy)")
+FILES = "jpe?g|png|gif|tiff?|bmp|webp|wav|mp[34]|flac|txt|npy"
+FOREIGN = re.compile(rf"\[.*\]|\{{.*\}}|\([\d, ]+\)|#[\da-fA-F]{{6}}|\w+://\S+|.*\.(?i:{FILES})")
 
 
 @dataclass
@@ -112,7 +113,7 @@ class Table:
         return words.is_id(self.header[column]) or self.is_numeric(column)
 
     def is_foreign(self, column: int) -> bool:
-        """Lists, addresses or files, which name no nodes."""
+        """Lists, colours, addresses or files, which name no nodes."""
         return self.header[column] in self.lists or all(map(FOREIGN.fullmatch, self.sample(column)))
 
     def has_ids(self, column: int) -> bool:

@@ -47,5 +47,4 @@ def read_rows(rows: Rows, job: Job) -> Forest | None:
     pairs = [(row[0], name) for row in cells for name in row[1:] if name not in blank]
     pairs += [("", row[0]) for row in cells]
     names, (above, below) = number_names([pair[0] for pair in pairs], [pair[1] for pair in pairs])
-    job.found = "children"
     return Forest.from_edges(names, above[below >= 0], below[below >= 0])

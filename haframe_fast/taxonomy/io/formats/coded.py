@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import product
 
 from . import Forest, Job, Table, TaxonomyError, Text, add_id_columns, named_ranks, show, words
 from .paths import path_column, strong_separator
@@ -25,8 +26,9 @@ def parents_of(codes: Sequence[str], is_forced: bool = False) -> list[int] | Non
         [next((rows[code[:end]] for end in ends(code)[::-1] if code[:end] in rows), -1) for code in rows]
         for ends in (lambda code: [m.start() for m in BREAK.finditer(code)], lambda code: range(1, len(code)))
     )
-    # 1.11 follows 1.10 where there is one, and is under 1.1 where there is none.
-    nests = any(a != b and c[-1] == "1" and c[:-1] + "0" not in rows for c, a, b in zip(rows, broken, plain))
+    # 1.11 follows 1.10 where there is one, and is under 1.1 where there is none. 1.01 is under 1.0.
+    differ = [code for code, a, b in zip(rows, broken, plain) if a != b]
+    nests = any(BREAK.split(c)[-1][0] == "0" or (c[-1] == "1" and c[:-1] + "0" not in rows) for c in differ)
     if 3 * broken.count(-1) <= 2 * len(rows) and not nests:
         return broken
     return plain if is_forced or (2 * plain.count(-1) <= len(rows) and not is_running) else None
@@ -51,13 +53,16 @@ def read_lines(text: Text, job: Job) -> Table | None:
 def read(table: Table, job: Job) -> Forest | None:
     if not job.format and (named_ranks(table) or path_column(table, job) is not None):
         return None
-    for key, codes in enumerate(table.columns[:40]):
+    for is_forced, (key, codes) in product(
+        (False, True)[: 1 + bool(job.format)], enumerate(table.columns[:40])
+    ):
         others, head = [i for i in range(len(table.header))[:40] if i != key], set(codes[:1000])
-        if len(head) < len(codes[:1000]) or not (job.format or all(map(CODE.fullmatch, head))):
+        if len(head) < len(codes[:1000]) or not (is_forced or all(map(CODE.fullmatch, head))):
             continue
-        values = [set(table.sample(i)) for i in others if not (table.has_header and table.is_integer(i))]
-        names_parents = not job.format and any(2 * len(v.intersection(codes)) >= len(v) for v in values)
-        if not names_parents and (parents := parents_of(codes, bool(job.format))) and max(parents) >= 0:
+        links = [i for i in others if not (table.has_header and table.is_integer(i))]
+        values = [set(table.sample(i)) for i in links if table.columns[i] != codes and not job.format]
+        names_parents = any(2 * len(found.intersection(codes)) >= len(found) for found in values)
+        if not names_parents and (parents := parents_of(codes, is_forced)) and max(parents) >= 0:
             break
     else:
         if job.format:
@@ -79,6 +84,5 @@ def read(table: Table, job: Job) -> Forest | None:
     name = min(texts, key=lambda i: (words.name_order(table.header[i]), -texts[i]), default=key)
     forest = Forest.from_parents([text or code for text, code in zip(table.names(name), codes)], parents)
     add_id_columns(forest, table, [key, *others], range(len(table)), job)
-    job.found = "codes"
     job.notes.append(f"codes in {show(table.header[key])}, names in {show(table.header[name])}")
     return forest

@@ -7,7 +7,7 @@ from itertools import compress
 from . import Forest, Job, Table, number_names, take_ranks, words
 
 MARKS = {"parentnameusageid", "acceptednameusageid", "taxonomicstatus"}
-SYNONYM = re.compile("(?i)synonym|misapplied")
+SYNONYM = re.compile("(?i)synonym|misapplied|unaccepted|not accepted|invalid")
 
 
 def read(table: Table, job: Job) -> Forest | Table | None:
@@ -50,5 +50,4 @@ def read(table: Table, job: Job) -> Forest | Table | None:
     forest = Forest.from_edges([name or k for k, (name, _) in zip(keys, described)], above_nodes, below)
     forest.ids.append((list(map(str, keys)), range(len(keys))))
     take_ranks(forest, [rank for _, rank in described], range(len(keys)))
-    job.found = "darwin-core"
     return forest

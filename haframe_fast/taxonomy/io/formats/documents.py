@@ -53,7 +53,9 @@ def _read_object(data: dict[str, Any], job: Job) -> Table | None:
     if is_node(data) and child_keys(data):
         return None
     if len(values) > 1 and all(isinstance(value, dict) for value in values):
-        records = [{"key" if "id" in values[0] else "id": key, **data[key]} for key in data]
+        are_names = not any(map(words.is_name, values[0])) and not any(map(str.isdigit, "".join(keys)))
+        title = "name" if are_names else "key" if "id" in values[0] else "id"
+        records = [{title: key, **data[key]} for key in data]
         shared = set(values[0]).intersection(*values)  # fields, as opposed to keys that are names
         has_fields = any(type(value[key]) is str for value in values for key in shared)
         has_fields = has_fields or any(_is_link(*pair) for value in values for pair in value.items())
@@ -130,7 +132,8 @@ def _records_with_child_ids(items: list[Any]) -> list[dict[str, Any]]:
         return []
     fields = dict.fromkeys(field for item in items for field in item if isinstance(item[field], list))
     field = next((f for f in fields if words.is_child(f) or words.joined(f) in CHILD_KEYS), None)
-    key = next((key for key in ("id", "name") if all(key in item for item in items)), None)
+    ids = ["id", *filter(words.is_id, items[0]), "name"]
+    key = next((key for key in ids if all(type(item.get(key)) in SCALARS for item in items)), None)
     lists = [item.get(field) or [] for item in items]
     if key is None or not all(isinstance(children, list) and _is_flat(children) for children in lists):
         return []

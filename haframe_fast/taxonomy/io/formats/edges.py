@@ -1,6 +1,5 @@
 """Edge lists: a parent and a child on each row."""
 
-import re
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...forest import number_names
-from ...tree import Ints
-from . import EDGE_FORMATS, Forest, Job, Table, TaxonomyError, content_columns, fold, named_ranks, show, words
+from . import EDGE_FORMATS, Forest, Ints, Job, Table, TaxonomyError, content_columns, named_ranks, show, words
 from .paths import path_column
 
 
@@ -41,10 +39,9 @@ class Pairs:
             if min(sources, sinks) != 1:
                 job.guess("neither order of the columns gives a tree; took fewer roots", f'format="{found}"')
             return found
-        advice = 'pass format="parent-child" or format="child-parent"'
-        raise TaxonomyError(
-            f"cannot tell which column holds parents, if any: {advice}; {self.table.listing()}"
-        )
+        cause = "no name repeats, as in a flat list" if len(self.names) == 2 * edges else "neither order fits"
+        advice = 'To say which column holds parents, pass format="parent-child" or format="child-parent"'
+        raise TaxonomyError(f"{cause}. {advice}; {self.table.listing()}")
 
     def forest(self, parent_first: bool = True) -> Forest:
         """A root may stand alone, under a blank, or as its own parent."""
@@ -115,7 +112,7 @@ def read_edges(table: Table, columns: Sequence[int], job: Job, pairs: Pairs | No
     told = job.format if job.format in EDGE_FORMATS[1:] else EDGE_FORMATS[1 if left > right else 2]
     job.found = told if told == job.format or left != right else pairs.direction(job)
     forest, option = pairs.forest(job.found == "parent-child"), f'format="{job.found}"'
-    if not warn_of_roots(forest, job) and left == right and len(forest.roots()) > 1:  # much like ranks
+    if left == right and len(forest.roots()) > 1:  # much like ranks
         chaining, has_loops = pairs.chaining(), bool((pairs.first == pairs.second).any())
         if 0 < chaining < (1 if table.has_header else 0.5) or (has_loops and not chaining):
             job.guess("took a name that stands in both columns for one node", option, 'pass format="ranks"')
@@ -124,24 +121,6 @@ def read_edges(table: Table, columns: Sequence[int], job: Job, pairs: Pairs | No
         elif len(content_columns(table)) > 2:
             job.guess("took two columns for edges and left out the others", option, "pass ranks=")
     return forest
-
-
-def warn_of_roots(forest: Forest, job: Job) -> bool:
-    """A slip in a parent's name, a list of parents or a stray line splits off a root of its own."""
-    names, option = forest.names, f'format="{job.found}"'
-    if job.format or len(roots := forest.roots()) < 2:
-        return False
-    folded = {fold(part): r for r in roots for part in [names[r], *re.split("[|;]", str(names[r]))]}
-    parents = dict(zip(forest.below.tolist(), forest.above.tolist()))
-    for node, name in enumerate(names):
-        if (root := folded.get(fold(name), node)) not in (node, parents.get(node)):
-            job.guess(f"took {show(names[root])} and {show(name)} for two nodes", option, "mend the name")
-            return True
-    for root in roots if len(roots) == 2 and len(names) > 5 and not job.classes else ():
-        if len(below := forest.below[forest.above == root]) == 1 and forest.is_leaf()[below[0]]:
-            job.guess(f"kept {show((names[root], names[below[0]]))}, which could be a stray line", option)
-            return True
-    return False
 
 
 def _has_overflow(table: Table) -> bool:

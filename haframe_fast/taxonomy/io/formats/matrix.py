@@ -29,7 +29,6 @@ def read_npy(data: bytes, job: Job) -> Matrix | None:
         return None
     if (values := load_npy(data)).dtype.kind not in "iuf":
         raise TaxonomyError(f"expected a distance matrix of real numbers, got an array of {values.dtype}")
-    job.found = "distances"
     return Matrix(as_square(values))
 
 
@@ -85,7 +84,6 @@ def read_rows(rows: Rows, job: Job) -> Matrix | None:
             raise TaxonomyError(f"rows and columns must have the same names, once each: {show_some(odd)}")
         place = {name: column for column, name in enumerate(header)}
         values = values[:, [place[name] for name in names]]
-    job.found = "distances"
     is_escaped = bool(before) and before[-1][0] == ESCAPED and has_names
     return Matrix(values, None if names is None else [unescape_cell(n) if is_escaped else n for n in names])
 

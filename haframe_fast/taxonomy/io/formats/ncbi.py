@@ -28,5 +28,4 @@ def read(text: Text, job: Job) -> Forest | None:
     pairs = Pairs(table, check_parents(table, ids, parents), ids)
     forest = pairs.forest()
     take_ranks(forest, ranks, pairs.second.tolist())
-    job.found = "ncbi"
     return forest

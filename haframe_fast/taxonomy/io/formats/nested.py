@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from . import Document, Forest, Job, Name, TaxonomyError, as_text, limits, show, take_labels, words
-from .paths import warn_of_siblings
 
 CHILD_KEYS = {"children", "child", "subcategory", "subcategories", "subclasses", "subclass", "subgroups"}
 CHILD_KEYS |= {"narrower", "hyponyms", "nodes", "subnodes", "branches", "kids"}
@@ -50,7 +49,6 @@ def read(document: Document, job: Job) -> Forest:
                 break
         else:
             pending.pop()
-    job.found = "nested"
     return _forest(walk.rows, job)
 
 
@@ -93,6 +91,8 @@ class _Walk:
             if len(value) == 1 and isinstance(value.get("children"), dict):
                 self.guess("took the key 'children' for a field, and not for a name")
             return name, *self._described(value)[1:]
+        if isinstance(value, dict) and all(k in words.REMARKS and type(v) is str for k, v in value.items()):
+            return name, "", "", None
         if isinstance(value, (str, float)) and value != "":
             if self.job.format:
                 return name, "", "", [value]
@@ -136,5 +136,4 @@ def _forest(rows: list[tuple[int, str, str, str]], job: Job) -> Forest:
         if any(values):
             forest.ids.insert(0, (values, nodes))
             take_labels(forest, values, nodes, title, job)
-    warn_of_siblings(forest, job)
     return forest

@@ -66,7 +66,6 @@ def read(content: Text, job: Job) -> Forest | None:
             closed, above, depth = above, parents[above], depth - 1
     if re.sub(r"\[[^\[\]]*\]", "", text[position:]).strip():
         raise TaxonomyError(f"{_place(text, position)} has more text after the tree; a file holds one tree")
-    job.found = "newick"
     return Forest.from_parents(names, parents)
 
 

@@ -35,5 +35,4 @@ def read(text: Text, job: Job) -> Forest | None:
     nodes = {str(key): node for node, key in enumerate(keys)}
     nodes = {alias: nodes[key] for alias, key in aliases} | nodes
     forest.ids.append((list(nodes), list(nodes.values())))
-    job.found = "obo"
     return forest

@@ -5,14 +5,15 @@ from itertools import accumulate, pairwise
 
 from ..rows import QUOTED
 from . import NUMBER, Forest, Job, Name, Table, Text, add_id_columns, limits, named_ranks, show, words
-from .paths import path_column, unquote, warn_of_siblings
+from .paths import path_column, unquote
 
 BULLETS = "-*+>=.\u00b7\u2022\u2013\u2014\u25e6\u25aa\u25cb\u25cf"
 # Blank cells, drawn branches, and bullets that are doubled or have a space after them. "-1" is a name.
 LEAD = rf"(?:[\s,;\u2500-\u257f]|[|`+\\]-+|\|(?=\s)|([{BULLETS}])(?:\1+|(?=\s)))*"
 TIGHT = "[-*\u2013\u2014\u2022]"  # bullets also without a space, where many lines have them
 NUMBERING = re.compile(r"(?:\d{1,4}|[A-Za-z]|[ivxIVX]{2,5})[.)] +(?=\S)")
-DEPTH = re.compile(rf"(?i)(?:{'|'.join(words.DEPTHS)})? ?\d\d?")
+BOLD = re.compile(r"\*\*([^\s*][^*]*)\*\*")
+DEPTH = re.compile(rf"(?i)({'|'.join(words.DEPTHS)}|l|h)? ?(\d\d?)")
 Item = tuple[int, float, str]  # line, depth and name
 
 
@@ -28,9 +29,9 @@ def read_lines(text: Text, job: Job) -> Forest | None:
         return None
     items = [_item(number, line, lead) for number, line in text.lines()]
     marks = {"\t", *(line[0] for line in text.sample if line[0] in ",;")}  # which indent, so are in no name
-    cells = [re.sub(QUOTED, "", line).strip(" \t,;") for line in text.sample]
+    cells = [_item(0, re.sub(QUOTED, "", line), lead)[2] for line in text.sample]
     has_title = bool(cells and words.known_cells(re.split("[\t,;]", cells[0])))
-    if len({depth for _, depth, _ in items}) < 2 - is_markdown or marks & set("".join(cells[has_title:])):
+    if len({depth for _, depth, _ in items}) < 2 - 2 * is_markdown or marks & set("".join(cells[has_title:])):
         return None
     if is_markdown:
         job.guess("took the lines that start with # for headings", 'format="outline"')
@@ -49,7 +50,7 @@ def _is_outline(items: list[Item], job: Job) -> bool:
     is_edges = 2 * len(firsts & lasts) >= max(1, min(len(firsts), len(lasts))) and max(map(len, rows)) == 2
     is_numbers = all(len(row) > 1 and NUMBER.fullmatch(row[-1]) for row in rows[1:])
     is_few = 3 * deeper <= len(items)
-    fields = r"[\s,;>/|]" if is_few else r"[,;|]\S| [>|/] |\t"
+    fields = r"[\s,;>/|]" if is_few else r"[,;|]\S| -*[>|/] |\t"
     is_table = 2 * sum(bool(re.search(fields, name)) for *_, name in items) >= len(items)
     if deeper and is_few and not (is_edges or is_numbers or is_table):
         job.guess("took the few indented lines for children", 'format="outline"')
@@ -57,7 +58,7 @@ def _is_outline(items: list[Item], job: Job) -> bool:
 
 
 def _item(number: int, line: str, lead: re.Pattern[str]) -> Item:
-    line = unquote(line.rstrip(" \t,;"))
+    line = BOLD.sub(r"\1", unquote(line.rstrip(" \t,;")))
     start = lead.match(line).end()  # type: ignore[union-attr]
     numbering = NUMBERING.match(line, start)
     depth = len((line[:start].rstrip(" \t") or line[:start]).expandtabs(4)) + 0.5 * bool(numbering)
@@ -65,20 +66,21 @@ def _item(number: int, line: str, lead: re.Pattern[str]) -> Item:
 
 
 def read_table(table: Table, job: Job) -> Forest | None:
-    """A column of depths, such as 1, 2, 2, 1 or "Tier 1", which never rises by more than one."""
+    """A column of depths, such as 2, "Tier 2" or "genus", which never goes down more than one step."""
     for column, title in enumerate(table.header[:40]):
         values = set(table.columns[column][:1000])
-        if len(values) > 30 or not all(DEPTH.fullmatch(value) for value in values):
+        if len(values) > 30 or -1 in (found := {v: _depth(v) for v in set(table.columns[column])}).values():
             continue
-        depths = [int(re.sub(r"\D", "", value)[:9] or 0) for value in table.columns[column]]
+        levels = sorted(set(found.values()))
+        depths = [levels.index(found[value]) for value in table.columns[column]]
         others = [i for i in range(len(table.header)) if i != column]
         texts, steps = [i for i in others if not table.is_numeric(i)], [b - a for a, b in pairwise(depths)]
-        if not texts or depths[0] != min(depths) or max(steps, default=0) != 1 or min(steps) == steps[0] == 0:
+        if not texts or depths[0] or max(steps, default=0) != 1 or min(steps) == steps[0] == 0:
             continue
         if not job.format:
             if named_ranks(table) or path_column(table, job) is not None:
                 return None
-            if not any(words.has(text, words.DEPTHS) for text in (title, *values)):
+            if not words.has(title, words.DEPTHS) and table.is_numeric(column):
                 if min(steps) < 0 and len(texts) == 1:
                     job.guess(f"{show(title)} could be depths", 'format="ranks"', 'pass format="outline"')
                 continue
@@ -89,6 +91,11 @@ def read_table(table: Table, job: Job) -> Forest | None:
         add_id_columns(forest, table, others, nodes, job)
         return forest
     return None
+
+
+def _depth(value: str) -> int:
+    places = (ladder.index(value.lower()) for ladder in words.LADDERS if value.lower() in ladder)
+    return int(found[2]) if (found := DEPTH.fullmatch(value)) else next(places, -1)
 
 
 def _forest(items: list[Item], job: Job) -> tuple[Forest, list[int]]:
@@ -110,6 +117,4 @@ def _forest(items: list[Item], job: Job) -> tuple[Forest, list[int]]:
         stack.append((depth, nodes[-1]))
         limits.check_nesting(len(stack))
     forest = Forest.from_parents([name for _, name in index], [parent for parent, _ in index])
-    job.found = "outline"
-    warn_of_siblings(forest, job)
     return forest, nodes

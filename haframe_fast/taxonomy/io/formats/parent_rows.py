@@ -16,5 +16,4 @@ def read(table: Table, job: Job) -> Forest | None:
     job.guess("took the numbers for rows of parents", 'format="parent-rows"', 'pass format="child-parent"')
     forest = Forest.from_parents(list(table.names(0)), rows)
     forest.ids.append((list(map(str, range(len(rows)))), range(len(rows))))
-    job.found = "parent-rows"
     return forest

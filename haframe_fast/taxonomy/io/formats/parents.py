@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...names import join_some
 from . import Forest, Job, Table, TaxonomyError, add_id_columns, content_columns, show, take_ranks, words
-from .edges import Pairs, linked_columns, warn_of_roots
+from .edges import Pairs, linked_columns
 
 NO_PARENT = {"0", "-1", "-", "null", "none", "nil", "na", "n/a", "nan", "\\n", "root"}
 
@@ -38,8 +38,6 @@ def read(table: Table, job: Job) -> Forest | None:
     forest = pairs.forest()
     job.found = "parents" if has_ids else "parent-child" if parent < key else "child-parent"
     job.notes.append(f"nodes in {show(table.header[key])}, parents in {show(table.header[parent])}")
-    if not has_ids:
-        warn_of_roots(forest, job)
 
     others = [i for i in range(len(table.header)) if i != key and i not in parent_columns(table)]
     if others or has_ids:

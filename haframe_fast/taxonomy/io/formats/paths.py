@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ...tree import Name, pick
 from ..ids import add_id_columns, take_labels, take_ranks
 from ..rows import DELIMITERS, QUOTED, choose_delimiter, split_sample
-from . import EDGE_FORMATS, Forest, Job, Table, TaxonomyError, Text, fold, limits, named_ranks, show, words
+from . import EDGE_FORMATS, Forest, Job, Table, TaxonomyError, Text, limits, named_ranks, show, words
 
 RANKED = re.compile(r"\w__[^;|]{0,200}([;|])\s*\w{0,4}__")
 BLANK_RANK = re.compile(r"(?:[A-Za-z]{1,2}|D_\d+)?__")
@@ -41,10 +40,10 @@ def likeliest_separator(values: Sequence[str]) -> str:
     return strong_separator(sample) or max(WEAK, key=lambda mark: sum(mark in value for value in sample))
 
 
-def branches(values: Sequence[str], separator: str) -> bool:
-    """Whether most `values` hold the separator, and different ones start alike."""
-    tops = Counter(value.lstrip(separator).split(separator)[0] for value in set(values))
-    return 2 * sum(separator in value for value in values) >= len(values) and len(tops) < tops.total()
+def branches(values: Sequence[str], separator: str, share: float = 0.5) -> bool:
+    """Whether a `share` of `values` hold the separator, and different ones start alike."""
+    tops = Counter(value.lstrip(separator).split(separator)[0].strip() for value in set(values))
+    return sum(separator in value for value in values) >= share * len(values) and len(tops) < tops.total()
 
 
 def split(path: str, separator: str) -> list[str]:
@@ -101,8 +100,10 @@ def read_lines(text: Text, job: Job) -> Forest | Table | None:
     if not sample or (is_table and not separator):
         return None
     if not separator and not are_path_lines(sample):  # one column, which may hold paths of a rarer kind
-        separator = next((mark for mark in ":." if branches(sample, mark)), None)
-        has_fields = given or choose_delimiter(sample, Job()) not in (None, job.format and " ")
+        marks = ["___", ":", ".", *[" - "] * any(line.count(" - ") > 1 for line in sample)]
+        separator = next((mark for mark in marks if branches(sample, mark)), None)
+        is_spaced = job.format or separator == " - "
+        has_fields = given or choose_delimiter(sample, Job()) not in (None, is_spaced and " ")
         if has_fields or not (separator or job.format):
             return None
         if separator:
@@ -118,6 +119,8 @@ def read_lines(text: Text, job: Job) -> Forest | Table | None:
     if ids is None:
         start = _count_titles(numbers, lines, separator, job)
         ids, paths = _trailing_ids(lines[start:], separator, job)
+        if not all(separator in path for path in paths) and not branches(paths, separator, share=0):
+            job.guess(f"split at {separator!r}, though no two lines start alike", 'format="paths"')
         if all(re.search(r"\t|,\S", path) for path in paths):
             job.guess("took whole lines for paths, and not for rows of fields", f"delimiter={separator!r}")
     elif start:
@@ -133,7 +136,7 @@ def read_lines(text: Text, job: Job) -> Forest | Table | None:
     if job.format in EDGE_FORMATS:
         raise TaxonomyError(f"expected two names a line, but the lines are paths, such as {show(lines[-1])}")
     job.notes.append(f"{len(paths):,} paths, separated by {separator!r}")
-    forest, ends = forest_of(lambda: (split(path, separator) for path in paths), job, "paths")
+    forest, ends = forest_of(lambda: (split(path, separator) for path in paths), job)
     if ids is not None:
         if -1 in ends:
             raise TaxonomyError(f"line {numbers[start + ends.index(-1)]} has an id but no path")
@@ -154,7 +157,7 @@ def path_column(table: Table, job: Job) -> int | None:
             found.append((not is_named, column))
         elif branches(values, likeliest_separator(values)):
             has_ids = len(table.header) == 2 and len(set(table.columns[1 - column])) == len(table)
-            if is_named or (has_ids and (column or table.is_integer(1))):
+            if is_named or branches(values, "--") or (has_ids and (column or table.is_integer(1))):
                 found.append((not is_named, column))
     best = [column for is_unnamed, column in found if is_unnamed == min(found)[0]]
     return best[0] if len(best) == 1 else None
@@ -174,24 +177,33 @@ def read_column(table: Table, job: Job) -> Forest | None:
     paths, separator = table.names(column), likeliest_separator(table.sample(column))
     others = [i for i in range(len(table.header)) if i != column]
     leaves: Sequence[str] = [""] * len(table)
+    is_list = table.header[column] in table.lists and not words.has(table.header[column], words.PATHS)
     for other in [i for i in others if not table.is_numeric(i) and not table.is_foreign(i)]:
         title, values = table.header[other], table.columns[other]
         splits = len(set(zip(paths, values))) > len(set(paths))
         tops = [path.lstrip(separator).partition(separator)[0] for path in paths]
         is_above = 1 < len(set(values)) < len(set(zip(tops, values))) == len(set(tops))
+        # Names that end no path may be the classes, and lists beside a column of groups may be mere tags.
+        is_below = words.joined(title) == "name" and not any(map(str.endswith, paths, values))
+        is_rival = is_list and 1 < len(set(values)) < len(table)
         if splits and words.is_name(title) and not any(leaves):  # names that share a path are its classes
             leaves = table.names(other)
-        elif is_above or ((splits or not table.has_header) and other > 0 and not table.has_ids(other)):
+        elif (
+            is_above
+            or is_below
+            or is_rival
+            or ((splits or not table.has_header) and other > 0 and not table.has_ids(other))
+        ):
             job.guess(f"left out column {show(title)} beside the paths", 'format="paths"', "pass ranks=")
     job.notes.append(f"{len(paths):,} paths in {show(table.header[column])}, separated by {separator!r}")
     distinct = dict.fromkeys(zip(paths, leaves))
-    forest, ends = forest_of(lambda: ([*split(path, separator), n] for path, n in distinct), job, "paths")
+    forest, ends = forest_of(lambda: ([*split(path, separator), n] for path, n in distinct), job)
     nodes = dict(zip(distinct, ends))
     add_id_columns(forest, table, others, [nodes[pair] for pair in zip(paths, leaves)], job)
     return forest
 
 
-def forest_of(paths: Paths, job: Job, found: str, ranks: Sequence[str] = ()) -> tuple[Forest, list[int]]:
+def forest_of(paths: Paths, job: Job, ranks: Sequence[str] = ()) -> tuple[Forest, list[int]]:
     """The forest of `paths()` and the node of each, without the names that stand for a missing rank."""
     forest, ends = Forest.from_paths(paths(), ranks)
     names: list[Any] = forest.names
@@ -209,20 +221,7 @@ def forest_of(paths: Paths, job: Job, found: str, ranks: Sequence[str] = ()) -> 
         forest, ends = Forest.from_paths((["" if n in missing else n for n in p] for p in paths()), ranks)
     if not ranks and all(name[:3] in PREFIXES or name in missing for name in names[:100]):
         take_ranks(forest, [PREFIXES.get(str(n)[:3], "") for n in forest.names], range(len(forest.names)))
-    job.found = found
-    warn_of_siblings(forest, job)
     return forest, ends
-
-
-def warn_of_siblings(forest: Forest, job: Job) -> None:
-    """A slip in a group's name on one row makes a second group."""
-    seen: dict[tuple[int, str], Name] = {}
-    inner, parents = np.flatnonzero(~forest.is_leaf()), np.full(len(forest.names), -1)
-    parents[forest.below] = forest.above
-    for parent, name in zip(parents[inner].tolist(), pick(forest.names, inner)):
-        if (first := seen.setdefault((parent, fold(name)), name)) != name:
-            what = f"took {show(first)} and {show(name)} for two nodes"
-            return job.guess(what, f'format="{job.found}"', "mend the name")
 
 
 def unquote(line: str) -> str:
@@ -244,6 +243,7 @@ def _leading_ids(lines: list[str], separator: str, job: Job) -> tuple[int, list[
         return 0, None, lines
     # Without the ids the paths share their starts. With them, none would.
     tops = len({path.lstrip(mark).split(mark)[0].strip() for path in paths})
+    is_sure &= is_marked or tops > 1 or not "".join(ids).isdigit()  # not "1991 Season", "1992 Season"
     if not is_sure or tops == len(set(paths)):
         are_ids = job.delimiter == " " or (not job.delimiter and (is_sure or tops > 1 or not job.format))
         took, this, other = ("an id", " ", mark) if are_ids else ("part of a name", mark, " ")

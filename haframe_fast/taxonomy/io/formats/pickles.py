@@ -35,7 +35,6 @@ def read(data: bytes, job: Job) -> Forest | Matrix | None:
             content = _unpickle(data)
     except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise TaxonomyError(f"the pickle is damaged, or is no taxonomy: {str(error)[:200]}") from None
-    job.found = "pickle"
     if isinstance(content, Branch):
         return _tree(content)
     if isinstance(content, dict) and content and all(type(key) is tuple and len(key) == 2 for key in content):

@@ -14,7 +14,7 @@ def read(table: Table, job: Job) -> Forest:
         ranks = RankOrder(table, job).ranks
     _check_blank_tops(table, ranks, job)
     titles, columns = [table.header[i] for i in ranks], [table.names(i) for i in ranks]
-    forest, ends = forest_of(lambda: zip(*columns), job, "ranks", titles if table.has_header else ())
+    forest, ends = forest_of(lambda: zip(*columns), job, titles if table.has_header else ())
     job.notes.append(f"ranks: {show_some(titles, 40)}")
     if others := sorted(set(range(len(table.header))).difference(ranks)):
         job.notes.append(f"not ranks: {show_some([table.header[i] for i in others], 20)}")
