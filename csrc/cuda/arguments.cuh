@@ -56,8 +56,8 @@ constexpr int kEdgeStride = kWarp;
 struct alignas(8) Edge {
   uint32_t bits;
   float factor;  // the child adds this times its t to its parent's; a group's t stands for its mean
-  HF_DEVICE int slot() const { return opaque(bits & 0xffff); }
-  HF_DEVICE uint16_t count() const { return bits >> 16; }
+  HF_DEVICE int slot() const { return opaque(bits >> 16); }
+  HF_DEVICE uint16_t count() const { return static_cast<uint16_t>(bits); }
 };
 
 // The weights c of a group's node, or 0, and of each of its leaves.

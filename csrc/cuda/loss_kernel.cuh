@@ -16,6 +16,9 @@ HF_DEVICE void load_targets(const Arguments& args, const TileView<T, R>& view) {
     if (thread() < R) {
       RowState& state = view.state(thread());
       state.label = label, state.path_s = 0, state.path_slot = state.named_group = -1;
+#pragma unroll 1
+      for (int level = 0; !Soft && level <= view.tile().levels; ++level)
+        targets.paths()[level * R + thread()].slot = -1;
     }
     if constexpr (Soft) {
       const float* row = args.probabilities ? args.probabilities + view.offset(0) : nullptr;
@@ -26,9 +29,6 @@ HF_DEVICE void load_targets(const Arguments& args, const TileView<T, R>& view) {
       });
     }
   }
-#pragma unroll 1
-  for (int i = thread(); !Soft && i < (view.tile().levels + 1) * R; i += threads())
-    targets.paths()[i] = {-1, -1, 0, 0};
 }
 
 // Grid: (tiles, blocks that share the rows). kWrite repeats the read pass, since nothing as large as

@@ -8,19 +8,16 @@
 
 namespace haframe {
 
-constexpr float kNoLog = -1e30f;  // of an empty sum. Unlike minus infinity, it can be subtracted from itself
-
 constexpr float kLn2Squared = kLn2 * kLn2;
 
-// log2(sum(2^value)), in one pass.
-struct LogSum {
-  float largest, sum;
+// sum(2^(slope (value - largest))), in one pass.
+struct Terms {
+  float slope, largest = kNoLog, sum = 0;
   HF_DEVICE void add(float value) {
-    const float gap = value - largest, small = fast_exp2(-fabsf(gap));
+    const float gap = slope * (value - largest), small = fast_exp2(-fabsf(gap));
     sum = gap > 0 ? fmaf(sum, small, 1.0f) : sum + small;
     largest = fmaxf(largest, value);
   }
-  HF_DEVICE float log() const { return largest + fast_log2(sum); }
 };
 
 // What only a tile as a whole keeps. It goes into the summary of its first piece.
@@ -45,14 +42,16 @@ struct ReadPass {
     Span spans[R];
     HF_EACH_ROW(r) spans[r] = targets.span(r);
     view.each_group(args.tables.rising_groups, [&](const RisingGroup& group, int slot, unsigned index) {
-      const auto leaves = [&] { return Leaves(load_table(args.tables.groups + index), slot, index); };
       // All is in powers of two, and counts from the first leaf: its deviation is 0 and its term 1. The
       // second leaf starts the sums. A leaf that is alone stands in for it, and adds no term.
-      const float slope = group.slope, count = group.range.count();
+      const float slope = group.slope;
       const bool alone = group.range.count() == 1;
-      const Floats<R> second = view.column(min(group.range.begin() + 1, group.range.end() - 1)).get();
-      Floats<R> first = view.column(group.range.begin()).get(), sum, squares, terms, means, logs;
+      const auto* columns = &view.column(group.range.begin());
+      const Floats<R> second = (alone ? columns : columns + 1)->get();
+      Floats<R> first = columns->get(), sum, squares, terms, means, logs;
       HF_EACH_ROW(r) {
+        sums[r] = fmaf(first[r], first[r], sums[r]);
+        if (!alone) sums[r] = fmaf(second[r], second[r], sums[r]);
         first[r] *= slope;
         const float d = fmaf(slope, second[r], -first[r]);
         sum[r] = d, squares[r] = d * d, terms[r] = fmaf(alone ? 0.0f : 1.0f, fast_exp2(d), 1.0f);
@@ -61,24 +60,24 @@ struct ReadPass {
         const Floats<R> s = column.get();
         HF_EACH_ROW(r) {
           const float d = fmaf(slope, s[r], -first[r]);
+          sums[r] = fmaf(s[r], s[r], sums[r]);
           sum[r] += d, squares[r] = fmaf(d, d, squares[r]), terms[r] += fast_exp2(d);
         }
       });
-      const float inv_count = fast_reciprocal(count), to_square = reciprocal(slope * slope);
+      const float inv_count = fast_reciprocal(group.range.count());
       bool careful[R];
       HF_EACH_ROW(r) {
         const float step = sum[r] * inv_count, mean = first[r] + step;
         const float centred = fmaf(-step, sum[r], squares[r]);
-        sums[r] = fmaf(to_square, fmaf(count * mean, mean, centred), sums[r]);
         means[r] = group.to_mean * mean;
         logs[r] = fmaf(group.shift, means[r], first[r] + fast_log2(terms[r]));
         const bool named = holds(group.range, spans[r]);
-        const bool plain = Soft ? targets.sum_group(leaves(), means[r], tau_z).mass == 0 : !named;
+        const bool plain = Soft ? targets.sum_group(view.group(slot), means[r], tau_z).mass == 0 : !named;
         if (plain) sums[R + r] = fmaf(kLn2Squared, centred, sums[R + r]);
         careful[r] = named | (fabsf(logs[r]) > kLargeLog);
       }
       view.slots(kMeans, slot) = means, view.slots(kLogs, slot) = logs;
-      each_chosen(careful, [&](int r) { met_large |= read_carefully(leaves(), r); });
+      each_chosen(careful, [&](int r) { met_large |= read_carefully(group, {slot, 0, index}, r); });
     });
     return met_large;
   }
@@ -86,9 +85,7 @@ struct ReadPass {
   HF_DEVICE void read_nodes() {
     const int group_slots = view.tile().group_slots;
     Span spans[R];
-
     HF_EACH_ROW(r) spans[r] = targets.span(r);
-
     view.sweep_up([&](const RisingNode& node, Place place) {
       const int slot = place.slot;
       // Deviations count from the first child, which is the largest. Terms that leave the range of
@@ -96,8 +93,8 @@ struct ReadPass {
       const Edge largest = view.edge(node, 0);
       const Floats<R> first = view.slots(kMeans, largest.slot()),
                       first_log = view.slots(kLogs, largest.slot());
-      Floats<R> t = first, sum{}, squares{}, terms, own_logs, logs, means;
-      if (largest.slot() < group_slots) t = view.slots(kUpward, largest.slot());
+      Floats<R> t = view.slots(largest.slot() < group_slots ? kUpward : kMeans, largest.slot());
+      Floats<R> sum{}, squares{}, terms, own_logs, logs, means;
       HF_EACH_ROW(r) t[r] *= largest.factor, terms[r] = fast_exp2(first_log[r]);
       view.template each_edge<1>(node, [&](const Edge& edge) {
         Floats<R> value = view.slots(kMeans, edge.slot());
@@ -198,29 +195,33 @@ struct ReadPass {
     for (; rows; rows &= rows - 1) visit(__ffs(rows) - 1);
   }
 
-  // For a group that holds the named leaves, or whose terms must count from the largest.
-  HF_DEVICE bool read_carefully(const Leaves& group, int r) const {
+  // For a group that holds the named leaves, or whose terms must count from the largest. One leaf
+  // may then lie far from the others, and a mean that counts from it would lose digits.
+  HF_DEVICE bool read_carefully(const RisingGroup& group, Place place, int r) const {
     RowState& state = view.state(r);
-    const float mean = view.one(kMeans, group.slot, r);
     const int named = targets.named_leaf(r);
-    LogSum terms{kNoLog, 1.0f};
+    const auto s = [&](int j) { return view.element(j, r).get()[0]; };
+    Terms terms{group.slope};
+    double total = 0;
 #pragma unroll 1
     for (int j = group.range.begin(); j < group.range.end(); ++j) {
-      const float w = group.exponent(group.theta * kLog2E * view.element(j, r).get()[0], mean);
-      if (j == named) {
-        state.named_log = w;
-      } else {
-        terms.add(w);
-      }
+      total += s(j);
+      terms.add(j == named ? kNoLog : s(j));
     }
-    float log = terms.log();
-    const bool large = log > kNoLog && fabsf(log) > kLargeLog;
+    const float mean = total * group.slope * group.to_mean * reciprocal(group.range.count());
+    view.one(kMeans, place.slot, r) = mean;
+    const auto log_from = [&](float s, float rest) {
+      return fmaf(group.slope, s, fmaf(group.shift, mean, rest));
+    };
+    float log = terms.largest == kNoLog ? kNoLog : log_from(terms.largest, fast_log2(terms.sum));
+    const bool large = is_large(log);
     if (holds(group.range, state.label.span)) {
-      state.named_group = group.slot;
-      if (named < 0) state.named_log = state.group_log = log, log = kNoLog;
-      if (!Soft) targets.extend_path(group.place(), r, group.range, targets.weights(group));
+      state.named_group = place.slot;
+      state.named_log = named < 0 ? log : log_from(s(named), 0.0f);
+      if (named < 0) state.group_log = log, log = kNoLog;
+      if (!Soft) targets.extend_path(place, r, group.range, targets.weights(place.index));
     }
-    view.one(kLogs, group.slot, r) = log;
+    view.one(kLogs, place.slot, r) = log;
     return large;
   }
 
@@ -231,9 +232,9 @@ struct ReadPass {
     const float p = node.theta * view.one(kUpward, slot, r);
     float& own_log = view.one(kOwnLogs, slot, r);
     if (fabsf(own_log) > kLargeLog) {
-      LogSum terms{kNoLog, 1.0f};
+      Terms terms{1.0f};
       view.each_edge(node, [&](const Edge& edge) { terms.add(view.one(kLogs, edge.slot(), r)); });
-      own_log = terms.log();
+      own_log = terms.largest + fast_log2(terms.sum);
       view.one(kLogs, slot, r) = fmaf(p, kLog2E, own_log);
     }
     if (!holds(node.range, state.label.span)) return;

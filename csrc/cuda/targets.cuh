@@ -40,9 +40,7 @@ struct Targets {
   }
   HF_DEVICE float* shares() const { return view.template array<float>(args.offsets.shares); }
 
-  HF_DEVICE Weights weights(const Leaves& group) const {
-    return load_table(args.tables.group_weights + group.index);
-  }
+  HF_DEVICE Weights weights(unsigned group) const { return load_table(args.tables.group_weights + group); }
   HF_DEVICE double weight(unsigned node) const { return __ldg(args.tables.node_weights + node); }
 
   static HF_DEVICE Span span(int r) { return header().rows[r].label.span; }
@@ -80,7 +78,7 @@ struct Targets {
       sum.tau += own, tau_s = fmaf(own, view.element(j, 0).get()[0], tau_s);
     }
     tau_z += fmaf(group.theta, tau_s, group.shift * mean * sum.tau);
-    const Weights c = weights(group);
+    const Weights c = weights(group.index);
     sum.s = sum.mass * (c.leaf + c.own * group.range.count());
     return soft(group.slot) = sum;
   }
@@ -102,7 +100,7 @@ struct Targets {
     const float mean = view.one(kMeans, slot, r);
     if (slot >= view.tile().group_slots) {
       const Leaves group = view.group(slot);
-      const double leaf = weights(group).leaf, mean_share = target.mass * reciprocal<double>(group.count);
+      const double leaf = weights(group.index).leaf, mean_share = target.mass * reciprocal(group.count);
 #pragma unroll 1
       for (int j = group.range.begin(); j < group.range.end(); ++j) {
         const float z = fmaf(group.theta, view.element(j, r).get()[0], fmaf(group.shift, mean, -mean));
@@ -113,11 +111,11 @@ struct Targets {
     const RisingNode node = view.rising(slot);
     const float centre = fmaf(-node.theta, view.one(kUpward, slot, r), mean);
     const double below = target.s - target.mass * weight(view.node_index(slot)) * node.range.count();
-    const double mean_s = below * reciprocal<double>(node.range.count());
+    const double mean_s = below * reciprocal(node.range.count());
     view.each_edge(node, [&](const Edge& edge) {
       const double s = Soft ? soft(edge.slot()).s : edge.slot() == child ? below : 0.0;
       moments.add(edge.count(), view.one(kMeans, edge.slot(), r) - centre,
-                  s * reciprocal<double>(edge.count()) - mean_s);
+                  s * reciprocal(edge.count()) - mean_s);
     });
   }
 };

@@ -21,8 +21,11 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr double kLn2 = 0.6931471805599453;
 constexpr int kMostRows = 4;
 constexpr int kHeaderBytes = 1664;
-// Beyond this, a logarithm is rounded so coarsely that its largest term must cancel it exactly.
+// Beyond this, a logarithm is rounded so coarsely that its terms count from the largest.
 constexpr float kLargeLog = 32.0f;
+constexpr float kNoLog = -1e30f;  // of an empty sum. Unlike minus infinity, it can be subtracted from itself
+
+HF_DEVICE bool is_large(float log) { return log > kNoLog && fabsf(log) > kLargeLog; }
 
 enum Array { kMeans = 0, kLogs = kWarp, kUpward = 2 * kWarp, kOwnLogs = 3 * kWarp };
 
@@ -84,9 +87,6 @@ struct Leaves : Group {
   }
 
   HF_DEVICE Place place() const { return {slot, 0, index}; }
-
-  // w log2(e), from theta s log2(e). Where it is large, both passes must round it alike.
-  HF_DEVICE float exponent(float own, float mean) const { return fmaf(shift * kLog2E, mean, own); }
 };
 
 template <class T, int R>

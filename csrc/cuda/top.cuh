@@ -10,11 +10,10 @@ constexpr double kLogOfZero = -__builtin_huge_val();
 
 HF_DEVICE Summary empty_summary() { return {0, 0, kLogOfZero, kLogOfZero}; }
 
-// One Newton step: good to the last bit in float32 and to 1e-13 in float64, and far shorter than a division.
-template <class Real>
-HF_DEVICE Real reciprocal(Real x) {
-  const Real first = fast_reciprocal(static_cast<float>(x));
-  return (1 - x * first) * first + first;
+// One Newton step is good to 1e-13, and far shorter than a division.
+HF_DEVICE double reciprocal(double x) {
+  const double first = fast_reciprocal(static_cast<float>(x));
+  return fma(fma(-x, first, 1.0), first, first);
 }
 
 HF_DEVICE double log_add(double a, double b) {
@@ -124,7 +123,7 @@ HF_DEVICE TopSlot* top_slots_of(const Arguments& args, int row) {
 }
 
 // Grid: rows. Runs between the two steps of a streamed row.
-__global__ void __launch_bounds__(256) top_kernel(const __grid_constant__ Arguments args) {
+__global__ void __launch_bounds__(256, 1) top_kernel(const __grid_constant__ Arguments args) {
   const Tables& tables = args.tables;
   const int row = blockIdx.x;
   const int64_t first_part = int64_t{args.first_row + row} * tables.parts;

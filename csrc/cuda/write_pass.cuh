@@ -33,7 +33,6 @@ struct WritePass {
   HF_DEVICE void write_nodes() const {
     Span spans[R];
     Floats<R> of_z;
-
     HF_EACH_ROW(r) spans[r] = targets.span(r), of_z[r] = view.state(r).of_z;
     view.sweep_down([&](const FallingNode& node, Place place) {
       const int slot = place.slot;
@@ -53,8 +52,9 @@ struct WritePass {
         }
       }
       HF_EACH_ROW(r) in.b[r] = fmaf(node.theta, u[r], node.rho * in.b[r]);
-      view.slots(kMeans, slot) = in.shared, view.slots(kLogs, slot) = in.softmax,
-                         view.slots(kUpward, slot) = in.b;
+      view.slots(kMeans, slot) = in.shared;
+      view.slots(kLogs, slot) = in.softmax;
+      view.slots(kUpward, slot) = in.b;
     });
   }
 
@@ -70,50 +70,47 @@ struct WritePass {
       Incoming in = incoming(group.slot, group.parent);
       const float theta = group.theta, slope = theta * kLog2E;
       const float of_mean = fmaf(theta, group.shift, group.kappa * group.count);
+      const auto offset_of = [&](int r) { return fmaf(group.shift * kLog2E, in.mean[r], -in.log[r]); };
       Floats<R> of_s, constant, offset;
-      bool targeted = Soft;
+      bool careful = Soft || met_large;
       HF_EACH_ROW(r) {
         of_s[r] = fmaf(theta * theta, of_z[r], of_x[r]);
         constant[r] = fmaf(group.omega, in.shared[r], group.inv_omega * in.b[r]);
         constant[r] = fmaf(of_mean * of_z[r], in.mean[r], fmaf(group.kappa, in.softmax[r], constant[r]));
-        targeted |= group.slot == named_group[r];
+        offset[r] = offset_of(r);
+        careful |= group.slot == named_group[r];
       }
-      if (targeted) {
+      if (careful) {
         HF_EACH_ROW(r) {
-          if (!Soft && group.slot != named_group[r]) continue;
-          float u = 0, shared = 0;
-          add_target(group.place(), r, group.range, Soft ? targets.weights(group).own : 0, in.softmax[r], u,
-                     shared);
-          constant[r] += fmaf(group.kappa, u, theta * shared);
-          if (group.slot != named_group[r]) continue;
-          RowState& state = view.state(r);
-          if (const int j = targets.named_leaf(r); j >= 0) {
-            const float linear = fmaf(of_s[r], view.element(j, r).get()[0], constant[r]);
-            state.named_dx = fmaf(theta, state.named_grad + own_target(group, j, r), linear);
-          } else {
-            in.log[r] = state.group_log;
+          if (Soft || group.slot == named_group[r]) {
+            float u = 0, shared = 0;
+            add_target(group.place(), r, group.range, Soft ? targets.weights(group.index).own : 0,
+                       in.softmax[r], u, shared);
+            constant[r] += fmaf(group.kappa, u, theta * shared);
           }
+          if (group.slot == named_group[r]) {
+            RowState& state = view.state(r);
+            if (const int j = targets.named_leaf(r); j >= 0) {
+              const float linear = fmaf(of_s[r], view.element(j, r).get()[0], constant[r]);
+              state.named_dx = fmaf(theta, state.named_grad + own_target(group, j, r), linear);
+            } else {
+              in.log[r] = state.group_log, offset[r] = offset_of(r);
+            }
+          }
+          if (is_large(in.log[r])) in.softmax[r] *= fast_reciprocal(sum_terms(group, r, slope, offset[r]));
         }
       }
-      HF_EACH_ROW(r) {
-        in.softmax[r] *= theta;
-        offset[r] = group.exponent(-in.log[r], in.mean[r]);
-      }
-      const auto write = [&](bool some_large) {
-        view.each_column(group.range, [&](typename View::Column& column) {
-          Floats<R> s = column.get();
-          HF_EACH_ROW(r) {
-            const float power = some_large && fabsf(in.log[r]) > kLargeLog
-                                    ? group.exponent(slope * s[r], in.mean[r]) - in.log[r]
-                                    : fmaf(slope, s[r], offset[r]);
-            s[r] = fmaf(in.softmax[r], fast_exp2(power), fmaf(of_s[r], s[r], constant[r]));
-            if (Soft) s[r] = fmaf(theta, own_target(group, &column - &view.column(0), r), s[r]);
-          }
-          column.set(s);
-        });
-      };
-      met_large ? write(true) : write(false);
-      if (!targeted) return;
+      HF_EACH_ROW(r) in.softmax[r] *= theta;
+      view.each_column(group.range, [&](typename View::Column& column) {
+        Floats<R> s = column.get();
+        HF_EACH_ROW(r) {
+          const float term = fast_exp2(fmaf(slope, s[r], offset[r]));
+          s[r] = fmaf(in.softmax[r], term, fmaf(of_s[r], s[r], constant[r]));
+          if (Soft) s[r] = fmaf(theta, own_target(group, &column - &view.column(0), r), s[r]);
+        }
+        column.set(s);
+      });
+      if (!careful) return;
       HF_EACH_ROW(r) {
         if (group.slot != named_group[r]) continue;
         if (const int j = targets.named_leaf(r); j >= 0) view.element(j, r).set({view.state(r).named_dx});
@@ -152,6 +149,16 @@ struct WritePass {
       const PathStep step = targets.paths()[place.level * R + r];
       u = fmaf(state.of_s, step.s, u), shared = fmaf(state.of_s, step.k, shared);
     }
+  }
+
+  // Of the leaves that the target does not name singly. It is 1, unless a large logarithm was rounded.
+  HF_DEVICE float sum_terms(const Leaves& group, int r, float slope, float offset) const {
+    float sum = 0;
+#pragma unroll 1
+    for (int j = group.range.begin(); j < group.range.end(); ++j) {
+      if (j != targets.named_leaf(r)) sum += fast_exp2(fmaf(slope, view.element(j, r).get()[0], offset));
+    }
+    return sum;
   }
 
   // What a leaf's own target adds to its g.

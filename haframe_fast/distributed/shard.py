@@ -138,3 +138,31 @@ class Shard:
             target.contiguous(),
             None if weight is None else weight[self.labels].to(dtype),
         )
+
+
+def sharded_in_one_process(
+    backend: str,
+    tables: TreeTables,
+    runs: int,
+    features: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    options: LossOptions,
+    upstream: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss at alpha 0.4, and the gradient. It checks the shard kernels with no process group."""
+    device, bounds = features.device, split_positions(tables.num_classes, runs)
+    term_weights = torch.tensor([0.4, 0.6], dtype=torch.float64, device=device)
+    factor = term_weights.new_ones(len(features)) if upstream is None else upstream.to(term_weights)
+    calls = []
+    for shard in (Shard(tables, bounds, index, device) for index in range(runs)):
+        if target.is_floating_point():
+            targets = shard.probability_targets(target[:, shard.labels])
+        else:
+            targets = shard.label_targets(target, weight, options.ignore_index)
+        x = features[:, shard.begin : shard.end].contiguous()
+        calls.append((shard, (backend, x, targets, weight, options)))
+    messages = torch.stack([shard.summarize(*arguments) for shard, arguments in calls])
+    replies = shard.step(messages, targets, term_weights, factor, options.label_smoothing)
+    grads = [shard.gradient(*arguments, reply) for (shard, arguments), reply in zip(calls, replies)]
+    return replies[0, :, 0], torch.cat(grads, 1)

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import backends
-from haframe_fast.cli import check, main
+from haframe_fast.cli import check, main, trials
+from tests.contract.cases import GPU
 from tests.support import ROOT
 
 
@@ -18,12 +20,26 @@ def only_cpu(monkeypatch):
         pytest.skip(reason)
     for name in ("triton", "cuda"):
         monkeypatch.setattr(backends.load(name), "why_not", lambda *_: "switched off; switch it on")
-    monkeypatch.setattr(check, "TRIALS", check.TRIALS[:1])
+    monkeypatch.setattr(check, "trials_for", lambda device: trials.trials_for(device)[:1])
     yield backends.load("cpu")
     backends.choose.cache_clear()
 
 
-def test_holds_every_back_end_that_can_run(capsys):
+@pytest.mark.slow
+def test_checks_every_back_end_that_can_run(capsys, monkeypatch):
+    """On the way it must launch every Triton kernel."""
+    launched, has_triton = (
+        set(),
+        backends.load("triton").why_not(torch.device(GPU), torch.float32, False) is None,
+    )
+    if has_triton:
+        from haframe_fast.kernels.launch import Kernel
+
+        def launch(kernel, *arguments, original=Kernel.launch):
+            launched.add(kernel.function.fn.__name__)
+            original(kernel, *arguments)
+
+        monkeypatch.setattr(Kernel, "launch", launch)
     assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert f"haframe-fast {hf.__version__}" in output
@@ -32,8 +48,10 @@ def test_holds_every_back_end_that_can_run(capsys):
         assert f"\n  {name}: " in output
     for name in check.FUSED:
         assert (f"  {name}: available" in output) == (f"\n{name} on " in output)
-    assert output.count(" ok (") >= len(check.TRIALS)
+    assert output.count(" ok (") >= len(trials.trials_for(check.CPU))
     assert output.endswith("all checks passed\n")
+    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
+    assert launched == set(re.findall(r"@(?:Kernel|unfused_kernel)\ndef (\w+)", source) * has_triton)
 
 
 def test_says_why_a_back_end_is_missing(only_cpu, capsys):
@@ -64,6 +82,7 @@ def test_a_kernel_that_raises_fails(only_cpu, monkeypatch, capsys):
 
 def test_runs_as_a_user_would():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"  # as in NVIDIA's containers
     command = [sys.executable, "-m", "haframe_fast", "check"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

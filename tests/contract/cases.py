@@ -12,8 +12,6 @@ from tests.triton_kernels.quick_interpreter import speed_up
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"  # without a GPU, Triton runs in its interpreter
 HALF_TYPES = [torch.bfloat16, torch.float16]
-# (back end, kind, probabilities) that still miss the bound of test_collapsed_rows.
-OFF_NEAR_COLLAPSE = {}
 
 
 @functools.cache
@@ -86,4 +84,3 @@ CASES = list(_cases())
 _AUTO_CASES = [case for case in CASES if case.id in ("cpu-tree", "cpu-narrow", "cuda-tree")]
 _AUTO_CASES.append(pytest.param(Case("triton", "narrow", "cuda"), id="triton-narrow", marks=pytest.mark.gpu))
 above_the_back_ends = pytest.mark.parametrize("case", _AUTO_CASES, indirect=True)
-READY = {"reference", "cuda", "cpu", "triton"}  # the back ends that have ancestor labels and shards

@@ -10,7 +10,6 @@ import haframe_fast as hf
 from haframe_fast import backends, synthetic
 from haframe_fast._core.tensors import sum_type
 from haframe_fast.interface.backend import LossOptions
-from tests.contract.cases import READY
 from tests.support import assert_within_contract, dense_loss, loss_and_grad
 
 
@@ -42,8 +41,6 @@ def ancestor_loss(x, target, frame, vectors, weight=None, smoothing=0.0):
 
 
 def run(case, frame, features, target, weight, options):
-    if case.kind == "tree" and case.backend not in READY:
-        pytest.skip("not yet")
     device, dtype = torch.empty(0, device=case.device).device, sum_type(features.dtype)
     backend, term_weights = backends.load(case.backend), torch.tensor([0.4, 0.6], dtype=torch.float64)
     weight = None if weight is None else weight.to(device, dtype)

@@ -8,9 +8,8 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.distributed.shard import Shard, split_positions
+from haframe_fast.distributed.shard import Shard, sharded_in_one_process, split_positions
 from haframe_fast.interface.backend import LossOptions
-from tests.contract.cases import READY
 from tests.contract.test_ancestors import ancestor_loss, label_weights
 from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
 
@@ -24,7 +23,7 @@ TREES = {
 
 @pytest.fixture(autouse=True)
 def _tree_frames_only(case):
-    if case.kind != "tree" or case.backend not in READY:
+    if case.kind != "tree":
         pytest.skip("only a tree frame is sharded")
 
 
@@ -35,25 +34,13 @@ def frame_and_vectors(tree):
 
 def sharded(case, frame, ranks, features, target, weight=None, smoothing=0.0, upstream=None):
     """Each row's loss at alpha 0.4, and the gradient."""
-    device, bounds = torch.empty(0, device=case.device).device, split_positions(frame.dim, ranks)
-    factor = torch.ones(len(features)) if upstream is None else upstream
-    features, target, factor = features.to(device), target.to(device), factor.to(device, torch.float64)
-    weight = None if weight is None else weight.to(device)
-    options = LossOptions(-100, "none", smoothing, True, False)
-    term_weights = torch.tensor([0.4, 0.6], dtype=torch.float64, device=device)
-    calls = []
-    for shard in (Shard(frame.tables, bounds, index, device) for index in range(ranks)):
-        if target.is_floating_point():
-            targets = shard.probability_targets(target[:, shard.labels])
-        else:
-            targets = shard.label_targets(target, weight, -100)
-        x = features[:, shard.begin : shard.end].contiguous()
-        calls.append((shard, targets, (case.backend, x, targets, weight, options)))
-    messages = torch.stack([shard.summarize(*arguments) for shard, _, arguments in calls])
-    first, targets, _ = calls[0]
-    replies = first.step(messages, targets, term_weights, factor, smoothing)
-    grads = [shard.gradient(*arguments, reply) for (shard, _, arguments), reply in zip(calls, replies)]
-    return replies[0, :, 0].float(), torch.cat(grads, 1)
+    device, options = (
+        torch.empty(0, device=case.device).device,
+        LossOptions(-100, "none", smoothing, True, False),
+    )
+    batch = features.to(device), target.to(device), None if weight is None else weight.to(device)
+    loss, grad = sharded_in_one_process(case.backend, frame.tables, ranks, *batch, options, upstream)
+    return loss.float(), grad
 
 
 @pytest.mark.parametrize("options", [False, True], ids=["plain", "options"])

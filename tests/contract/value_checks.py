@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.contract.cases import HALF_TYPES, OFF_NEAR_COLLAPSE
+from tests.contract.cases import HALF_TYPES
 from tests.support import (
     assert_same_results,
     assert_within_contract,
@@ -158,10 +158,8 @@ def test_nearly_collapsed_rows(case):
 
 
 @pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
-def test_collapsed_rows(case, soft, request):
+def test_collapsed_rows(case, soft):
     """Float32 cannot give five digits here, so the dense formulas in float32 set the bound."""
-    if (case.backend, case.kind, soft) in OFF_NEAR_COLLAPSE:
-        request.applymarker(pytest.mark.xfail(reason="this kernel loses digits near collapse"))
     vectors, labels = case.vectors(257), torch.arange(0, 256, 4)
     noise = torch.tensor([0, 1e-4, 1e-3, 1e-2]).repeat_interleave(16)[:, None]
     features = (

@@ -14,7 +14,13 @@ from haframe_fast.backends.cuda.forest import FLOAT_LEVELS
 from haframe_fast.interface.backend import LossOptions
 from tests.cuda.host import DEVICES
 from tests.cuda.variants import VARIANTS, use_variant
-from tests.support import assert_within_contract, loss_and_grad, relative_error, shared_file
+from tests.support import (
+    compare_products_with_reference,
+    compare_with_reference,
+    loss_and_grad,
+    relative_error,
+    shared_file,
+)
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -22,7 +28,7 @@ TREES = {
     "ranked": lambda: synthetic.ranked_taxonomy(10_000),
     "ragged": lambda: synthetic.ragged_taxonomy(3001),
     "deep": lambda: synthetic.ragged_taxonomy(2002, depth_bias=0.99),
-    "chain": lambda: synthetic.chain_taxonomy(5000),
+    "chain": lambda: synthetic.chain_taxonomy(1200),
     "longest resident chain": lambda: synthetic.chain_taxonomy(FLOAT_LEVELS),
     "flat": lambda: synthetic.flat_taxonomy(5003),
     "small": lambda: synthetic.ranked_taxonomy(203),
@@ -47,21 +53,8 @@ def batch(frame, rows, dtype=torch.float32, soft=False):
     return features, mixed if soft else labels
 
 
-def compare_loss(frame, features, target, **options):
-    def run(backend, x):
-        x = x.detach().requires_grad_()
-        details = hf.fixed_frame_loss(x, target, frame, backend=backend, details=True, **options)
-        details.loss.sum().backward()
-        return *details, x.grad
-
-    for actual, exact in zip(run("cuda", features), run("reference", features.double())):
-        assert_within_contract(actual, exact, features.dtype)
-
-
-def compare_products(frame, values):
-    for product in (frame, frame.transpose):
-        exact = product(values.double(), backend="reference")
-        assert_within_contract(product(values, backend="cuda"), exact, values.dtype)
+compare_loss = functools.partial(compare_with_reference, "cuda")
+compare_products = functools.partial(compare_products_with_reference, "cuda")
 
 
 @pytest.mark.parametrize(

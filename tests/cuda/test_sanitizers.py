@@ -91,13 +91,15 @@ def test_the_loss_of_any_one_barrier_is_caught(emulator, recording, build_folder
         emulator.limits = emulator.limits._replace(blocks=1, threads=64)
         monkeypatch.setattr(cuda, "prepare_tree", functools.partial(cuda.prepare_tree))  # a new layout
         exercise(variant, torch.float32, rows=3)
+    use_variant("streamed", monkeypatch, tile_classes=12)  # so that a level of the top has several nodes
+    frame = hf.build_frame(synthetic.ranked_taxonomy(200), gamma=2.0)
+    hf.fixed_frame_loss(torch.randn(1, 200, requires_grad=True), torch.tensor([3]), frame, backend="cuda")
     assert replay(build_folder, THREAD, recording).returncode == 0
     found = list(barriers())
     assert len(found) > 10
-    missed = [
-        site for site in found if "data race" not in replay(build_folder, THREAD, recording, *site).stderr
-    ]
-    assert not missed
+    reports = {site: replay(build_folder, THREAD, recording, *site).stderr for site in found}
+    # A thread that reads a header before it is written can crash before the race shows.
+    assert [site for site in found if not re.search("Sanitizer: (data race|SEGV)", reports[site])] == []
 
 
 @pytest.mark.parametrize("fault", ["shared", "global"])

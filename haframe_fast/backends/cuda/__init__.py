@@ -17,7 +17,6 @@ from .device import open_gpu
 from .launcher import TYPE_NAMES, Launcher, Layout, upload
 from .plan import HELPER_THREADS, VECTOR_BYTES
 
-ANCESTOR_LABELS = {"tree"}
 NO_DENSE_KERNEL = "it has no kernel for dense frames; use backend='triton'"
 LABELS_PER_THREAD = 32  # beyond so many, a launch counts the mean's divisor, and not every block
 

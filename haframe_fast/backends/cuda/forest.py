@@ -10,7 +10,7 @@ from ...taxonomy.tree import Ints, path_sums
 
 GROUP_LEAVES = 24
 MOST_CHILDREN = 12  # a wider node gets helper nodes below it, which add nothing
-FLOAT_LEVELS = 64  # of branching in a tile, whose float32 sums would drift along a longer path
+FLOAT_LEVELS = 20  # of branching in a tile, whose float32 sums would drift along a longer path
 
 GROUP, NODE, PIECE, TOP = range(4)
 ITEM = np.dtype(

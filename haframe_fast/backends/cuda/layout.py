@@ -121,7 +121,9 @@ def arrange(tables: TreeTables | ShardTables, bounds: Ints) -> tuple[Arrays, Sha
     to_mean, factor = np.float32(omega / slope), rho.copy()
     factor[groups] = count[groups] / omega / to_mean / slope
     edges = np.zeros((room.sum(), 2), np.uint32)
-    edges[places] = _records(slot[children] | count[children] << 16, factor[children])
+    edges[places] = _records(slot[children] << 16 | count[children], factor[children])
+    for of_warp in np.split(edges, np.cumsum(room)[:-1]) if tiles == 1 else ():
+        banks.spread_edges(of_warp.reshape(-1, WARP, 2))
 
     # The top's nodes lie by height too, and the pieces follow them.
     pieces, top = nodes[kind[nodes] == PIECE], np.flatnonzero(kind == TOP)
