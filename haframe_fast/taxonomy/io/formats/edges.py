@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...forest import number_names
+from .. import slips
 from . import EDGE_FORMATS, Forest, Ints, Job, Table, TaxonomyError, content_columns, named_ranks, show, words
 from .paths import path_column
 
@@ -112,7 +113,7 @@ def read_edges(table: Table, columns: Sequence[int], job: Job, pairs: Pairs | No
     told = job.format if job.format in EDGE_FORMATS[1:] else EDGE_FORMATS[1 if left > right else 2]
     job.found = told if told == job.format or left != right else pairs.direction(job)
     forest, option = pairs.forest(job.found == "parent-child"), f'format="{job.found}"'
-    if left == right and len(forest.roots()) > 1:  # much like ranks
+    if left == right and len(forest.roots()) > 1 and not any(slips.find(forest, job)):  # much like ranks
         chaining, has_loops = pairs.chaining(), bool((pairs.first == pairs.second).any())
         if 0 < chaining < (1 if table.has_header else 0.5) or (has_loops and not chaining):
             job.guess("took a name that stands in both columns for one node", option, 'pass format="ranks"')

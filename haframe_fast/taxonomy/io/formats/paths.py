@@ -119,7 +119,7 @@ def read_lines(text: Text, job: Job) -> Forest | Table | None:
     if ids is None:
         start = _count_titles(numbers, lines, separator, job)
         ids, paths = _trailing_ids(lines[start:], separator, job)
-        if not all(separator in path for path in paths) and not branches(paths, separator, share=0):
+        if not (given or all(separator in path for path in paths) or branches(paths, separator, share=0)):
             job.guess(f"split at {separator!r}, though no two lines start alike", 'format="paths"')
         if all(re.search(r"\t|,\S", path) for path in paths):
             job.guess("took whole lines for paths, and not for rows of fields", f"delimiter={separator!r}")
