@@ -4,10 +4,18 @@
 template <class Real>
 constexpr Real kLeastExponent = sizeof(Real) == 4 ? -88 : -709;
 
-// exp(x), in place, and exactly 1 at 0. The steps of the N vectors are interleaved, since one alone is
-// a chain too long for the processor to overlap.
+// One vector alone is a chain too long for the processor to overlap. Scalars fill a vector together.
+template <class Real, int L>
+constexpr int kExpsAtOnce = L == 1 ? kLanes<Real> : 4;
+
+// exp(x), in place, and exactly 1 at 0. The steps of the N vectors are interleaved.
 template <class Real, int L, int N>
 HAFRAME_INLINE void exp_in_range(Vec<Real, L> (&x)[N]) {
+  if constexpr (L == 1 && N == kLanes<Real>) {
+    Vec<Real, N> all[] = {read<Vec<Real, N>>(x)};
+    exp_in_range<Real, N, 1>(all);
+    return write(x, all[0]);
+  }
   using V = Vec<Real, L>;
   using Bits = Vec<std::make_unsigned_t<IntLike<Real>>, L>;
   constexpr bool single = sizeof(Real) == 4;

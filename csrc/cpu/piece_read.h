@@ -5,14 +5,28 @@
 // sign * theta * x, a leaf under node v has z = z_mean + a[v] + w, and s = similar[v] + its own weight times
 // its mass. So most sums need only the nodes, and a leaf's own work is little more than exp(z).
 
+// Where some row has large logits, the greatest of each kind is taken off before exp.
+template <class V>
+struct Shifts {
+  bool large;
+  V others, named;
+
+  template <class Real, class Mask>
+  HAFRAME_INLINE V from(V z, Mask is_named) const {
+    return larger(splat<V>(kLeastExponent<Real>), z - (is_named ? named : others));
+  }
+};
+
 // What the pass that reads leaves for the pass that writes.
 template <class V>
 struct Kept {
-  V *w, *exps;                         // by leaf; the pivot's exp is 0
-  V *w_sums, *exp_sums, *a, *similar;  // by slot; the sums are of its own leaves
+  V *w_sums, *exp_sums, *a, *similar;  // by slot; the sums are of its own leaves, but for the pivot's exp
+  Shifts<V>* shifts;                   // by piece
+  V* exps;                             // by leaf, or null
 
-  Kept from(size_t leaf, size_t slot) const {
-    return {w + leaf, exps + leaf, w_sums + slot, exp_sums + slot, a + slot, similar + slot};
+  Kept from(size_t slot, size_t piece, size_t leaf) const {
+    return {w_sums + slot,  exp_sums + slot, a + slot,
+            similar + slot, shifts + piece,  exps ? exps + leaf : exps};
   }
 };
 
@@ -36,7 +50,7 @@ struct PieceSums {
   }
 };
 
-// `spare` is room for three values a slot.
+// `w` is room for a value a leaf, and `spare` for three a slot.
 template <class Real, int L>
 class PieceRead {
  public:
@@ -47,12 +61,12 @@ class PieceRead {
   // So far from their mean, logits go into exp as they are, and no sum overflows.
   static constexpr Real kModestLogit = 50;
 
-  HAFRAME_INLINE PieceRead(const Tree& tree, const PieceTargets<Real, L>& targets, const Kept<V>& kept,
+  HAFRAME_INLINE PieceRead(const Tree& tree, const PieceTargets<Real, L>& targets, const Kept<V>& kept, V* w,
                            V* spare)
-      : tree_(tree), targets_(targets), kept_(kept), spare_(spare) {}
+      : tree_(tree), targets_(targets), kept_(kept), w_(w), spare_(spare) {}
 
   HAFRAME_WHOLE const PieceSums<V>& run(const Tile<Real, L>& tile, DType dtype, const void* features) {
-    out_.norm_squared = tree_.read_features(tile, dtype, features, kept_.w, kept_.w_sums);
+    out_.norm_squared = tree_.read_features(tile, dtype, features, w_, kept_.w_sums);
     out_.mass = out_.each = out_.pairs = out_.s_mean = out_.slope = out_.dc = out_.c = out_.cc = V{};
     out_.tau = out_.tau_deviation = out_.others_top = out_.named_top = V{};
     sweep_logits();
@@ -69,12 +83,11 @@ class PieceRead {
     }
 
     // For the sum of d^2, the pivot's w stands for a while without its own share of s.
-    const V w = targets_.gather(kept_.w, targets_.leaf), a = targets_.gather(kept_.a, targets_.parent);
-    targets_.scatter(kept_.w, targets_.leaf, fit_to_target(w, a));
+    const V w = targets_.gather(w_, targets_.leaf), a = targets_.gather(kept_.a, targets_.parent);
+    targets_.scatter(w_, targets_.leaf, fit_to_target(w, a));
     take_exponentials<true>();
     if (targets_.masses) add_masses();
-    targets_.scatter(kept_.w, targets_.leaf, w);
-    drop_pivots();
+    targets_.scatter(w_, targets_.leaf, w);
     sum_exponentials();
     out_.named_top = targets_.pivot < 0 ? out_.named_top : w + a;
     out_.named = targets_.pivot < 0 ? out_.named : splat<V>(Real(1));
@@ -82,7 +95,7 @@ class PieceRead {
   }
 
   // z - z_mean
-  HAFRAME_INLINE V deviation(int64_t j) const { return kept_.w[j] + kept_.a[tree_.leaves[j].parent]; }
+  HAFRAME_INLINE V deviation(int64_t j) const { return w_[j] + kept_.a[tree_.leaves[j].parent]; }
 
  private:
   // The N sums of terms(i) for i below `count`. They go by blocks, to keep their errors small.
@@ -104,9 +117,9 @@ class PieceRead {
   HAFRAME_INLINE void sweep_logits() {
     const Tree tree = tree_;
     V *w_sums = kept_.w_sums, *a = kept_.a, total{}, d{};
-    tree.template up<false>(w_sums, spare_);
-    out_.upward = spare_[0];
-    tree.template down<false>(w_sums, spare_, V{}, [&](int64_t slot, V value) {
+    tree.template up<false>(w_sums, a);
+    out_.upward = a[0];
+    tree.template down<false>(w_sums, a, V{}, [&](int64_t slot, V value) {
       total += value * tree.nodes[slot].leaves + w_sums[slot], a[slot] = value;
     });
     const V mean = out_.z_mean = total / Real(tree.size);
@@ -189,7 +202,7 @@ class PieceRead {
 
   // What the other leaves' masses add. It may cancel, but is small beside the spread that they bring.
   void add_masses() {
-    const V *masses = targets_.masses, *w = kept_.w, *a = kept_.a, *similar = kept_.similar, *shared = spare_,
+    const V *masses = targets_.masses, *w = w_, *a = kept_.a, *similar = kept_.similar, *shared = spare_,
             mean = out_.s_mean;
     const auto terms = [=, leaves = tree_.leaves](int64_t j) {
       const int64_t slot = leaves[j].parent;
@@ -203,67 +216,51 @@ class PieceRead {
     out_.tau += mass * targets_.kept, out_.tau_deviation += mass_z * targets_.kept;
   }
 
-  // exp(argument(z - z_mean, slot)) of each leaf, its group sums, and the sum of d^2. Without kFitted, d is
-  // z - z_mean. Returns a bound on the square of that.
+  // The group sums of exp(argument(z - z_mean, leaf)) without the pivot, and the sum of d^2. Without kFitted
+  // there is no pivot, and d is z - z_mean. Returns a bound on the square of that.
   template <bool kFitted, class Argument>
   HAFRAME_WHOLE V exponentiate(const Argument argument) {
-    const V *w = kept_.w, *a = kept_.a, *shared = spare_;
+    const V *w = w_, *a = kept_.a, *shared = spare_;
     V *exps = kept_.exps, dd{}, bound{};
+    Ints to_pivot = targets_.pivot;
     typename Tree::GroupSums groups(tree_, kept_.exp_sums);
     const auto step = [&](int64_t j, auto count) {
       V x[count], squares = -V{}, fitted = -V{};  // adding to -0 costs nothing
       unrolled<count>([&](int i) {
         const int64_t slot = groups.leaves[j + i].parent;
         const V z = w[j + i] + a[slot], d = kFitted ? w[j + i] + shared[slot] : z;
-        squares += z * z, fitted += d * d, x[i] = argument(z, slot);
+        squares += z * z, fitted += d * d, x[i] = argument(z, j + i);
       });
       dd += fitted, bound = larger(bound, squares);
       exp_in_range<Real, L>(x);
-      unrolled<count>([&](int i) { exps[j + i] = groups.add(j + i, x[i]); });
+      unrolled<count>([&](int i) { groups.add(j + i, kFitted ? (to_pivot != i ? x[i] : V{}) : x[i]); });
+      if (exps) unrolled<count>([&](int i) { exps[j + i] = x[i]; });
+      to_pivot -= int(count);
     };
+    constexpr int kCount = kExpsAtOnce<Real, L>;
     int64_t j = 0;
-    for (const int64_t last = tree_.size - 4; j <= last; j += 4) step(j, std::integral_constant<int, 4>());
+    for (const int64_t last = tree_.size - kCount; j <= last; j += kCount)
+      step(j, std::integral_constant<int, kCount>());
     for (; j < tree_.size; ++j) step(j, std::integral_constant<int, 1>());
     out_.dd = dd;
     return bound;
   }
 
-  // Rows with large logits need a second try, with the greatest logit of each kind taken off.
+  // Rows with large logits need a second try.
   template <bool kFitted>
   HAFRAME_INLINE void take_exponentials() {
     const auto large = exponentiate<kFitted>([](V z, int64_t) { return z; }) > kModestLogit * kModestLogit;
-    if (!any(large)) return;
+    if (!(kept_.shifts->large = any(large))) return;
     const V none = splat<V>(kNoLogit<Real>);
-    V others_top = none, named_top = none, *shifts = spare_ + tree_.slots;
+    V others_top = none, named_top = none;
     for (IntLike<Real> j = 0; j < tree_.size; ++j) {
       const V z = targets_.pivot == j ? none : deviation(j);
       others_top = larger(others_top, targets_.in_span(j) ? none : z);
       named_top = larger(named_top, targets_.in_span(j) ? z : none);
     }
     out_.others_top = large ? others_top : V{}, out_.named_top = large ? named_top : V{};
-    for (int64_t slot = 0; slot < tree_.slots; ++slot)
-      shifts[slot] = targets_.in_span(tree_.nodes[slot].first) ? out_.named_top : out_.others_top;
-    exponentiate<kFitted>([shifts](V z, int64_t slot) {
-      const V most = splat<V>(kModestLogit), x = larger(splat<V>(kLeastExponent<Real>), z - shifts[slot]);
-      return most < x ? most : x;  // only a pivot can be above
-    });
-  }
-
-  // Their groups are summed afresh, since subtracting a pivot's exp could leave nothing of its siblings'.
-  HAFRAME_INLINE void drop_pivots() {
-    V* exps = kept_.exps;
-    targets_.scatter(exps, targets_.leaf, targets_.pivot < 0 ? exps[0] : V{});
-    if (tree_.size <= 4 * L) {
-      typename Tree::GroupSums groups(tree_, kept_.exp_sums);
-      for (int64_t j = 0; j < tree_.size; ++j) groups.add(j, exps[j]);
-      return;
-    }
-    for (int l = 0; l < L; ++l) {
-      const Node<Real>& node = tree_.nodes[targets_.parent[l]];
-      Real sum = 0;
-      for (int64_t j = node.first, end = j + int64_t(node.leaves); j < end; ++j) sum += lane(exps[j], l);
-      at_lane<Real>(kept_.exp_sums[targets_.parent[l]], l) = sum;
-    }
+    exponentiate<kFitted>([&, shifts = *kept_.shifts = {true, out_.others_top, out_.named_top}](
+                              V z, int64_t j) { return shifts.template from<Real>(z, targets_.in_span(j)); });
   }
 
   HAFRAME_INLINE void sum_exponentials() {
@@ -282,6 +279,6 @@ class PieceRead {
   const Tree tree_;
   const PieceTargets<Real, L>& targets_;
   const Kept<V> kept_;
-  V* const spare_;
+  V *const w_, *const spare_;
   PieceSums<V> out_;
 };

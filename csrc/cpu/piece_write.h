@@ -1,55 +1,79 @@
 // The pass that writes, within one piece of one tile. It uses up `kept`; `spare` is as in `PieceRead`.
+//
+// It reads the features again, and takes their exponentials again unless they were kept. `grad` may be
+// `features`.
 
 template <class Real, int L, class V = Vec<Real, L>>
 HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<Real, L>& targets,
                                 const Kept<V> kept, V* spare, const Coefficients<V>& c,
-                                const Tile<Real, L>& tile, DType dtype, void* grad) {
-  // What else differs from leaf to leaf joins the exponentials.
-  const auto absorb = [&](const auto& term) {
-    typename Sweeps<Real, L>::GroupSums groups(tree, kept.exp_sums);
-    for (int64_t j = 0; j < tree.size; ++j) kept.exps[j] = groups.add(j, term(j, kept.exps[j]));
-  };
+                                const Tile<Real, L>& tile, DType dtype, const void* features, void* grad) {
   const V others = c.others, of_z = c.of_z, of_s = c.of_s, of_tau = c.of_tau, of_x = c.of_x;
   const V constant = c.constant - of_z * kept.a[0];  // slot 0 adds nothing to z, so its a is -z_mean
   const Real* smoothed = targets.smoothed;
-  const auto smoothing = [&](int64_t j, V sum) { return smoothed ? of_tau * smoothed[j] + sum : sum; };
-  if (const V* masses = targets.masses) {
-    absorb([&, of_mass = of_tau * targets.kept](int64_t j, V exp) {
-      return smoothing(j, exp * others + masses[j] * (of_s * tree.leaves[j].weight() + of_mass));
-    });
-  } else if (targets.has_spans) {
-    absorb([&](int64_t j, V exp) { return smoothing(j, exp * (targets.in_span(j) ? c.named : others)); });
-  } else if (smoothed) {
-    absorb([&](int64_t j, V exp) { return smoothing(j, exp * others); });
-  }
-  const V of_exp = targets.masses || targets.has_spans || smoothed ? splat<V>(Real(1)) : others;
-
-  // A leaf's gradient is its scale times a linear function of its exp and w, which its siblings share.
-  struct Line {
-    V constant, of_w;
+  const V *masses = targets.masses, of_mass = of_tau * targets.kept;
+  const bool has_mass = targets.has_mass(), has_spans = targets.has_spans, is_soft = masses || smoothed;
+  const auto of_exp = [&](int64_t j) { return has_spans ? (targets.in_span(j) ? c.named : others) : others; };
+  const auto add_soft = [&](int64_t j, V sum) {
+    if (smoothed) sum += of_tau * smoothed[j];
+    return masses ? masses[j] * (of_s * tree.leaves[j].weight() + of_mass) + sum : sum;
   };
-  V* sums = spare;
-  Line* lines = reinterpret_cast<Line*>(spare + tree.slots);
-  const bool has_mass = targets.has_mass();
+  if (is_soft) {
+    typename Sweeps<Real, L>::GroupSums groups(tree, spare);
+    for (int64_t j = 0; j < tree.size; ++j) groups.add(j, add_soft(j, V{}));
+  }
+
+  // The sum of each slot's logit gradients, and the part of them that its leaves share.
+  V *sums = kept.exp_sums, *shared = kept.similar;
   for (int64_t slot = 0; slot < tree.slots; ++slot) {
-    V shared = kept.a[slot] * of_z + constant;
-    if (has_mass) shared += kept.similar[slot] * of_s;
-    sums[slot] = kept.exp_sums[slot] * of_exp + kept.w_sums[slot] * of_z + shared * tree.nodes[slot].leaves;
-    lines[slot].constant = shared, lines[slot].of_w = of_x * tree.nodes[slot].leaf_inverse + of_z;
+    V own = kept.a[slot] * of_z + constant;
+    if (has_mass) own += kept.similar[slot] * of_s;
+    const V sum = sums[slot] * of_exp(tree.nodes[slot].first) + kept.w_sums[slot] * of_z +
+                  own * tree.nodes[slot].leaves;
+    sums[slot] = is_soft ? sum + spare[slot] : sum, shared[slot] = own;
   }
   const V of_pivot = targets.pivot < 0 ? V{} : c.named + of_s * targets.pivot_weight * targets.pivot_mass;
   if (has_mass) targets.scatter(sums, targets.parent, targets.gather(sums, targets.parent) + of_pivot);
   tree.template up<true>(sums, sums);
-  tree.template down<true>(sums, sums, c.downward, [&](int64_t slot, V b) { lines[slot].constant += b; });
+  tree.template down<true>(sums, sums, c.downward, [&](int64_t slot, V b) { shared[slot] += b; });
 
-  const auto unscaled = [&](int64_t j) {
-    const Line& line = lines[tree.leaves[j].parent];
-    return kept.exps[j] * of_exp + (kept.w[j] * line.of_w + line.constant);
+  V at_pivot{};
+  if (has_mass) {
+    const auto of_leaf = [&](const auto& value) {
+      return from_runs<Real, L, 1>([&](int l) { return value(targets.leaf[l]); });
+    };
+    const V x = tile.read_one_each(dtype, features, tree.begin, targets.leaf);
+    const V scale = of_leaf([&](int64_t j) { return tree.leaves[j].scale; });
+    V g = (x * scale * of_z + targets.gather(shared, targets.parent)) + of_pivot;
+    if (smoothed) g += of_tau * of_leaf([&](int64_t j) { return smoothed[j]; });
+    at_pivot = x * of_x + g * scale;
+  }
+
+  const Shifts<V> shifts = *kept.shifts;
+  const auto write_leaves = [&](auto is_plain, auto has_exps) HAFRAME_WHOLE {
+    const auto change = [=, &targets, &of_exp, &add_soft, leaves = tree.leaves, a = kept.a,
+                         taken = kept.exps](int64_t first, V* x, auto count) {
+      V exps[count], g[count];
+      unrolled<count>([&](int i) {
+        const Leaf<Real> leaf = leaves[first + i];
+        const V w = x[i] * leaf.scale;  // used twice, so it is rounded as in the pass that reads
+        exps[i] = has_exps ? taken[first + i] : w + a[leaf.parent], g[i] = w * of_z + shared[leaf.parent];
+        if (!is_plain && !has_exps && shifts.large)
+          exps[i] = shifts.template from<Real>(exps[i], targets.in_span(first + i));
+      });
+      if (!has_exps) exp_in_range<Real, L>(exps);
+      unrolled<count>([&](int i) {
+        const int64_t j = first + i;
+        const V all = is_plain ? exps[i] * others + g[i] : add_soft(j, exps[i] * of_exp(j) + g[i]);
+        x[i] = x[i] * of_x + all * leaves[j].scale;
+      });
+    };
+    tile.change_columns(dtype, features, grad, tree.begin, tree.size, change);
   };
-  tile.write_columns(dtype, grad, tree.begin, tree.size,
-                     [&](int64_t j) { return unscaled(j) * tree.leaves[j].scale; });
-  if (!has_mass) return;
-  tile.write_one_each(dtype, grad, tree.begin, targets.leaf, [&](int l) {
-    return lane(unscaled(targets.leaf[l]) + of_pivot, l) * tree.leaves[targets.leaf[l]].scale;
-  });
+  if (is_soft || has_spans || shifts.large) {
+    write_leaves(std::false_type(), kept.exps != nullptr);
+  } else {
+    kept.exps ? write_leaves(std::true_type(), std::true_type())
+              : write_leaves(std::true_type(), std::false_type());
+  }
+  if (has_mass) tile.write_one_each(dtype, grad, tree.begin, targets.pivot, at_pivot);
 }

@@ -119,13 +119,61 @@ class Tile {
     read_columns(dtype, matrix, begin, count, visit, [] {});
   }
 
-  // Row l gets value(l) in column begin + at[l].
-  template <class Value>
-  HAFRAME_INLINE void write_one_each(DType dtype, void* matrix, int64_t begin, const IntLike<Real>* at,
-                                     const Value& value) const {
+  // Row l's column begin + at[l].
+  HAFRAME_INLINE V read_one_each(DType dtype, const void* matrix, int64_t begin,
+                                 const IntLike<Real>* at) const {
+    V found{};
     with_stored_type<Real>(dtype, [&](auto* type) {
-      for (int l = 0; l < L; ++l)
-        store<Real, 1>(static_cast<decltype(type)>(matrix) + rows_[l] * columns_ + begin + at[l], value(l));
+      const auto* first = static_cast<const std::remove_pointer_t<decltype(type)>*>(matrix) + begin;
+      found =
+          from_runs<Real, L, 1>([&](int l) { return load<Real, 1>(first + rows_[l] * columns_ + at[l]); });
+    });
+    return found;
+  }
+
+  // The reverse, for the rows whose `at` is not negative.
+  HAFRAME_INLINE void write_one_each(DType dtype, void* matrix, int64_t begin, Vec<IntLike<Real>, L> at,
+                                     V values) const {
+    with_stored_type<Real>(dtype, [&](auto* type) {
+      auto* first = static_cast<decltype(type)>(matrix) + begin;
+      for (int l = 0; l < L; ++l) {
+        if (lane(at, l) >= 0) store<Real, 1>(first + rows_[l] * columns_ + lane(at, l), lane(values, l));
+      }
+    });
+  }
+
+  // Copies columns through change(j, those from begin + j on, their number). The matrices may be one.
+  template <class Change>
+  HAFRAME_INLINE void change_columns(DType dtype, const void* source, void* target, int64_t begin,
+                                     int64_t count, const Change& change) const {
+    with_stored_type<Real>(dtype, [&](auto* type) {
+      using Stored = std::remove_pointer_t<decltype(type)>;
+      using Step = Block<Real, L, Stored>;
+      constexpr int kCount = kExpsAtOnce<Real, L>, N = std::max(Step::kColumns, kCount);
+      const Stored* from[L];
+      Stored* to[L];
+      unrolled<L>([&](int l) {
+        from[l] = static_cast<const Stored*>(source) + rows_[l] * columns_ + begin;
+        to[l] = static_cast<Stored*>(target) + rows_[l] * columns_ + begin;
+      });
+      int64_t j = 0;
+      for (; j + N <= count; j += N) {
+        if (j % (64 / sizeof(Stored)) == 0) fetch_ahead(from, j), fetch_ahead(to, j);
+        V x[N];
+        unrolled<N / Step::kColumns>([&](int i) {
+          Step::read_at(from, j + i * Step::kColumns, [&](int64_t at, V value) { x[at - j] = value; });
+        });
+        unrolled<N / kCount>(
+            [&](int i) { change(j + i * kCount, x + i * kCount, std::integral_constant<int, kCount>()); });
+        unrolled<N / Step::kColumns>([&](int i) {
+          Step::write_at(to, j + i * Step::kColumns, [&](int64_t at) { return x[at - j]; });
+        });
+      }
+      for (; j < count; ++j) {
+        V x = from_runs<Real, L, 1>([&](int l) { return load<Real, 1>(from[l] + j); });
+        change(j, &x, std::integral_constant<int, 1>());
+        unrolled<L>([&](int l) { store<Real, 1>(to[l] + j, lane(x, l)); });
+      }
     });
   }
 

@@ -1,10 +1,11 @@
 // The fused loss on a tree frame: a pass that reads and sums up each piece, the step over the top,
 // and a pass that writes the gradient. A shard stops at its parts, or starts from them.
 //
-// A tile that fits the cache keeps its values between the passes. A longer one holds one piece at a
-// time and reads it again, which is cheaper than a round trip to memory.
+// Between the passes a tile keeps four values for each inner node, and a short one its exponentials too. With
+// too many nodes for that, it holds one piece at a time, and repeats the pass that reads.
 
-constexpr size_t kKeptTileBytes = 1280 << 10;  // of the features alone, for each thread on the tile
+constexpr size_t kKeptTileBytes = 12 << 20;  // for each thread on the tile
+constexpr size_t kKeptExpBytes = 384 << 10;  // beyond the cache, exp is cheaper than memory
 
 // What all tiles of one call share.
 template <class Real>
@@ -25,13 +26,18 @@ class TreeLoss {
         call_(job.call),
         plan_(*job.call.plan),
         helpers_(helpers),
-        keeps_(call_.grad && (L == 1 || plan_.classes * sizeof(V) <= kKeptTileBytes * helpers)),
+        keeps_(call_.grad && 4 * sizeof(V) * plan_.tables<Real>().nodes.size() <= kKeptTileBytes * helpers),
         targets_(call_, job.smoothed, arena),
         top_(plan_, arena) {
-    const size_t leaves = keeps_ ? plan_.classes : size_t(plan_.most_leaves) * helpers;
     const size_t slots = keeps_ ? plan_.tables<Real>().nodes.size() : size_t(plan_.most_slots) * helpers;
     const auto take = [&](size_t count) { return arena.take<V>(count); };
-    kept_ = {take(leaves), take(leaves), take(slots), take(slots), take(slots), take(slots)};
+    kept_ = {take(slots),
+             take(slots),
+             take(slots),
+             take(slots),
+             arena.take<Shifts<V>>(plan_.pieces.size()),
+             keeps_ && plan_.classes * sizeof(V) <= kKeptExpBytes ? take(plan_.classes) : nullptr};
+    w_ = take(size_t(plan_.most_leaves) * helpers);
     spare_ = take(size_t{3} * plan_.most_slots * helpers);
     logits_ = call_.logits ? take(plan_.classes) : nullptr;
   }
@@ -43,7 +49,7 @@ class TreeLoss {
     for_each_piece(plan_, helpers_, [&](const Piece& piece, int64_t at, int thread) {
       const Sweeps<Real, L> tree(plan_, piece);
       const PieceTargets<Real, L> targets(targets_, tree);
-      PieceRead<Real, L> pass(tree, targets, kept(piece, thread), spare(thread));
+      PieceRead<Real, L> pass(tree, targets, kept(at, thread), w(thread), spare(thread));
       const PieceSums<V>& sums = pass.run(tile, call_.dtype, call_.features);
       unrolled<Top<Real, L>::kRuns>([&](int run) {
         sums.widen(
@@ -65,10 +71,10 @@ class TreeLoss {
       const Sweeps<Real, L> tree(plan_, piece);
       const PieceTargets<Real, L> targets(targets_, tree);
       if (!keeps_)
-        PieceRead<Real, L>(tree, targets, kept(piece, thread), spare(thread))
+        PieceRead<Real, L>(tree, targets, kept(at, thread), w(thread), spare(thread))
             .run(tile, call_.dtype, call_.features);
-      write_piece(tree, targets, kept(piece, thread), spare(thread), top_.coefficients(at), tile, call_.dtype,
-                  call_.grad);
+      write_piece(tree, targets, kept(at, thread), spare(thread), top_.coefficients(at), tile, call_.dtype,
+                  call_.features, call_.grad);
     });
     const size_t row_bytes = plan_.classes * size_of(call_.dtype);
     for (int l = 0; l < L; ++l) {  // 0 times a NaN feature would not be 0
@@ -78,11 +84,12 @@ class TreeLoss {
   }
 
  private:
-  HAFRAME_INLINE Kept<V> kept(const Piece& piece, size_t thread) const {
-    return keeps_ ? kept_.from(piece.begin, piece.first_slot)
-                  : kept_.from(plan_.most_leaves * thread, plan_.most_slots * thread);
+  HAFRAME_INLINE Kept<V> kept(size_t piece, size_t thread) const {
+    return kept_.from(keeps_ ? plan_.pieces[piece].first_slot : plan_.most_slots * thread, piece,
+                      plan_.pieces[piece].begin);
   }
 
+  HAFRAME_INLINE V* w(size_t thread) const { return w_ + thread * plan_.most_leaves; }
   HAFRAME_INLINE V* spare(size_t thread) const { return spare_ + 3 * thread * plan_.most_slots; }
 
   void finish_rows(const Tile<Real, L>& tile, int64_t index) const {
@@ -139,7 +146,7 @@ class TreeLoss {
   Targets<Real, L> targets_;
   Top<Real, L> top_;
   Kept<V> kept_;
-  V *spare_, *logits_;  // the logits by position
+  V *w_, *spare_, *logits_;  // the logits by position
 };
 
 double mean_divisor(const TreeLossCall& call) {
