@@ -54,7 +54,8 @@ def frame_of(source: int | Path) -> hf.Frame:
 @functools.cache
 def real_frame(name: str) -> hf.Frame:
     classes = np.load(shared_file("features/hpo_test.npz"))["classes"].tolist() if "hpo" in name else None
-    taxonomy = hf.Taxonomy.read(shared_file(name), classes=classes, multiple_parents="first")
+    form = "parent-child" if "parent-child" in name else None
+    taxonomy = hf.Taxonomy.read(shared_file(name), format=form, classes=classes, multiple_parents="first")
     return hf.build_frame(taxonomy, gamma=5.0)
 
 

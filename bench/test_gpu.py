@@ -196,7 +196,7 @@ def compare_layer(
 def test_layer(benchmark: Any, report: Report, dtype: torch.dtype) -> None:
     """On WordNet, or where that file is absent on a generated tree of its size."""
     if WORDNET.exists():
-        taxonomy = hf.Taxonomy.read(WORDNET, multiple_parents="first")
+        taxonomy = hf.Taxonomy.read(WORDNET, format="parent-child", multiple_parents="first")
     else:
         taxonomy = synthetic.ranked_taxonomy(57_708)
     compare_layer(benchmark, report, taxonomy, 4096, 256, dtype, rivals=True)

@@ -245,6 +245,8 @@ def test_refusals_name_the_cause(read, text, message):
             "G/o/c/w F/o/a/x G/o/b/y G/o/b/z",
         ),
         ("level1,level2\nx,a\ny,a\nz,b\n", "against their names", TWO_GROUPS),
+        ("group,type,name\n7,a,x\n7,a,y\n3,b,z\n", "left out column 'group'", TWO_GROUPS),
+        ("colour,genus,species\nr,a,x\nr,b,y\ng,c,z\n", "took column 'colour'", "r/a/x r/b/y g/c/z"),
     ],
 )
 def test_a_likely_reading_comes_with_a_warning(read, text, warning, expected):

@@ -18,14 +18,13 @@ def add_id_columns(forest: Forest, table: Table, columns: list[int], nodes: Sequ
     rows = [row for row, node in enumerate(nodes) if node >= 0] if columns else []
     kept, titles = [nodes[row] for row in rows], table.header
     found = {i: [table.columns[i][row] for row in rows] for i in columns if not words.is_remark(titles[i])}
-    for i in sorted(found, key=lambda i: (words.joined(titles[i]) != "id", not words.is_id(titles[i]))):
+    ids_first = sorted(found, key=lambda i: not words.is_id(titles[i]))
+    for i in sorted(ids_first, key=lambda i: words.joined(titles[i]) != "id"):
         forest.ids.append((found[i], kept))
         if all(value.endswith(".0") for value in found[i] if value):  # as a data frame writes integers
             found[i] = [value[:-2] for value in found[i]]
             forest.ids.append((found[i], kept))
-    for i in sorted(
-        found, key=lambda i: (words.joined(titles[i]) not in words.LABELS, not words.is_id(titles[i]))
-    ):
+    for i in sorted(ids_first, key=lambda i: words.joined(titles[i]) not in words.LABELS):
         take_labels(forest, found[i], kept, titles[i], job)
 
 

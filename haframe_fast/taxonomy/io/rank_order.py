@@ -136,7 +136,8 @@ class RankOrder:
             if is_likely and is_name and step > words.BIOLOGICAL.index("infraclass"):
                 return len(ranks), True
             is_id = not is_likely or table.is_code(column) or (column < twin and table.has_ids(column))
-            is_level = is_full and (is_between or not (table.has_header or table.has_ids(column)))
+            is_group = is_between or (twin != ranks[-1] and words.is_plain(title) and not is_name)
+            is_level = is_full and (is_group or not (table.has_header or table.has_ids(column)))
             return -1, is_id and not (is_level and title.lower() not in words.REMARKS)
         share = min(downs[spot - 1], ups[spot]) if is_between and could_be else 0
         if share >= (LIKELY if is_text and not self.named else 1):
@@ -156,7 +157,8 @@ class RankOrder:
             return len(ranks) if is_next and is_full and is_key and not (is_count or is_remark) else -1, False
         for place in range(len(ranks)) if is_likely or values.all() else ():
             if ups[place] == 1 and (not place or downs[place - 1] == 1):
-                return (0, is_likely) if place == spot == 0 and could_be else (-1, False)
+                is_proven = is_likely and (not self.named or words.is_plain(title))
+                return (0, is_proven) if place == spot == 0 and could_be else (-1, False)
         is_open = not self.named and title.lower() not in words.REMARKS  # no titles say what the ranks are
         return -1, not (is_full and (is_open or (is_text and (is_between or not self.named))))
 

@@ -53,9 +53,7 @@ def read_lines(text: Text, job: Job) -> Table | None:
 def read(table: Table, job: Job) -> Forest | None:
     if not job.format and (named_ranks(table) or path_column(table, job) is not None):
         return None
-    for is_forced, (key, codes) in product(
-        (False, True)[: 1 + bool(job.format)], enumerate(table.columns[:40])
-    ):
+    for is_forced, (key, codes) in product(sorted({False, bool(job.format)}), enumerate(table.columns[:40])):
         others, head = [i for i in range(len(table.header))[:40] if i != key], set(codes[:1000])
         if len(head) < len(codes[:1000]) or not (is_forced or all(map(CODE.fullmatch, head))):
             continue

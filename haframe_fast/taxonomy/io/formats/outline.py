@@ -68,8 +68,7 @@ def _item(number: int, line: str, lead: re.Pattern[str]) -> Item:
 def read_table(table: Table, job: Job) -> Forest | None:
     """A column of depths, such as 2, "Tier 2" or "genus", which never goes down more than one step."""
     for column, title in enumerate(table.header[:40]):
-        values = set(table.columns[column][:1000])
-        if len(values) > 30 or -1 in (found := {v: _depth(v) for v in set(table.columns[column])}).values():
+        if len(set(table.columns[column][:1000])) > 30 or not (found := _depths(set(table.columns[column]))):
             continue
         levels = sorted(set(found.values()))
         depths = [levels.index(found[value]) for value in table.columns[column]]
@@ -93,9 +92,12 @@ def read_table(table: Table, job: Job) -> Forest | None:
     return None
 
 
-def _depth(value: str) -> int:
-    places = (ladder.index(value.lower()) for ladder in words.LADDERS if value.lower() in ladder)
-    return int(found[2]) if (found := DEPTH.fullmatch(value)) else next(places, -1)
+def _depths(values: set[str]) -> dict[str, int] | None:
+    """Numbers, or else the steps of one ladder."""
+    if len(found := {m.string: int(m[2]) for m in map(DEPTH.fullmatch, values) if m}) == len(values):
+        return found
+    ladders = (ladder for ladder in words.LADDERS if all(value.lower() in ladder for value in values))
+    return next(({value: ladder.index(value.lower()) for value in values} for ladder in ladders), None)
 
 
 def _forest(items: list[Item], job: Job) -> tuple[Forest, list[int]]:

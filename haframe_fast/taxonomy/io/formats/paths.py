@@ -186,14 +186,10 @@ def read_column(table: Table, job: Job) -> Forest | None:
         # Names that end no path may be the classes, and lists beside a column of groups may be mere tags.
         is_below = words.joined(title) == "name" and not any(map(str.endswith, paths, values))
         is_rival = is_list and 1 < len(set(values)) < len(table)
+        is_after = (splits or not table.has_header) and other > 0 and not table.has_ids(other)
         if splits and words.is_name(title) and not any(leaves):  # names that share a path are its classes
             leaves = table.names(other)
-        elif (
-            is_above
-            or is_below
-            or is_rival
-            or ((splits or not table.has_header) and other > 0 and not table.has_ids(other))
-        ):
+        elif is_above or is_below or is_rival or is_after:
             job.guess(f"left out column {show(title)} beside the paths", 'format="paths"', "pass ranks=")
     job.notes.append(f"{len(paths):,} paths in {show(table.header[column])}, separated by {separator!r}")
     distinct = dict.fromkeys(zip(paths, leaves))
