@@ -73,7 +73,7 @@ def test_wordnet(benchmark: Any, report: Report) -> None:
         variants[f"chunks of {size}"] = partial(
             F.linear_cross_entropy, hidden, weight, labels, linear_bias=bias, options=options
         )
-    seconds, rises = measure(benchmark, variants, [hidden, weight, bias], rounds=2)
+    seconds, rises = measure(benchmark, variants, [hidden, weight, bias], rounds=4)
 
     case, plain = f"layer, K = {layer.out_features:,}, 4,096 x 256", "Linear and cross-entropy"
     report.cost(case, plain, seconds["ours"], seconds["plain"], at_most=0.9)

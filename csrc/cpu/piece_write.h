@@ -13,9 +13,9 @@ HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<R
   const V *masses = targets.masses, of_mass = of_tau * targets.kept;
   const bool has_mass = targets.has_mass(), has_spans = targets.has_spans, is_soft = masses || smoothed;
   const auto of_exp = [&](int64_t j) { return has_spans ? (targets.in_span(j) ? c.named : others) : others; };
-  const auto add_soft = [&](int64_t j, V sum) {
+  const auto add_soft = [=, leaves = tree.leaves](int64_t j, V sum) {
     if (smoothed) sum += of_tau * smoothed[j];
-    return masses ? masses[j] * (of_s * tree.leaves[j].weight() + of_mass) + sum : sum;
+    return masses ? masses[j] * (of_s * leaves[j].weight() + of_mass) + sum : sum;
   };
   if (is_soft) {
     typename Sweeps<Real, L>::GroupSums groups(tree, spare);
@@ -50,8 +50,8 @@ HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<R
 
   const Shifts<V> shifts = *kept.shifts;
   const auto write_leaves = [&](auto is_plain, auto has_exps) HAFRAME_WHOLE {
-    const auto change = [=, &targets, &of_exp, &add_soft, leaves = tree.leaves, a = kept.a,
-                         taken = kept.exps](int64_t first, V* x, auto count) {
+    const auto change = [=, &targets, &of_exp, leaves = tree.leaves, a = kept.a, taken = kept.exps](
+                            int64_t first, V* x, auto count) {
       V exps[count], g[count];
       unrolled<count>([&](int i) {
         const Leaf<Real> leaf = leaves[first + i];

@@ -1,25 +1,28 @@
 // A tile is L rows of a matrix, turned so that each vector holds one column and each lane one row.
 // The tree is then walked once for all L rows, with no gathers and no horizontal sums.
 
-// Interleaves the low or high halves of each run of R lanes.
-template <class T, int L, int R, int High, size_t... I>
+// Interleaves the low or high halves of each run of R units, of U lanes each.
+template <class T, int L, int R, int U, int High, size_t... I>
 HAFRAME_INLINE Vec<T, L> zip(Vec<T, L> a, Vec<T, L> b, std::index_sequence<I...>) {
+  constexpr auto source = [](int unit) {
+    return unit % 2 * L + (unit / R * R + High * R / 2 + unit % R / 2) * U;
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (I % 2 * L + I / R * R + High * R / 2 + I % R / 2)...);
+  return __builtin_shufflevector(a, b, (source(I / U) + I % U)...);
 #else
-  return __builtin_shuffle(a, b, Vec<IntLike<T>, L>{(I % 2 * L + I / R * R + High * R / 2 + I % R / 2)...});
+  return __builtin_shuffle(a, b, Vec<IntLike<T>, L>{IntLike<T>(source(I / U) + I % U)...});
 #endif
 }
 
-// Transposes each R x R square of R vectors.
-template <class T, int L, int R>
+// Transposes each square of R x R such units in R vectors.
+template <class T, int L, int R, int U = 1>
 HAFRAME_INLINE void transpose_squares(Vec<T, L>* v) {
   if constexpr (R > 1) {
     unrolled<R / 2>([&](int) {  // log2(R) rounds, as R is 2 or 4
       Vec<T, L> next[R];
       unrolled<R / 2>([&](int i) {
-        next[2 * i] = zip<T, L, R, 0>(v[i], v[i + R / 2], std::make_index_sequence<L>());
-        next[2 * i + 1] = zip<T, L, R, 1>(v[i], v[i + R / 2], std::make_index_sequence<L>());
+        next[2 * i] = zip<T, L, R, U, 0>(v[i], v[i + R / 2], std::make_index_sequence<L>());
+        next[2 * i + 1] = zip<T, L, R, U, 1>(v[i], v[i + R / 2], std::make_index_sequence<L>());
       });
       unrolled<R>([&](int i) { v[i] = next[i]; });
     });
@@ -57,22 +60,50 @@ struct Block {
     });
   }
 
-  template <class Value>
-  static HAFRAME_INLINE void write_at(Stored* const* rows, int64_t column, const Value& value) {
-    Words words[R];
-    unrolled<R>([&](int i) {
-      if constexpr (kPairs) {
-        words[i] = bits<Words>(rounded(value(column + 2 * i)) >> 16 | rounded(value(column + 2 * i + 1)));
-      } else {
-        words[i] = convert<Words>(value(column + i));
-      }
-    });
-    transpose_squares<Word, L, R>(words);
-    unrolled<L>([&](int l) {
-      const auto run = run_of<Word, R>(words[l % R], l / R * R);
-      kPairs ? write(rows[l] + column, run) : store<Word, R>(rows[l] + column, run);
-    });
-  }
+  // Writes consecutive blocks from column 0. It holds them until each row has a whole vector, since
+  // short stores that take turns among L lines of the cache nearly double the time of a product.
+  class Writer {
+   public:
+    template <class Value>
+    HAFRAME_INLINE void add(Stored* const* rows, int64_t column, const Value& value) {
+      Words words[R];
+      unrolled<R>([&](int i) {
+        if constexpr (kPairs) {
+          words[i] = bits<Words>(rounded(value(column + 2 * i)) >> 16 | rounded(value(column + 2 * i + 1)));
+        } else {
+          words[i] = convert<Words>(value(column + i));
+        }
+      });
+      transpose_squares<Word, L, R>(words);
+      if (const size_t block = size_t(column) / kColumns % kBlocks; block < kBlocks - 1)
+        return unrolled<R>([&](int i) { held_[block][i] = words[i]; });
+      unrolled<R>([&](int i) {
+        Words whole[kBlocks];
+        unrolled<kBlocks>(
+            [&](int block) { whole[block] = block < kBlocks - 1 ? held_[block][i] : words[i]; });
+        transpose_squares<Word, L, kBlocks, R>(whole);
+        unrolled<kBlocks>(
+            [&](int run) { put<L>(rows[run * R + i] + column - (kBlocks - 1) * kColumns, whole[run]); });
+      });
+    }
+
+    // Writes the blocks still held, which end at the column `end`.
+    HAFRAME_INLINE void finish(Stored* const* rows, int64_t end) const {
+      for (int64_t column = end & -(kBlocks * kColumns), block = 0; column < end; column += kColumns, ++block)
+        unrolled<L>(
+            [&](int l) { put<R>(rows[l] + column, run_of<Word, R>(held_[block][l % R], l / R * R)); });
+    }
+
+   private:
+    static constexpr int kBlocks = L / R;
+
+    template <int N>
+    static HAFRAME_INLINE void put(Stored* target, Vec<Word, N> words) {
+      kPairs ? write(target, words) : store<Word, N>(target, words);
+    }
+
+    Words held_[kBlocks][R];
+  };
 
   // To the nearest bfloat16, by the rounding of a sum 2^16 times as large. Above 5e33 that is not finite.
   static HAFRAME_INLINE Bits rounded(V value) {
@@ -156,6 +187,7 @@ class Tile {
         from[l] = static_cast<const Stored*>(source) + rows_[l] * columns_ + begin;
         to[l] = static_cast<Stored*>(target) + rows_[l] * columns_ + begin;
       });
+      typename Step::Writer writer;
       int64_t j = 0;
       for (; j + N <= count; j += N) {
         if (j % (64 / sizeof(Stored)) == 0) fetch_ahead(from, j), fetch_ahead(to, j);
@@ -165,10 +197,10 @@ class Tile {
         });
         unrolled<N / kCount>(
             [&](int i) { change(j + i * kCount, x + i * kCount, std::integral_constant<int, kCount>()); });
-        unrolled<N / Step::kColumns>([&](int i) {
-          Step::write_at(to, j + i * Step::kColumns, [&](int64_t at) { return x[at - j]; });
-        });
+        unrolled<N / Step::kColumns>(
+            [&](int i) { writer.add(to, j + i * Step::kColumns, [&](int64_t at) { return x[at - j]; }); });
       }
+      writer.finish(to, j);
       for (; j < count; ++j) {
         V x = from_runs<Real, L, 1>([&](int l) { return load<Real, 1>(from[l] + j); });
         change(j, &x, std::integral_constant<int, 1>());
@@ -177,7 +209,7 @@ class Tile {
     });
   }
 
-  // Column begin + j becomes value(j), which may be asked for twice.
+  // Column begin + j becomes value(j).
   template <class Value>
   HAFRAME_INLINE void write_columns(DType dtype, void* matrix, int64_t begin, int64_t count,
                                     const Value& value) const {
@@ -186,15 +218,14 @@ class Tile {
       using Step = Block<Real, L, Stored>;
       Stored* rows[L];
       unrolled<L>([&](int l) { rows[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_ + begin; });
-      if (const int64_t last = count - Step::kColumns; last >= 0) {
-        for (int64_t j = 0; j < count;) {
-          fetch_ahead(rows, j);
-          for (const int64_t end = std::min(count, j + 16); j < end; j += Step::kColumns)
-            Step::write_at(rows, std::min(j, last), value);
-        }
-        return;
+      typename Step::Writer writer;
+      int64_t j = 0;
+      for (; j + Step::kColumns <= count; j += Step::kColumns) {
+        if (j % (64 / sizeof(Stored)) == 0) fetch_ahead(rows, j);
+        writer.add(rows, j, value);
       }
-      for (int64_t j = 0; L > 1 && j < count; ++j) {
+      writer.finish(rows, j);
+      for (; L > 1 && j < count; ++j) {
         const V column = value(j);
         unrolled<L>([&](int l) { store<Real, 1>(rows[l] + j, lane(column, l)); });
       }
