@@ -68,8 +68,9 @@ class PieceRead {
   HAFRAME_WHOLE const PieceSums<V>& run(const Tile<Real, L>& tile, DType dtype, const void* features) {
     out_.norm_squared = tree_.read_features(tile, dtype, features, w_, kept_.w_sums);
     out_.mass = out_.each = out_.pairs = out_.s_mean = out_.slope = out_.dc = out_.c = out_.cc = V{};
-    out_.tau = out_.tau_deviation = out_.others_top = out_.named_top = V{};
+    out_.others_top = out_.named_top = V{};
     sweep_logits();
+    out_.tau = splat<V>(targets_.evenly * Real(tree_.size)), out_.tau_deviation = out_.d * targets_.evenly;
     if (targets_.smoothed) {
       const auto sums = sum_over<2>(tree_.size, [&](int64_t j) {
         return std::array{splat<V>(targets_.smoothed[j]), deviation(j) * targets_.smoothed[j]};

@@ -8,7 +8,8 @@ HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<R
                                 const Kept<V> kept, V* spare, const Coefficients<V>& c,
                                 const Tile<Real, L>& tile, DType dtype, const void* features, void* grad) {
   const V others = c.others, of_z = c.of_z, of_s = c.of_s, of_tau = c.of_tau, of_x = c.of_x;
-  const V constant = c.constant - of_z * kept.a[0];  // slot 0 adds nothing to z, so its a is -z_mean
+  // Slot 0 adds nothing to z, so its a is -z_mean.
+  const V constant = (c.constant - of_z * kept.a[0]) + of_tau * targets.evenly;
   const Real* smoothed = targets.smoothed;
   const V *masses = targets.masses, of_mass = of_tau * targets.kept;
   const bool has_mass = targets.has_mass(), has_spans = targets.has_spans, is_soft = masses || smoothed;

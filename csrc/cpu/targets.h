@@ -11,6 +11,7 @@ class Targets {
   Targets(const TreeLossCall& call, const std::vector<Real>& smoothed_tau, Arena& arena)
       : masses(call.objective.labels ? nullptr : arena.take<V>(call.plan->classes)),
         smoothed(smoothed_tau.empty() ? nullptr : smoothed_tau.data()),
+        evenly(smoothed ? 0 : Real(call.objective.smoothing / call.plan->total_classes)),
         kept(Real(1 - call.objective.smoothing)),
         call_(call),
         likeliest_(arena.take<Likeliest>(call.objective.labels ? 0 : call.plan->pieces.size())) {}
@@ -24,7 +25,8 @@ class Targets {
   Real pivot_mass[L];      // w * q, which is 0 for an ancestor label
   Real named_tau[L] = {};  // (1 - smoothing) * w * q of all that the row names
   V* masses;               // w * q of the other positions, or null for labels
-  const Real* smoothed;    // smoothing * w / K by position, or null without smoothing
+  const Real* smoothed;    // smoothing * w / K by position, or null without smoothing or class weights
+  Real evenly;             // smoothing / K, where `smoothed` is null
   Real kept;               // 1 - smoothing
 
  private:
@@ -98,6 +100,7 @@ struct PieceTargets {
   HAFRAME_INLINE PieceTargets(const Targets<Real, L>& all, const Sweeps<Real, L>& tree)
       : masses(all.masses ? all.masses + tree.begin : nullptr),
         smoothed(all.smoothed ? all.smoothed + tree.begin : nullptr),
+        evenly(all.evenly),
         kept(all.kept) {
     const Ints begin = read<Ints>(all.begin) - int32_t(tree.begin),
                end = read<Ints>(all.end) - int32_t(tree.begin);
@@ -128,7 +131,7 @@ struct PieceTargets {
 
   const V* masses;
   const Real* smoothed;
-  Real kept;
+  Real evenly, kept;
   bool has_spans, has_pivots;
   Ints span_begin, span_end, pivot;  // which is -1 for a row that has none here
   // Set where the piece has mass. A row with no pivot here stands on the first leaf, with no mass.

@@ -171,9 +171,9 @@ void tree_loss_as(const TreeLossCall& call) {
   std::vector<double> tile_terms(call.reduction == Reduction::kNone ? 0 : (call.rows + L - 1) / L * 2);
   TreeLossJob<Real> job{
       call, {}, divisor == 0 ? 0 : 1 / divisor, tile_terms.empty() ? nullptr : tile_terms.data()};
-  if (objective.smoothing != 0) {
+  if (objective.smoothing != 0 && objective.weight) {
     job.smoothed.assign(plan.classes, Real(objective.smoothing / plan.total_classes));
-    for (int32_t label = 0; objective.weight && label < plan.classes; ++label)
+    for (int32_t label = 0; label < plan.classes; ++label)
       job.smoothed[plan.positions[label]] *= Real(get_real(call.dtype, objective.weight, label));
   }
   for_each_tile<TreeLoss<Real, L>, L>(job, call.rows, plan.classes, call.threads);
