@@ -2,13 +2,14 @@
 
 Arguments are checked above the back ends. Every tensor that reaches one is contiguous, on one
 device, and has at least one row; it need not be aligned beyond its element size. No back end
-writes to its inputs. `sum_dtype` is float64 where the features are float64, and else float32:
+writes to its inputs, `out` aside. `sum_dtype` is float64 where the features are float64, and else float32:
 
     features      [rows, D] of any float type that the back end accepts
     target        int64 [rows] labels (not yet checked for range), or sum_dtype [rows, K] probabilities
     weight        sum_dtype [K] or None
     term_weights  float64 [2]: alpha and beta. A tensor, so that changing them recompiles nothing
-    out           None, or a buffer for the gradient: like the features, and apart from them in memory
+    out           None, or a buffer for the gradient: like the features, and apart from them in memory.
+                  For the CPU's tree kernel it may also be the features themselves
 
 The loss of a row, with w the class weights, q the target (one-hot for a label) and e the smoothing:
 

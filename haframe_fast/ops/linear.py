@@ -13,6 +13,7 @@ from .._core.tensors import no_autocast, sum_type
 from ..backends import load
 from ..interface.backend import LossResult
 from ..interface.common import grad_factor, mean_divisor
+from ..tables.tree import TreeTables
 from . import dispatch
 from .ancestors import label_weights
 from .loss import (
@@ -137,7 +138,8 @@ def _operator(
     hidden, matrix, bias = hidden.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype)
     shape = (chunks[0].stop if chunks else 0, len(matrix))
     features_buffer = hidden.new_empty(shape)
-    grad_buffer = hidden.new_empty(shape if options.need_grad else 0)
+    in_place = call.backend == "cpu" and isinstance(call.tables, TreeTables)
+    grad_buffer = hidden.new_empty(shape) if options.need_grad and not in_place else features_buffer
 
     with no_autocast(hidden.device):
         for rows in chunks:

@@ -13,6 +13,7 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import cpu
 from haframe_fast.interface import dense
+from haframe_fast.ops.loss import run
 from tests.contract.cases import Case
 from tests.contract.test_shards import sharded
 from tests.support import (
@@ -243,6 +244,26 @@ def test_confident_rows_among_many_pieces(lead, rival):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_every_end_of_a_row(instruction_set, dtype):
+    for classes in range(32, 64):
+        frame = hf.build_frame(synthetic.ranked_taxonomy(classes), gamma=3.0)
+        compare(frame, *batch(frame, 5, dtype), label_smoothing=0.1 * (classes % 3))
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "rows", "soft"), [("ranked", 21, False), ("ranked", 1, True), ("long", 5, True)]
+)
+def test_the_gradient_may_replace_the_features(name, rows, soft, dtype):
+    frame = frame_of(name)
+    features, target = batch(frame, rows, dtype, soft)
+    call = hf.FixedFrameLoss(frame, backend="cpu")._prepare(features, target)
+    call = call._replace(options=call.options._replace(need_grad=True))
+    apart, together = run(features, call), run(features, call, features)
+    assert torch.equal(together.loss, apart.loss) and torch.equal(features, apart.grad)
+
+
 def test_a_million_rows():
     frame = hf.build_frame(synthetic.ranked_taxonomy(10), gamma=2.0)
     compare(frame, *batch(frame, 1_000_000))
