@@ -104,9 +104,10 @@ struct PieceTargets {
         kept(all.kept) {
     const Ints begin = read<Ints>(all.begin) - int32_t(tree.begin),
                end = read<Ints>(all.end) - int32_t(tree.begin);
-    const auto here = (begin < int32_t(tree.size)) & (end > 0), single = end - begin == 1;
+    const auto here = (begin < int32_t(tree.size)) & (end > 0);
+    const auto single = end - begin == 1;
     span_begin = begin, span_end = single ? begin : end;
-    pivot = here & single ? begin : splat<Ints>(-1);
+    pivot = (here & single) ? begin : splat<Ints>(-1);
     has_spans = any(here & (span_begin < span_end)), has_pivots = any(pivot >= 0);
     if (!has_mass()) return;
     write(leaf, pivot < 0 ? Ints{} : pivot);

@@ -1,4 +1,4 @@
-"""The kernels at AVX-512's vector width, built for any processor and with bounds and overflow checks."""
+"""The kernels at AVX-512's vector width, built for any processor with bounds checks, and under Clang."""
 
 import importlib.util
 import shutil
@@ -38,6 +38,15 @@ def build_wide(folder):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+@pytest.mark.parametrize("name", ["avx512", "avx2", "portable"])
+def test_clang_takes_the_kernels(name):
+    command = ["clang++", "-std=c++17", "-fsyntax-only", ROOT / "csrc" / "cpu" / f"isa_{name}.cpp"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.slow
