@@ -23,3 +23,8 @@
 #define HAFRAME_INLINE inline __attribute__((always_inline))
 // A function of its own, with all that it calls inlined, so that vectors stay in registers.
 #define HAFRAME_WHOLE __attribute__((noinline, flatten))
+
+// Otherwise Clang may fuse another product of the same sum on each path, and rounds differently.
+#ifdef __clang__
+#pragma STDC FP_CONTRACT ON
+#endif
