@@ -25,7 +25,8 @@ def order_groups(tile: Ints, begin: Ints, size: Ints, parent: Ints) -> Ints:
 
 def _search(begin: Ints, size: Ints, parent: Ints) -> Ints:
     """Each lane takes the group that adds least."""
-    waiting, order = np.argsort(-size, kind="stable"), []
+    waiting = np.argsort(-size, kind="stable")
+    order: list[int] = []
     while len(waiting):
         window = waiting[:WINDOW]
         sizes, banks, parents = size[window], begin[window] % COLUMN_LANES, parent[window]

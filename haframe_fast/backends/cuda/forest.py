@@ -63,9 +63,8 @@ def cut(tables: TreeTables | ShardTables, bounds: Ints) -> np.ndarray:
     # The leaves of every other node, in even groups that stay within a tile.
     runs = np.union1d(nodes.begin, bounds[:-1])
     sizes = np.diff(runs, append=bounds[-1])
-    begin, end = _split(
-        *(values[~is_group[tables.leaf_parent[runs]]] for values in (runs, sizes)), GROUP_LEAVES
-    )
+    loose = ~is_group[tables.leaf_parent[runs]]
+    begin, end = _split(runs[loose], sizes[loose], GROUP_LEAVES)
     groups = _blank(GROUP, tables.leaf_parent[begin], begin, end)
     groups["leaf_weight"] = tables.leaf_weight[groups["parent"]]
     items = np.append(items, groups)

@@ -64,7 +64,7 @@ class Shape(NamedTuple):
 
 def _records(*fields: np.ndarray, real: type = np.float32) -> np.ndarray:
     """One row of 32-bit words for each record. Integer fields take one word."""
-    typed = (field.astype(real if field.dtype.kind == "f" else np.uint32) for field in fields)
+    typed: list[np.ndarray] = [each.astype(real if each.dtype.kind == "f" else np.uint32) for each in fields]
     return np.hstack([field[:, None].view(np.uint32) for field in typed])
 
 
@@ -116,9 +116,9 @@ def arrange(tables: TreeTables | ShardTables, bounds: Ints) -> tuple[Arrays, Sha
     children = children[np.lexsort((-count[children], parent[children]))]
     places = first_edge[parent[children]] + WARP * _ranks(parent[children])
     leaf_theta = np.sqrt(items["leaf_weight"][groups])
-    kappa, slope = theta[groups] / leaf_theta, np.float32(LOG2_E * leaf_theta)
+    kappa, slope = theta[groups] / leaf_theta, (LOG2_E * leaf_theta).astype(np.float32)
     omega = leaf_theta + kappa * count[groups]
-    to_mean, factor = np.float32(omega / slope), rho.copy()
+    to_mean, factor = (omega / slope).astype(np.float32), rho.copy()
     factor[groups] = count[groups] / omega / to_mean / slope
     edges = np.zeros((room.sum(), 2), np.uint32)
     edges[places] = _records(slot[children] << 16 | count[children], factor[children])

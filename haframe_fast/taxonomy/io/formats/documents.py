@@ -135,9 +135,12 @@ def _records_with_child_ids(items: list[Any]) -> list[dict[str, Any]]:
     ids = ["id", *filter(words.is_id, items[0]), "name"]
     key = next((key for key in ids if all(type(item.get(key)) in SCALARS for item in items)), None)
     lists = [item.get(field) or [] for item in items]
-    if key is None or not all(isinstance(children, list) and _is_flat(children) for children in lists):
+    if not (key and field) or not all(
+        isinstance(children, list) and _is_flat(children) for children in lists
+    ):
         return []
-    own, parents = [as_text(item[key]) for item in items], defaultdict(list)
+    own = [as_text(item[key]) for item in items]
+    parents: dict[str, list[str]] = defaultdict(list)
     for name, child in ((name, as_text(child)) for name, children in zip(own, lists) for child in children):
         parents[child] += [name] * (child != name)
     if not any(map(parents.get, own)):
