@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 TREES = {
     "ranked": lambda: synthetic.ranked_taxonomy(10_000),
-    "ragged": lambda: synthetic.ragged_taxonomy(3001),
+    "ragged": lambda: synthetic.ragged_taxonomy(1501),  # 20 levels, so it can be resident
     "deep": lambda: synthetic.ragged_taxonomy(2002, depth_bias=0.99),
     "chain": lambda: synthetic.chain_taxonomy(1200),
     "longest resident chain": lambda: synthetic.chain_taxonomy(FLOAT_LEVELS),
