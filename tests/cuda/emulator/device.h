@@ -13,7 +13,11 @@
 #undef __forceinline__
 #undef __launch_bounds__
 #undef __grid_constant__
+#ifdef __SANITIZE_THREAD__  // GCC does not watch the store of a struct that a call returns
+#define __forceinline__ inline __attribute__((always_inline))
+#else
 #define __forceinline__ inline
+#endif
 #define __launch_bounds__(...)
 #define __grid_constant__
 
