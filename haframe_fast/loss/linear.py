@@ -277,7 +277,7 @@ class FrameLinear(nn.Module):
             setattr(self.criterion, name, value)
         elif name == "frame":
             raise AttributeError("the weights belong to this frame: use layer.with_frame(frame)")
-        elif name == "weight" and isinstance(value, Tensor) and value.ndim:
+        elif name == "weight" and getattr(value, "shape", ()) != ():
             raise AttributeError(
                 "a FrameLinear has no weight by class: take one over with from_linear(linear, frame), "
                 "or set the loss's class weights as layer.criterion.weight"
@@ -287,7 +287,7 @@ class FrameLinear(nn.Module):
             super().__setattr__(name, value)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if isinstance(stored := state_dict.get(f"{prefix}weight"), Tensor) and stored.ndim:
+        if getattr(state_dict.get(f"{prefix}weight"), "ndim", 0):
             raise RuntimeError(
                 f"{prefix}weight in the state_dict is that of a plain Linear: load it into one, and then "
                 "call FrameLinear.from_linear(linear, frame)"

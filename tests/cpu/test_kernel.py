@@ -243,7 +243,6 @@ def test_confident_rows_among_many_pieces(lead, rival):
         assert relative_error(ours, theirs) <= max(1e-5, 4 * 6e-8 * (rival + lead))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_every_end_of_a_row(instruction_set, dtype):
     for classes in range(32, 64):
@@ -264,6 +263,7 @@ def test_the_gradient_may_replace_the_features(name, rows, soft, dtype):
     assert torch.equal(together.loss, apart.loss) and torch.equal(features, apart.grad)
 
 
+@pytest.mark.slow
 def test_a_million_rows():
     frame = hf.build_frame(synthetic.ranked_taxonomy(10), gamma=2.0)
     compare(frame, *batch(frame, 1_000_000))

@@ -134,10 +134,10 @@ def _records_with_child_ids(items: list[Any]) -> list[dict[str, Any]]:
     field = next((f for f in fields if words.is_child(f) or words.joined(f) in CHILD_KEYS), None)
     ids = ["id", *filter(words.is_id, items[0]), "name"]
     key = next((key for key in ids if all(type(item.get(key)) in SCALARS for item in items)), None)
+    if key is None or field is None:
+        return []
     lists = [item.get(field) or [] for item in items]
-    if not (key and field) or not all(
-        isinstance(children, list) and _is_flat(children) for children in lists
-    ):
+    if not all(isinstance(children, list) and _is_flat(children) for children in lists):
         return []
     own = [as_text(item[key]) for item in items]
     parents: dict[str, list[str]] = defaultdict(list)
