@@ -13,14 +13,32 @@ def test_unicode_is_read_in_silence_even_where_the_first_accent_is_late(encoding
     assert decode_text(text.encode(encoding)) == (text, None)
 
 
-def test_a_legacy_encoding_warns_unless_it_is_named():
-    text = "животное,кошка\nживотное,собака\nрастение,берёза\n"
-    found, warning = decode_text(text.encode("cp1251"))
+@pytest.mark.parametrize("text", ["root\n│   │   ├── wolf\n│   └── fox\n", "fox,oak\nfox,狗\n", "• 🐺 › é\n"])
+def test_utf8_full_of_symbols_is_not_taken_for_a_code_page(text):
+    assert decode_text(text.encode()) == (text, None)
+
+
+def test_a_code_page_warns_unless_it_is_named():
+    text = "parent,child\ndyr,bjørn\ndyr,får\nplante,blåbær\nplante,eg\n"
+    found, warning = decode_text(text.encode("cp1252"))
     assert found == text
-    assert 'encoding="cp1251"' in warning
-    assert decode_text(text.encode("koi8-r"), "koi8-r") == (text, None)
-    with pytest.raises(ValueError, match="line 1 is not valid utf-8"):
-        decode_text(text.encode("cp1251"), "utf-8")
+    assert "encoding='cp1252'" in warning
+    assert decode_text(text.encode("cp850"), "cp850") == (text, None)
+    with pytest.raises(ValueError, match="line 2 is not valid utf-8"):
+        decode_text(text.encode("cp1252"), "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("animal,élan\nanimal,chèvre\nplante,chêne\n", "cp1252"),
+        ("животное,кошка\nрастение,берёза\n", "cp1251"),
+    ],
+)
+def test_a_code_page_that_the_bytes_do_not_show_must_be_named(text, encoding):
+    with pytest.raises(ValueError, match="does not show its encoding.*encoding="):
+        decode_text(text.encode(encoding))
+    assert decode_text(text.encode(encoding), encoding) == (text, None)
 
 
 @pytest.mark.parametrize("text", ["=1+1", "'=1+1", "-x", "+1", "@a", "'quoted'", "plain", ""])

@@ -10,46 +10,42 @@ import stat
 import uuid
 from pathlib import Path
 
-import chardet
+from charset_normalizer import from_bytes
 
-UNICODE = (
-    "ascii",
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-)
-LEGACY = ("cp1252", "cp1250", "cp1251", "cp932", "gb18030")
+UNICODE = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+LEGACY = ["cp1252", "cp1250"]
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, str | None]:
-    """The text without a byte-order mark, and a warning for the user if a legacy encoding was guessed.
+    """The text without a byte-order mark, and a warning for the user if it was not Unicode.
 
     Raises:
-        ValueError: where the bytes are not text in that encoding, or in any that is tried.
+        ValueError: where the bytes are not text in `encoding`, or do not show their encoding.
     """
-    found = encoding or chardet.detect(
-        data, max_bytes=len(data) or 1, include_encodings=UNICODE + LEGACY, compat_names=False
-    ).get("encoding")
-    if found is None:
-        raise ValueError("the file is not text, or is in a rare encoding, which encoding= can name")
-    try:
-        text = data.decode(found).removeprefix("\ufeff")
-    except LookupError:
-        raise ValueError(f"encoding={found!r} is not a text encoding that Python knows") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+    if encoding is not None:
+        try:
+            return data.decode(encoding).removeprefix("\ufeff"), None
+        except LookupError:
+            raise ValueError(f"encoding={encoding!r} is not a text encoding that Python knows") from None
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"line {line} is not valid {encoding}: name another with encoding=") from None
+    # The library ranks by how much like prose a text looks, which can put a drawn tree in UTF-8 last. So it
+    # is asked for every encoding that fits, short of those that give text full of NULs.
+    found = from_bytes(data, cp_isolation=UNICODE + LEGACY, threshold=3, preemptive_behaviour=False)
+    best = min(found, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
+    if best is not None and best.encoding in UNICODE:
+        return str(best), None
+    rivals = [match for match in found if match is not best and match.encoding in LEGACY]
+    if best is None or best.chaos > 0.01 or any(match.coherence >= best.coherence for match in rivals):
         raise ValueError(
-            f"line {line} is not valid {found}: save the file as UTF-8, or name its encoding with encoding="
-        ) from None
-    if encoding or found.lower() in UNICODE:
-        return text, None
-    return text, f'the file is not UTF-8 and was read as {found}: confirm that with encoding="{found}"'
+            "the file is not UTF-8, and does not show its encoding: save it as UTF-8, or name the encoding, "
+            "such as encoding='cp1252' for a Western European Windows"
+        )
+    return str(
+        best
+    ), f"the file is not UTF-8 and was read as {best.encoding}: confirm that with encoding={best.encoding!r}"
 
 
 def escape_cell(text: str) -> str:

@@ -75,9 +75,10 @@ def test_any_text(read, habit):
         assert_same(read(ANY_TEXT[habit](text)), read(text))
 
 
-def test_a_legacy_encoding_is_read_with_a_warning(read):
+def test_a_legacy_encoding_is_read_once_it_is_named(read):
     for text in SAMPLES.values():
-        assert read(text.encode("cp1252"), warns="read as cp125.*encoding=").num_classes == 7
+        with pytest.raises(TaxonomyError, match="encoding='cp1252'"):
+            read(text.encode("cp1252"))
         assert_same(read(text.encode("cp1252"), encoding="cp1252"), read(text))
 
 
