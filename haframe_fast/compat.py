@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from ._core.checks import as_integer, as_real, check_rows
 from ._core.tensors import no_autocast, sum_type
-from .backends import check_name
 from .frame import arguments, build_frame
 from .frame.dense import check_vectors
 from .frame.limits import HOST
 from .frame.matrix import matrix_floor
+from .interface.backend import LossOptions
 from .loss import checks
-from .loss.functional import Settings, evaluate, term_weights_tensor
+from .loss.functional import evaluate, term_weights_tensor
+from .ops.loss import Call
 from .schedules import scheduled_alpha
 from .tables.dense import DenseTables
 from .tables.mapping import Mapping
@@ -44,13 +45,13 @@ class _GivenTargetsLoss(nn.Module):
         super().__init__()
         self.num_classes = as_integer("num_classes", num_classes)
         self.reduction = reduction
-        self.backend = check_name(backend)
-        self._settings()
+        self.backend = backend
+        self._options()
 
-    def _settings(self) -> Settings:
+    def _options(self) -> LossOptions:
         if self.reduction not in REDUCTIONS:
             raise ValueError(f"expected reduction to be 'batchmean' or 'sum', got {self.reduction!r}")
-        return Settings(None, NEVER_IGNORED, REDUCTIONS[self.reduction], 0.0, self.backend)
+        return LossOptions(NEVER_IGNORED, REDUCTIONS[self.reduction], backend=self.backend).checked()
 
     def _tables(self, fixed_cls: Tensor, x: Tensor, name: str, cosine_targets: Tensor) -> DenseTables:
         """Check the arguments. `fixed_cls` is read afresh on each call, so it may change between them."""
@@ -74,7 +75,7 @@ class _GivenTargetsLoss(nn.Module):
 
     def _fused(self, tables: DenseTables, x: Tensor, labels: Tensor, alpha: float, beta: float) -> Tensor:
         term_weights = term_weights_tensor(alpha, beta, x.device)
-        loss = evaluate(x, labels, tables, x.device, term_weights, self._settings(), False)
+        loss = evaluate(x, Call(tables, labels, None, term_weights, self._options()), x.device, False)
         assert isinstance(loss, Tensor)
         return loss
 

@@ -11,9 +11,9 @@ from typing import cast
 import torch
 
 from ..errors import BackendError, SlowPathWarning
-from ..interface.backend import Backend
+from ..interface.backend import BACKENDS, Backend, check_name
 
-NAMES = ("reference", "cpu", "triton", "cuda")
+NAMES = BACKENDS
 # What "auto" tries before the reference. The dense frame has no CUDA C++ kernel.
 PREFERENCE = {
     ("cpu", False): ("cpu",),
@@ -23,12 +23,6 @@ PREFERENCE = {
 }
 
 _warned: set[str] = set()
-
-
-def check_name(name: str) -> str:
-    if name != "auto" and name not in NAMES:
-        raise ValueError(f"expected backend to be 'auto' or one of {NAMES}, got {name!r}")
-    return name
 
 
 @functools.cache

@@ -20,11 +20,11 @@ from ..errors import FrameError
 from ..frame import TreeFrame
 from ..loss.linear import FrameLinear, TopK
 from ..ops.ancestors import explain_label_error, label_weights
+from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.dispatch import refuse_dtensors
-from ..ops.linear import default_chunk_size, even_chunks
 from ..ops.loss import Call
 from .frames import require_one_frame
-from .loss import Job, ShardedLoss, chunk_features
+from .loss import Exchange
 from .ranks import Ranks
 from .shard import Shard, split_positions
 
@@ -129,14 +129,14 @@ class ShardedFrameLinear(FrameLinear):
         return shard, ranks.team_rows(rows), weight, bias
 
     def _shard_chunk_size(self, shard: Shard, dtype: torch.dtype) -> int:
-        return self.chunk_size or default_chunk_size(shard.bounds[1], dtype)
+        return self.chunk_size or default_chunk_size(shard.bounds[1], dtype, shard.device)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         shard, *linear = self._start(hidden, "logits")
         features = self._ranks.join_columns(F.linear(*linear), shard.bounds)
         return self.frame(features, backend=self.backend).reshape(*hidden.shape[:-1], self.out_features)
 
-    def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
+    def _job(self, hidden: Tensor, target: Tensor) -> tuple[Linear, Job]:
         dtype, call = self._product_type(hidden), self._call(hidden, target)
         refuse_dtensors(target)
         options, soft = call.options, call.target.is_floating_point()
@@ -146,13 +146,12 @@ class ShardedFrameLinear(FrameLinear):
             call = call._replace(weight=label_weights(call.weight, call.tables))
         settings = (
             f"{'probabilities' if soft else 'labels'}, alpha={self.alpha}, beta={self.beta}, "
-            f"reduction={options.reduction!r}, label_smoothing={options.label_smoothing}, "
-            f"ignore_index={options.ignore_index}, "
+            f"{options._replace(backend='auto')}, "
             f"weights summing to {None if call.weight is None else format(float(call.weight.sum()), '.4g')}"
         )
         shard, *linear = self._start(hidden, f"the loss ({settings})")
-        job = Job(self._ranks, shard, call, dtype, self._shard_chunk_size(shard, dtype))
-        return ShardedLoss.apply(*linear, job, torch.is_grad_enabled())
+        team = Exchange(self._ranks, shard, call)
+        return Linear(*linear), Job(call, dtype, self._shard_chunk_size(shard, dtype), team)
 
     def _check_labels(self, call: Call) -> None:
         """On the host, so that the other ranks can be told."""
@@ -178,10 +177,9 @@ class ShardedFrameLinear(FrameLinear):
             even_chunks(len(hidden), self._shard_chunk_size(shard, sum_type(dtype))),
             min(k, shard.size),
         )
-        buffer = hidden.new_empty(chunks[0].stop if chunks else 0, shard.size)
         with no_autocast(hidden.device):
             for chunk in chunks:
-                features = chunk_features(hidden[chunk], weight, bias, buffer).to(log_p.dtype)
+                features = F.linear(hidden[chunk], weight, bias).to(log_p.dtype)
                 best, places = shard.log_probabilities(backend, features, ranks.stack).topk(found)
                 log_p[chunk, :found], labels[chunk, :found] = best, shard.labels[places]
         log_p, labels = (

@@ -73,13 +73,14 @@ class Shard:
         return message
 
     def step(
-        self, messages: Tensor, targets: Targets, term_weights: Tensor, factor: Tensor, smoothing: float
+        self, messages: Tensor, targets: Targets, term_weights: Tensor, factor: Tensor, options: LossOptions
     ) -> Tensor:
         """From all runs' messages about some rows to the replies: each row's loss, then its coefficients."""
         if targets.local.is_floating_point():
             own, norms = torch.zeros_like(targets.weight), messages[:, :, 0].sum(0)
         else:
-            own, norms = (1 - smoothing) * targets.weight, None
+            kept, _ = options.target_shares(self.bounds[-1])
+            own, norms = kept * targets.weight, None
         summaries = self._all_parts(messages[:, :, 1:].unflatten(2, (-1, len(Summary._fields))))
         loss, coefficients = self.top.step(summaries, own, norms, term_weights, factor)
         counts = self.top.part_counts
@@ -163,6 +164,6 @@ def sharded_in_one_process(
         x = features[:, shard.begin : shard.end].contiguous()
         calls.append((shard, (backend, x, targets, weight, options)))
     messages = torch.stack([shard.summarize(*arguments) for shard, arguments in calls])
-    replies = shard.step(messages, targets, term_weights, factor, options.label_smoothing)
+    replies = shard.step(messages, targets, term_weights, factor, options)
     grads = [shard.gradient(*arguments, reply) for (shard, arguments), reply in zip(calls, replies)]
     return replies[0, :, 0], torch.cat(grads, 1)

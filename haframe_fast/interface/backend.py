@@ -35,20 +35,64 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._core.checks import as_integer, as_real
 from ..tables.dense import DenseTables
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 
 IGNORED, CLASS, ANCESTOR = range(3)  # the kinds of label that a shard sees
+BACKENDS = ("reference", "cpu", "triton", "cuda")
+REDUCTIONS = ("mean", "sum", "none")
 
 
 class LossOptions(NamedTuple):
-    ignore_index: int
-    reduction: str  # "mean", "sum" or "none"
-    label_smoothing: float
-    need_grad: bool
-    need_logits: bool
+    """The one record of options, from the public signatures to the kernels. It holds no tensor.
+
+    The operators' schemas are made from its fields. On the way to a back end, `need_grad` and
+    `need_logits` are set, "auto" is resolved, and `partial_labels` is cleared for probabilities.
+    """
+
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    need_grad: bool = False
+    need_logits: bool = False
     partial_labels: bool = False
+    backend: str = "auto"
+    class_dim: int | None = None
+    draws: int | None = None
+
+    def checked(self) -> LossOptions:
+        """These options, as a user gave them, in plain Python values."""
+        options = self
+        if type(self.ignore_index) is not int:
+            options = options._replace(ignore_index=as_integer("ignore_index", self.ignore_index))
+        if type(self.label_smoothing) is not float:
+            options = options._replace(label_smoothing=as_real("label_smoothing", self.label_smoothing))
+        if self.class_dim is not None:
+            options = options._replace(class_dim=as_integer("class_dim", self.class_dim))
+        if self.draws is not None:
+            options = options._replace(draws=(draws := as_integer("draws", self.draws)))
+            if draws < 1:
+                raise ValueError(f"expected draws of at least 1, or None for the exact gradient, got {draws}")
+        if self.reduction not in REDUCTIONS:
+            raise ValueError(f"expected reduction to be one of {REDUCTIONS}, got {self.reduction!r}")
+        if not 0.0 <= options.label_smoothing <= 1.0:
+            raise ValueError(f"expected label_smoothing between 0 and 1, got {options.label_smoothing}")
+        if not isinstance(self.partial_labels, bool):
+            raise TypeError(f"expected partial_labels to be True or False, got {self.partial_labels!r:.60}")
+        check_name(self.backend)
+        return options
+
+    def target_shares(self, num_classes: int) -> tuple[float, float]:
+        """`kept` and `floor` of the smoothed target, ``tau = w * (kept * q + floor)``."""
+        return 1 - self.label_smoothing, self.label_smoothing / num_classes
+
+
+def check_name(backend: str) -> str:
+    if backend != "auto" and backend not in BACKENDS:
+        raise ValueError(f"expected backend to be 'auto' or one of {BACKENDS}, got {backend!r}")
+    return backend
 
 
 class LossResult(NamedTuple):

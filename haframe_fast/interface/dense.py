@@ -165,7 +165,8 @@ def _ancestor_rows(
     tables: DenseTables, z: Tensor, labels: Tensor, weight: Tensor | None, options: LossOptions
 ) -> _AncestorRows:
     assert tables.positions is not None and tables.ancestor_spans is not None
-    num_classes, smoothing = z.shape[1], options.label_smoothing
+    num_classes = z.shape[1]
+    kept, floor = options.target_shares(num_classes)
     labels = labels.masked_fill(labels == options.ignore_index, 0)
     check_label_range(labels, num_classes + len(tables.ancestor_spans))
     # Picking rows would make a GPU wait for the host, so there the other rows get zeros.
@@ -181,14 +182,12 @@ def _ancestor_rows(
     sum_inside = (exps * inside).sum(1, keepdim=True)
     sum_outside = (exps * ~inside).sum(1, keepdim=True)
     log_odds = top_outside - top_inside + (sum_outside / sum_inside).log()
-    scale = (1 - smoothing) * (1 if weight is None else weight[labels])
+    scale = kept * (1 if weight is None else weight[labels])
     cross_entropy = scale * torch.logaddexp(log_odds, log_odds.new_zeros(()))
     missed = scale * log_odds.sigmoid()
     grad = exps.mul_(torch.where(inside, -missed / sum_inside, missed / sum_outside))
-    if smoothing:
-        tau = (z.new_ones(num_classes) if weight is None else weight[:num_classes]) * (
-            smoothing / num_classes
-        )
+    if floor:
+        tau = (z.new_ones(num_classes) if weight is None else weight[:num_classes]) * floor
         log_p = z.log_softmax(1)
         cross_entropy -= (log_p @ tau)[:, None]
         grad += log_p.exp_().mul_(tau.sum()).sub_(tau)

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import as_integer, as_real
+from .._core.checks import as_real
 from .._core.tensors import INTEGER_TYPES, sum_type
 from ..ops.dispatch import Tables
-
-REDUCTIONS = ("mean", "sum", "none")
 
 
 def as_number(name: str, value: Any) -> float:
@@ -20,19 +18,6 @@ def as_number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.requires_grad:
         raise ValueError(f"the loss gives no gradient for {name}, but it requires grad: detach it")
     return value if type(value) is float else as_real(name, value)
-
-
-def as_index(ignore_index: Any) -> int:
-    return ignore_index if type(ignore_index) is int else as_integer("ignore_index", ignore_index)
-
-
-def check_settings(reduction: str, label_smoothing: float, ignore_index: int) -> None:
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"expected reduction to be one of {REDUCTIONS}, got {reduction!r}")
-    if not 0.0 <= label_smoothing <= 1.0:
-        raise ValueError(f"expected label_smoothing between 0 and 1, got {label_smoothing}")
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"expected ignore_index to be an int, got {type(ignore_index).__name__}")
 
 
 def resolve_term_weights(alpha: float, beta: float | None) -> tuple[float, float]:
@@ -77,10 +62,8 @@ def flat_target(target: Tensor, features: Tensor, num_classes: int) -> Tensor:
     return target.reshape(-1, num_classes).to(sum_type(features.dtype))
 
 
-def check_partial_labels(partial_labels: Any, tables: Tables) -> None:
-    if not isinstance(partial_labels, bool):
-        raise TypeError(f"expected partial_labels to be True or False, got {partial_labels!r:.60}")
-    if partial_labels and tables.ancestor_spans is None:
+def check_partial_labels(tables: Tables) -> None:
+    if tables.ancestor_spans is None:
         raise ValueError(
             "partial_labels=True needs a frame whose taxonomy is a tree: use build_frame, or "
             "DenseFrame.from_vectors(vectors, taxonomy=taxonomy)"

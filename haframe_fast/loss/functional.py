@@ -42,16 +42,6 @@ class LossDetails(NamedTuple):
     logits: Tensor
 
 
-class Settings(NamedTuple):
-    weight: Tensor | None = None
-    ignore_index: int = -100
-    reduction: str = "mean"
-    label_smoothing: float = 0.0
-    backend: str = "auto"
-    partial_labels: bool = False
-    class_dim: int | None = None
-
-
 @overload
 def fixed_frame_loss(
     features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float = ..., *, beta: float | None = ...,
@@ -97,16 +87,15 @@ def fixed_frame_loss(
     term_weights = term_weights_tensor(
         checks.as_number("alpha", alpha), None if beta is None else checks.as_number("beta", beta), device
     )
-    settings = Settings(
-        weight,
-        checks.as_index(ignore_index),
-        reduction,
-        checks.as_number("label_smoothing", label_smoothing),
-        backend,
-        partial_labels,
-        class_dim,
+    options = LossOptions(
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        partial_labels=partial_labels,
+        class_dim=class_dim,
+        backend=backend,
     )
-    return evaluate(features, target, tables, device, term_weights, settings, details)
+    return evaluate(features, Call(tables, target, weight, term_weights, options.checked()), device, details)
 
 
 def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[Tables, torch.device]:
@@ -131,58 +120,45 @@ def term_weights_tensor(alpha: float, beta: float | None, device: torch.device) 
     return (1 - second) * alpha + second * beta
 
 
-def prepare(
-    features: Tensor,
-    target: Tensor,
-    tables: Tables,
-    device: torch.device,
-    term_weights: Tensor,
-    settings: Settings,
-    details: bool,
-) -> Call:
-    """Check the arguments, whose classes come last, and choose a back end. `device` is the frame's."""
-    weight, ignore_index, reduction, label_smoothing, backend, partial_labels, _ = settings
+def prepare(features: Tensor, given: Call, device: torch.device, details: bool = False) -> Call:
+    """Check the tensors, whose classes come last, and choose a back end. `device` is the frame's."""
+    tables, target, weight, term_weights, options = given
     classes, dim = frame_shape(tables)
     check_rows("features", features, dim, device)
-    checks.check_settings(reduction, label_smoothing, ignore_index)
     target = checks.flat_target(target, features, classes)
-    if partial_labels is not False:
-        checks.check_partial_labels(partial_labels, tables)
-        partial_labels = target.dim() == 1
+    if options.partial_labels:
+        checks.check_partial_labels(tables)
     if weight is not None:
         checks.check_weight(weight, classes, device)
         weight = weight.to(sum_type(features.dtype))
-    need_grad = features.requires_grad and torch.is_grad_enabled()
-    options = LossOptions(ignore_index, reduction, float(label_smoothing), need_grad, details, partial_labels)
-    return Call(tables, target, weight, term_weights, options, backend_for(backend, tables, features))
+    options = options._replace(
+        need_grad=features.requires_grad and torch.is_grad_enabled(),
+        need_logits=details,
+        partial_labels=options.partial_labels and target.dim() == 1,
+        backend=backend_for(options.backend, tables, features),
+    )
+    return Call(tables, target, weight, term_weights, options)
 
 
-def evaluate(
-    features: Tensor,
-    target: Tensor,
-    tables: Tables,
-    device: torch.device,
-    term_weights: Tensor,
-    settings: Settings,
-    details: bool,
-) -> Tensor | LossDetails:
-    """Move the classes last, flatten the other dimensions, run a back end, and shape its results."""
-    class_dim = settings.class_dim
+def evaluate(features: Tensor, given: Call, device: torch.device, details: bool) -> Tensor | LossDetails:
+    """Move the classes last, flatten the other dimensions, run a back end, and shape its results.
+
+    `given` has checked options, and the tensors as the user gave them.
+    """
+    class_dim, by_row = given.options.class_dim, given.options.reduction == "none"
     if class_dim is None and not details and getattr(features, "ndim", 0) == 2:  # nothing to move or shape
-        return fused_loss(
-            features, prepare(features, target, tables, device, term_weights, settings, False)
-        ).loss
-    classes, dim = frame_shape(tables)
+        return fused_loss(features, prepare(features, given, device)).loss
+    classes, dim = frame_shape(given.tables)
     features = classes_last("features", features, dim, class_dim)
-    if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
-        target = classes_last("probabilities", target, classes, class_dim)
-    call = prepare(features, target, tables, device, term_weights, settings, details)
-    loss, terms, _, _, logits = fused_loss(features.reshape(-1, dim), call)
+    if class_dim is not None and isinstance(given.target, Tensor) and given.target.is_floating_point():
+        given = given._replace(target=classes_last("probabilities", given.target, classes, class_dim))
+    call = prepare(features, given, device, details)
+    result = fused_loss(features.reshape(-1, dim), call)
 
-    shape = features.shape[:-1] if settings.reduction == "none" else ()
-    if settings.reduction == "none":
-        loss = loss.reshape(shape)
-    if logits is None:
+    shape = features.shape[:-1] if by_row else ()
+    loss = result.loss.reshape(shape) if by_row else result.loss
+    if result.logits is None:
         return loss
-    terms, logits = terms.reshape((2, *shape)), logits.reshape(*features.shape[:-1], classes)
-    return LossDetails(loss, terms[0], terms[1], classes_back(logits, class_dim))
+    cross_entropy, cosine = result.terms.reshape((2, *shape))
+    logits = result.logits.reshape(*features.shape[:-1], classes)
+    return LossDetails(loss, cross_entropy, cosine, classes_back(logits, class_dim))

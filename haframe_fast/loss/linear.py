@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from .._core.checks import as_integer, check_rows, classes_back, classes_last
 from .._core.tensors import sum_type
 from ..frame import Frame, TreeFrame
-from ..ops.linear import default_chunk_size, even_chunks, linear_loss
+from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
+from ..ops.linear import linear_loss
 from ..ops.loss import Call
 from .folding import CONVOLUTIONS, fold, plain_linear, unfold
 from .module import FixedFrameLoss
@@ -204,7 +205,10 @@ class FrameLinear(nn.Module):
             return classes_back(self._logits(hidden), class_dim)
         if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
             target = classes_last("probabilities", target, self.out_features, class_dim)
-        return self._loss(hidden, target)
+        linear, job = self._job(hidden, target)
+        loss = linear_loss(linear, job)
+        by_own_row = job.call.options.reduction == "none" and job.team is None
+        return loss.reshape(hidden.shape[:-1]) if by_own_row else loss
 
     if TYPE_CHECKING:
         __call__ = forward
@@ -309,7 +313,8 @@ class FrameLinear(nn.Module):
         return hidden.dtype
 
     def _chunk_size(self, dtype: torch.dtype) -> int:
-        return self.chunk_size or default_chunk_size(max(self.frame.dim, self.out_features), dtype)
+        dim = max(self.frame.dim, self.out_features)
+        return self.chunk_size or default_chunk_size(dim, dtype, self.feature_weight.device)
 
     def _call(self, hidden: Tensor, target: Tensor) -> Call:
         """The loss's checked arguments, from a stand-in for the features that takes no memory."""
@@ -329,11 +334,10 @@ class FrameLinear(nn.Module):
         options = {"backend": self.criterion.backend} if isinstance(self.frame, TreeFrame) else {}
         return self.frame(features, **options).reshape(*hidden.shape[:-1], self.out_features)
 
-    def _loss(self, hidden: Tensor, target: Tensor) -> Tensor:
-        dtype, call = self._product_type(hidden), self._call(hidden, target)
-        rows = hidden.reshape(-1, self.in_features)
-        loss = linear_loss(rows, self.feature_weight, self.feature_bias, dtype, self._chunk_size(dtype), call)
-        return loss.reshape(hidden.shape[:-1]) if call.options.reduction == "none" else loss
+    def _job(self, hidden: Tensor, target: Tensor) -> tuple[Linear, Job]:
+        dtype = self._product_type(hidden)
+        linear = Linear(hidden.reshape(-1, self.in_features), self.feature_weight, self.feature_bias)
+        return linear, Job(self._call(hidden, target), dtype, self._chunk_size(dtype))
 
     def _top_k(self, rows: Tensor, k: int) -> TopK:
         dtype = sum_type(self._product_type(rows))

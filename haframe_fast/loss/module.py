@@ -9,13 +9,20 @@ import torch
 from torch import Tensor, nn
 
 from .._core import private
-from .._core.checks import as_integer
-from ..backends import check_name
 from ..frame import DenseFrame, Frame
-from ..ops.dispatch import Tables
+from ..interface.backend import LossOptions
 from ..ops.loss import Call
 from . import checks
-from .functional import LossDetails, Settings, evaluate, prepare, tables_of, term_weights_tensor
+from .functional import LossDetails, evaluate, prepare, tables_of, term_weights_tensor
+
+
+def _option(name: str) -> Any:
+    """An attribute that stands for a field of `options`, and is checked when it is assigned."""
+
+    def assign(self: FixedFrameLoss, value: Any) -> None:
+        self.options = self.options._replace(**{name: value}).checked()
+
+    return property(lambda self: getattr(self.options, name), assign)
 
 
 class FixedFrameLoss(nn.Module):
@@ -52,8 +59,12 @@ class FixedFrameLoss(nn.Module):
 
     weight: Tensor | None
     _beta: float | None
-    partial_labels: bool = False  # a pickle of release 0.1.0 lacks these two
-    class_dim: int | None = None
+    ignore_index: int = _option("ignore_index")
+    reduction: str = _option("reduction")
+    label_smoothing: float = _option("label_smoothing")
+    partial_labels: bool = _option("partial_labels")
+    class_dim: int | None = _option("class_dim")
+    backend: str = _option("backend")
 
     def __init__(
         self,
@@ -72,21 +83,19 @@ class FixedFrameLoss(nn.Module):
         super().__init__()
         self.frame = frame if isinstance(frame, Frame) else DenseFrame.from_vectors(frame)
         self._follow(frame)
-        ignore_index, label_smoothing = (
-            checks.as_index(ignore_index),
-            checks.as_number("label_smoothing", label_smoothing),
-        )
-        checks.check_settings(reduction, label_smoothing, ignore_index)
+        self.options = LossOptions(
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            partial_labels=partial_labels,
+            class_dim=class_dim,
+            backend=backend,
+        ).checked()
         if weight is not None:
             checks.check_weight(weight, self.frame.num_classes, getattr(weight, "device", self.frame.device))
-        checks.check_partial_labels(partial_labels, self.frame.tables)
+        if partial_labels:
+            checks.check_partial_labels(self.frame.tables)
         self.register_buffer("weight", weight)
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.partial_labels = partial_labels
-        self.class_dim = None if class_dim is None else as_integer("class_dim", class_dim)
-        self.backend = check_name(backend)
         self._alpha, self._beta = 0.0, None
         self._place_term_weights()
         self._set_term_weights(alpha, beta)
@@ -133,10 +142,15 @@ class FixedFrameLoss(nn.Module):
             self._source = (frame.detach(), private.change_mark(frame))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_source": None}
+        state = super().__getstate__() | {"_source": None}
+        options = state.pop("options")
+        return state | options._asdict()  # by name, so that the record may change
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in state.items() if name != "_mix"})  # of 0.1.0
+        options = {name: value for name, value in state.items() if name in LossOptions._fields}
+        dropped = {*options, "_mix"}  # older pickles hold `_mix`
+        super().__setstate__({name: value for name, value in state.items() if name not in dropped})
+        self.options = LossOptions(**options).checked()
         self._place_term_weights()  # a shallow copy must not share it
 
     @overload
@@ -156,16 +170,17 @@ class FixedFrameLoss(nn.Module):
         Returns:
             A scalar, or (...) with ``reduction="none"``.
         """
-        return evaluate(features, target, *self._arguments(features), details)
+        return evaluate(features, *self._given(features, target), details)
 
     if TYPE_CHECKING:
         __call__ = forward
 
     def _prepare(self, features: Tensor, target: Tensor) -> Call:
         """The checked call, for a layer that runs it. The classes come last; no feature is read."""
-        return prepare(features, target, *self._arguments(features), False)
+        return prepare(features, *self._given(features, target))
 
-    def _arguments(self, features: Tensor) -> tuple[Tables, torch.device, Tensor, Settings]:
+    def _given(self, features: Tensor, target: Tensor) -> tuple[Call, torch.device]:
+        """The call, whose tensors are not checked yet, and the device that they must be on."""
         if self._source and not torch.compiler.is_compiling():
             source, mark = self._source
             if private.change_mark(source) != mark:
@@ -178,16 +193,7 @@ class FixedFrameLoss(nn.Module):
             if not (torch.compiler.is_compiling() or private.dispatch_modes()):
                 self._place_term_weights()
             term_weights = self._term_weights.to(device)
-        settings = Settings(
-            self._buffers["weight"],
-            self.ignore_index,
-            self.reduction,
-            self.label_smoothing,
-            self.backend,
-            self.partial_labels,
-            self.class_dim,
-        )
-        return tables, device, term_weights, settings
+        return Call(tables, target, self._buffers["weight"], term_weights, self.options), device
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}"

@@ -1,4 +1,4 @@
-"""A Linear and the loss as one operator, which holds the features of one chunk at a time."""
+"""A Linear and the loss as one step of autograd, which holds the features of one chunk at a time."""
 
 from __future__ import annotations
 
@@ -9,65 +9,47 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import private
-from .._core.tensors import no_autocast, sum_type
-from ..backends import load
-from ..interface.backend import LossResult
-from ..interface.common import grad_factor, mean_divisor
-from ..tables.tree import TreeTables
+from .._core.tensors import sum_type
 from . import dispatch
-from .ancestors import label_weights
+from .chunks import Job, Linear, Totals, Wanted, run_chunks, zero_gradients
 from .loss import (
     CALL_SCHEMA,
-    Call,
     flatten_call,
     fused_loss,
     refuse_export,
     refuse_second_derivative,
-    run,
     unflatten_call,
 )
 
-# Each chunk reads the weight twice and rewrites its gradient, so fewer rows wait for memory.
-CHUNK_BYTES = 2**26
-LEAST_BYTES_A_FEATURE = 384
 
-
-def default_chunk_size(dim: int, dtype: torch.dtype) -> int:
-    """The most rows of `dim` features to hold at once."""
-    return max(CHUNK_BYTES // dim, LEAST_BYTES_A_FEATURE) // dtype.itemsize
-
-
-def even_chunks(rows: int, chunk_size: int) -> list[slice]:
-    """As few chunks as `chunk_size` allows, of about one length, the first being the longest."""
-    count = -(-rows // chunk_size)
-    return [slice(-(-rows * index // count), -(-rows * (index + 1) // count)) for index in range(count)]
-
-
-def linear_loss(
-    hidden: Tensor, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, chunk_size: int, call: Call
-) -> Tensor:
-    """The loss of the features ``F.linear(hidden, matrix, bias)``, for [rows, width] `hidden`."""
-    if hidden.shape[0] <= chunk_size:  # autograd then holds no more, and saves two passes over the matrix
-        features = F.linear(hidden, matrix, bias)
-        options = call.options._replace(need_grad=features.requires_grad)
-        return fused_loss(features, call._replace(options=options)).loss
+def linear_loss(linear: Linear, job: Job) -> Tensor:
+    """The loss of the features ``F.linear(*linear)``."""
+    call = job.call
+    if job.team is None and linear.hidden.shape[0] <= job.chunk_size:
+        return fused_loss(F.linear(*linear), call).loss  # it holds no more, and saves passes over the matrix
     refuse_export()
-    dispatch.refuse_dtensors(hidden, matrix, call.target)
+    dispatch.refuse_dtensors(linear.hidden, linear.matrix, call.target)
+    if call.options.reduction == "none":
+        # Each row's factor is known only in backward, which therefore makes the features again.
+        wanted = Wanted()
+        job = job._replace(call=call._replace(term_weights=call.term_weights.clone()))  # alpha may change
+    else:
+        enabled = torch.is_grad_enabled()
+        wanted = Wanted(*[enabled and leaf is not None and leaf.requires_grad for leaf in linear])
     if not torch.compiler.is_compiling():
-        _refuse_transforms(hidden, matrix, bias)
-    # With "none" each row's factor is known only in backward, which therefore makes the features again.
-    early = torch.is_grad_enabled() and call.options.reduction != "none"
-    wanted = [early and leaf is not None and leaf.requires_grad for leaf in (hidden, matrix, bias)]
-    if call.options.reduction == "none":  # alpha may be assigned before backward
-        call = call._replace(term_weights=call.term_weights.clone())
-    reuse = not torch.compiler.is_compiling() and dispatch.is_direct(hidden, matrix)
-    return torch.ops.haframe_fast.linear_loss(
-        hidden, matrix, bias, None, wanted, dtype, chunk_size, reuse, *flatten_call(call)
-    )[0]
+        _refuse_transforms(linear)
+        if _is_direct(job, *linear):
+            return _apply(*linear, job, wanted)
+    return _through_operator(linear, job, wanted, None).loss
 
 
-def _refuse_transforms(*leaves: Tensor | None) -> None:
-    duals = (torch.autograd.forward_ad.unpack_dual(leaf) for leaf in leaves if leaf is not None)
+def _is_direct(job: Job, *tensors: Tensor | None) -> bool:
+    """A team has no operator."""
+    return job.team is not None or dispatch.is_direct(*tensors, *job.call.tensors())
+
+
+def _refuse_transforms(linear: Linear) -> None:
+    duals = (torch.autograd.forward_ad.unpack_dual(leaf) for leaf in linear if leaf is not None)
     if private.under_torch_func() or any(dual.tangent is not None for dual in duals):
         raise RuntimeError(
             "the fused loss has no forward-mode derivative and does not run under torch.func; "
@@ -75,44 +57,61 @@ def _refuse_transforms(*leaves: Tensor | None) -> None:
         )
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, unit: Tensor | None = None) -> None:
-    """``total += unit * left @ right``, where the factors may be of a half type and `total` is not."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif unit is None and left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    elif unit is None:
-        total.add_(left @ right)  # bfloat16, whose range is that of float32
-    elif left.is_cuda:
-        total.addcmul_(torch.mm(left, right, out_dtype=total.dtype), unit)
+def _save(ctx: Any, linear: Linear, job: Job, totals: Totals) -> None:
+    ctx.job = job
+    if job.call.options.reduction == "none":
+        ctx.save_for_backward(*linear, job.call.target, job.call.weight)
     else:
-        total.addcmul_(left.to(total.dtype) @ right.to(total.dtype), unit)
+        ctx.save_for_backward(totals.factor, *totals.gradients)
 
 
-def _features_grad(result: LossResult, factors: Tensor | None, backend: str) -> tuple[Tensor, Tensor | None]:
-    """A chunk's gradient with its rows' factors applied in place; in float16, in multiples of a unit."""
-    grad, unit = result.grad, None
-    assert grad is not None
-    if result.grad_scale is not None:
-        factors = result.grad_scale if factors is None else factors * result.grad_scale
-    if factors is None:
-        return grad, None
-    if grad.dtype == torch.float16:  # the chunk's greatest value becomes 2^14, to keep the small ones
-        lowest, highest = torch.aminmax(grad, dim=1)
-        peaks = torch.maximum(-lowest, highest) * factors.abs()
-        unit = torch.exp2((peaks.nan_to_num(0.0, 0.0).amax().log2().floor() - 14).clamp_min(-80))
-        factors = factors / unit
-    return load(backend).scale_grad(grad, None, factors.contiguous(), True), unit
+def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
+    """That of both the Function and the operator, whose first three arguments are the `Linear`."""
+    refuse_second_derivative()
+    job, leaves = ctx.job, len(Linear._fields)
+    wanted = Wanted(*ctx.needs_input_grad[:leaves])
+    if job.team is not None:
+        upstream = job.team.join_upstream(upstream)
+    if job.call.options.reduction == "none":
+        hidden, matrix, bias, target, weight = ctx.saved_tensors
+        job = job._replace(call=job.call._replace(target=target, weight=weight))
+        run = run_chunks if _is_direct(job, hidden, matrix, bias, upstream) else _through_operator
+        grads = list(run(Linear(hidden, matrix, bias), job, wanted, upstream).gradients)
+    else:
+        # The mean's divisor and a loss scale meet here, in float32, before autograd rounds to a half type.
+        factor, *grads = ctx.saved_tensors
+        factor = upstream * factor
+        in_place = ctx.owns_gradients and type(factor) is Tensor and not private.graph_is_kept()
+        grads = [grad.mul_(factor) if in_place else grad * factor for grad in grads]
+    constants = [None] * (len(ctx.needs_input_grad) - leaves)
+    return *[grad if is_wanted else None for grad, is_wanted in zip(grads, wanted)], *constants
 
 
-def _zero_gradients(leaves: tuple[Tensor, Tensor, Tensor | None], wanted: list[bool], dtype: Any) -> Any:
-    return [
-        leaves[0].new_zeros(leaf.shape if leaf is not None and is_wanted else 0, dtype=sum_type(dtype))
-        for leaf, is_wanted in zip(leaves, wanted)
-    ]
+class _LinearLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, matrix: Tensor, bias: Tensor | None, job: Job, wanted: Wanted
+    ) -> Tensor:
+        linear = Linear(hidden, matrix, bias)
+        totals = run_chunks(linear, job, wanted, None)
+        _save(ctx, linear, job, totals)
+        ctx.owns_gradients = True
+        return totals.loss
+
+    backward = staticmethod(_backward)
 
 
-def _operator(
+_apply = private.bare_apply(_LinearLoss)
+
+
+def _through_operator(linear: Linear, job: Job, wanted: Wanted, row_factors: Tensor | None) -> Totals:
+    outputs = torch.ops.haframe_fast.linear_loss(
+        *linear, row_factors, list(wanted), job.dtype, job.chunk_size, *flatten_call(job.call)
+    )
+    return Totals(*outputs)
+
+
+def _unflatten(
     hidden: Tensor,
     matrix: Tensor,
     bias: Tensor | None,
@@ -120,93 +119,36 @@ def _operator(
     wanted: list[bool],
     dtype: torch.dtype,
     chunk_size: int,
-    reuse: bool,
-    *arguments: Any,
-) -> tuple[Tensor, ...]:
-    """The loss, its factor (1, or that of the mean), and gradients in the first three arguments.
-
-    Those are of the sum of the rows' losses times `row_factors`. They are float32 or wider, and empty
-    where not `wanted`. The products run in `dtype`. With `reuse`, backward scales the gradients in place.
-    """
-    call = unflatten_call(*arguments)
-    if call.weight is not None and call.options.partial_labels:
-        call = call._replace(weight=label_weights(call.weight, call.tables))
-    options = call.options._replace(reduction="none", need_grad=any(wanted))
-    hidden_grad, matrix_grad, bias_grad = grads = _zero_gradients((hidden, matrix, bias), wanted, dtype)
-    losses = hidden.new_empty(len(hidden), dtype=sum_type(dtype))
-    chunks = even_chunks(len(hidden), chunk_size)
-    hidden, matrix, bias = hidden.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype)
-    shape = (chunks[0].stop if chunks else 0, len(matrix))
-    features_buffer = hidden.new_empty(shape)
-    in_place = call.backend == "cpu" and isinstance(call.tables, TreeTables)
-    grad_buffer = hidden.new_empty(shape) if options.need_grad and not in_place else features_buffer
-
-    with no_autocast(hidden.device):
-        for rows in chunks:
-            inputs = hidden[rows]
-            features = features_buffer[: len(inputs)]
-            if bias is None:
-                torch.mm(inputs, matrix.T, out=features)
-            else:
-                torch.addmm(bias, inputs, matrix.T, out=features)
-            out = grad_buffer[: len(inputs)] if options.need_grad else None
-            result = run(features, call._replace(target=call.target[rows], options=options), out)
-            losses[rows] = result.loss
-            if not options.need_grad:
-                continue
-            factors = None if row_factors is None else row_factors[rows]
-            grad, unit = _features_grad(result, factors, call.backend)
-            if wanted[0]:
-                add_product(hidden_grad[rows], grad, matrix, unit)
-            if wanted[1]:
-                add_product(matrix_grad, grad.T, inputs, unit)
-            if wanted[2]:
-                sums = grad.sum(0, dtype=bias_grad.dtype)
-                bias_grad.add_(sums if unit is None else sums * unit)
-
-    if call.options.reduction == "mean":
-        divisor = mean_divisor(call.target, call.weight, options.ignore_index, losses.dtype)
-        return torch.where(divisor == 0, torch.nan, losses.sum() / divisor), grad_factor(divisor), *grads
-    return losses if call.options.reduction == "none" else losses.sum(), losses.new_ones(()), *grads
+    *call: Any,
+) -> tuple[Linear, Job, Wanted, Tensor | None]:
+    """The arguments of `run_chunks`, from the operator's."""
+    job = Job(unflatten_call(*call), dtype, chunk_size)
+    return Linear(hidden, matrix, bias), job, Wanted(*wanted), row_factors
 
 
-def _fake(hidden: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    _, wanted, dtype, _, _, *arguments = rest
-    shape = hidden.shape[:1] if unflatten_call(*arguments).options.reduction == "none" else ()
-    loss = hidden.new_empty(shape, dtype=sum_type(dtype))
-    return loss, loss.new_empty(()), *_zero_gradients((hidden, matrix, bias), wanted, dtype)
+def _operator(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(run_chunks(*_unflatten(*arguments)))
+
+
+def _fake(*arguments: Any) -> tuple[Tensor, ...]:
+    linear, job, wanted, _ = _unflatten(*arguments)
+    shape = linear.hidden.shape[:1] if job.call.options.reduction == "none" else ()
+    loss = linear.hidden.new_empty(shape, dtype=sum_type(job.dtype))
+    return loss, loss.new_empty(()), *zero_gradients(linear, wanted, loss.dtype)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
+    (linear, job, _, _), totals = _unflatten(*inputs), Totals(*output)
+    ctx.mark_non_differentiable(totals.factor, *totals.gradients)
     ctx.set_materialize_grads(False)
-    ctx.reuse, call = inputs[7], unflatten_call(*inputs[8:])
-    ctx.tables = call.tables  # which live as long as the graph
-    ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
-    ctx.repeats = call.options.reduction == "none"
-    tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-    ctx.save_for_backward(*(tensors if ctx.repeats else output[1:]))
-
-
-def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
-    refuse_second_derivative()
-    wanted, saved = list(ctx.needs_input_grad[:3]), ctx.saved_tensors
-    if ctx.repeats:
-        inputs = [constant if tensor is None else tensor for tensor, constant in zip(saved, ctx.constants)]
-        grads = torch.ops.haframe_fast.linear_loss(*inputs[:3], upstream, wanted, *inputs[5:])[2:]
-    else:
-        # The mean's divisor and a loss scale meet here, in float32, before autograd rounds to a half type.
-        factor = upstream * saved[0]
-        in_place = ctx.reuse and type(factor) is Tensor and not private.graph_is_kept()
-        grads = [grad.mul_(factor) if in_place else grad * factor for grad in saved[1:]]
-    leaf_grads = [grad if is_wanted else None for grad, is_wanted in zip(grads, wanted)]
-    return *leaf_grads, *[None] * (len(ctx.constants) - 3)
+    _save(ctx, linear, job, totals)
+    ctx.owns_gradients = False
 
 
 dispatch.define_operator(
     "linear_loss",
     "(Tensor hidden, Tensor matrix, Tensor? bias, Tensor? row_factors, bool[3] wanted, ScalarType dtype, "
-    f"SymInt chunk_size, bool reuse, {CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"SymInt chunk_size, {CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _operator,
     _fake,
     _remember,

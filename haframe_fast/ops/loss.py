@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -18,47 +18,50 @@ from . import dispatch
 from .ancestors import explain_label_error, label_weights
 from .dispatch import Tables
 
-CALL_SCHEMA = (
-    f"Tensor target, Tensor? weight, Tensor term_weights, {dispatch.TABLES_SCHEMA}, int ignore_index, "
-    "str reduction, float label_smoothing, bool need_grad, bool need_logits, bool partial_labels, str backend"
+_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", int | None: "int?", float: "float", str: "str"}
+CALL_SCHEMA = ", ".join(
+    [
+        "Tensor target, Tensor? weight, Tensor term_weights",
+        dispatch.TABLES_SCHEMA,
+        *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(LossOptions).items()),
+    ]
 )
 
 
 class Call(NamedTuple):
-    """Everything of a loss call but the features. No part of it gets a gradient."""
+    """The checked arguments of a loss, but for the features. No part of it gets a gradient."""
 
     tables: Tables
     target: Tensor
     weight: Tensor | None
     term_weights: Tensor
     options: LossOptions
-    backend: str
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        dense = () if isinstance(self.tables, TreeTables) else self.tables
+        return self.target, self.weight, self.term_weights, *dense
 
 
 def fused_loss(features: Tensor, call: Call) -> LossResult:
     """The loss of [rows, D] features. Only its `loss` carries a gradient."""
+    if call.options.need_grad != (need_grad := features.requires_grad and torch.is_grad_enabled()):
+        call = call._replace(options=call.options._replace(need_grad=need_grad))
     if torch.compiler.is_compiling() or private.under_jit_trace():
         refuse_export()
         return _through_operator(features, call)
     if private.under_torch_func():
         raise RuntimeError("the fused loss does not run under torch.func; write it with frame(x), which does")
-    if call.options.need_grad:
-        results: list[LossResult] = []
-        loss = _apply(features, call, results)
-        return results[0] if loss is results[0].loss else results[0]._replace(loss=loss)
-    if torch.autograd.forward_ad.unpack_dual(features).tangent is not None:
+    if not need_grad and torch.autograd.forward_ad.unpack_dual(features).tangent is not None:
         raise RuntimeError("the fused loss has no forward-mode derivative")
-    return run(features, call)
-
-
-def run(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
-    """The loss without autograd. `out` is a contiguous buffer for the gradient, like the features."""
-    dense = () if isinstance(call.tables, TreeTables) else call.tables
-    if dispatch.is_direct(features, call.target, call.weight, call.term_weights, out, *dense):
-        return _launch(features, call, out)
-    dispatch.refuse_dtensors(features, call.target, call.weight, *dense)
-    result = _through_operator(features, call)
-    return result if out is None or result.grad is None else result._replace(grad=out.copy_(result.grad))
+    if not dispatch.is_direct(features, *call.tensors()):
+        dispatch.refuse_dtensors(features, *call.tensors())
+        return _through_operator(features, call)
+    if not need_grad:
+        return launch(features, call)
+    results: list[LossResult] = []
+    loss = _apply(features, call, results)
+    (result,) = results
+    return result if loss is result.loss else result._replace(loss=loss)
 
 
 def frame_shape(tables: Tables) -> tuple[int, ...]:
@@ -85,11 +88,12 @@ def refuse_second_derivative() -> None:
         )
 
 
-def _launch(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
-    tables, target, weight, term_weights, options, name = call
+def launch(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    """The loss without autograd, of tensors with memory. `out` is a buffer for the gradient."""
+    tables, target, weight, term_weights, options = call
     if not features.shape[0]:
         return _empty_batch(features, call)
-    backend = load(name)
+    backend = load(options.backend)
     features, target = packed(features), packed(target)
     if weight is not None:
         weight = packed(label_weights(weight, tables) if options.partial_labels else weight)
@@ -106,11 +110,10 @@ def _launch(features: Tensor, call: Call, out: Tensor | None = None) -> LossResu
 
 
 def _packed_tables(tables: DenseTables, sum_dtype: torch.dtype) -> DenseTables:
-    floats = tables[:4]
-    if all(part is None or (part.dtype == sum_dtype and packed(part) is part) for part in floats):
-        return tables
-    parts: list[Any] = [None if part is None else packed(part.to(sum_dtype)) for part in floats]
-    return DenseTables._make([*parts, *tables[4:]])
+    return DenseTables._make(
+        packed(part.to(sum_dtype)) if part is not None and part.is_floating_point() else part
+        for part in tables
+    )
 
 
 def _empty_batch(features: Tensor, call: Call) -> LossResult:
@@ -131,10 +134,10 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, call: Call, results: list[LossResult]) -> Tensor:
-        result = run(features, call)
+        result = launch(features, call)
         results.append(result)
         ctx.save_for_backward(result.grad, result.grad_scale)
-        ctx.backend = call.backend
+        ctx.backend = call.options.backend
         return result.loss
 
     @staticmethod
@@ -153,12 +156,12 @@ _apply = private.bare_apply(_FusedLoss)
 def flatten_call(call: Call) -> tuple[Any, ...]:
     """An operator's arguments for `CALL_SCHEMA`."""
     tables = dispatch.tables_arguments(call.tables)
-    return (call.target, call.weight, call.term_weights, *tables, *call.options, call.backend)
+    return (call.target, call.weight, call.term_weights, *tables, *call.options)
 
 
 def unflatten_call(target: Tensor, weight: Tensor | None, term_weights: Tensor, *rest: Any) -> Call:
-    tables, options = rest[: dispatch.TABLES_ARGUMENTS], rest[dispatch.TABLES_ARGUMENTS : -1]
-    return Call(dispatch.tables_from(*tables), target, weight, term_weights, LossOptions(*options), rest[-1])
+    tables, options = rest[: dispatch.TABLES_ARGUMENTS], rest[dispatch.TABLES_ARGUMENTS :]
+    return Call(dispatch.tables_from(*tables), target, weight, term_weights, LossOptions(*options))
 
 
 def _through_operator(features: Tensor, call: Call) -> LossResult:
@@ -172,7 +175,7 @@ def _through_operator(features: Tensor, call: Call) -> LossResult:
 
 def _operator(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """An output that was not asked for is empty."""
-    loss, terms, grad, grad_scale, logits = _launch(features, unflatten_call(*arguments))
+    loss, terms, grad, grad_scale, logits = launch(features, unflatten_call(*arguments))
     if grad_scale is None:
         grad_scale = loss.new_ones(0 if grad is None else len(grad))
     grad, logits = (features.new_empty(0) if part is None else part for part in (grad, logits))
@@ -192,16 +195,17 @@ def _fake(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
+    _, terms, grad, grad_scale, logits = output
+    ctx.mark_non_differentiable(terms, grad, grad_scale, logits)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[2], output[3])
-    ctx.constants = len(inputs) - 1
+    ctx.save_for_backward(grad, grad_scale)
 
 
 def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
     refuse_second_derivative()
     grad, grad_scale = ctx.saved_tensors
-    return common.scale_grad(grad, grad_scale, upstream, False), *[None] * ctx.constants
+    constants = [None] * (len(ctx.needs_input_grad) - 1)
+    return common.scale_grad(grad, grad_scale, upstream, False), *constants
 
 
 dispatch.define_operator(

@@ -6,7 +6,7 @@ import haframe_fast as hf
 from haframe_fast import backends
 from haframe_fast.interface.backend import LossOptions
 from haframe_fast.loss.functional import term_weights_tensor
-from haframe_fast.ops.loss import Call, run
+from haframe_fast.ops.loss import Call, launch
 from tests.contract.cases import above_the_back_ends
 from tests.support import assert_same_results, dense_loss, loss_and_grad, relative_error
 
@@ -64,9 +64,9 @@ def test_the_loss_can_be_changed_in_place(case):
 
 
 def test_the_gradient_goes_into_a_given_buffer(case):
-    (features, target), options = case.batch(), LossOptions(-100, "mean", 0.0, True, False)
+    (features, target), options = case.batch(), LossOptions(-100, "mean", 0.0, True, backend=case.backend)
     term_weights, out = term_weights_tensor(0.4, None, features.device), torch.full_like(features, torch.nan)
-    result = run(features, Call(case.frame().tables, target, None, term_weights, options, case.backend), out)
+    result = launch(features, Call(case.frame().tables, target, None, term_weights, options), out)
     expected = loss_and_grad(lambda x: dense_loss(x, target.cpu(), case.vectors()), features.cpu().double())[
         1
     ]

@@ -121,9 +121,12 @@ def test_changing_alpha_does_not_recompile(case, functional, counter):
 def test_opcheck(case, reduction):
     """A back end's outputs must fit the operator's. The rest of `opcheck` is the same for all of them."""
     features, target = case.batch(5)
-    frame, options = case.frame(), LossOptions(-100, reduction, 0.1, True, reduction == "none")
+    frame, options = (
+        case.frame(),
+        LossOptions(-100, reduction, 0.1, True, reduction == "none", backend=case.backend),
+    )
     term_weights = term_weights_tensor(0.4, None, features.device)
-    call = flatten_call(Call(frame.tables, target, None, term_weights, options, case.backend))
+    call = flatten_call(Call(frame.tables, target, None, term_weights, options))
     calls = {torch.ops.haframe_fast.fixed_frame_loss: call}
     if case.kind == "tree":
         calls[torch.ops.haframe_fast.tree_product] = (frame.tables.key, reduction == "none", case.backend)

@@ -13,7 +13,7 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import cpu
 from haframe_fast.interface import dense
-from haframe_fast.ops.loss import run
+from haframe_fast.ops.loss import launch
 from tests.contract.cases import Case
 from tests.contract.test_shards import sharded
 from tests.support import (
@@ -259,7 +259,7 @@ def test_the_gradient_may_replace_the_features(name, rows, soft, dtype):
     features, target = batch(frame, rows, dtype, soft)
     call = hf.FixedFrameLoss(frame, backend="cpu")._prepare(features, target)
     call = call._replace(options=call.options._replace(need_grad=True))
-    apart, together = run(features, call), run(features, call, features)
+    apart, together = launch(features, call), launch(features, call, features)
     assert torch.equal(together.loss, apart.loss) and torch.equal(features, apart.grad)
 
 

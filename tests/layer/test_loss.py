@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import haframe_fast as hf
-from haframe_fast.ops.linear import default_chunk_size, even_chunks
+from haframe_fast.ops.chunks import default_chunk_size, even_chunks
 from tests.contract.cases import CASES, HALF_TYPES, Case
 from tests.support import assert_within_contract, dense_loss, relative_error
 
@@ -282,12 +282,12 @@ def test_the_operator_passes_opcheck(reduction, monkeypatch):
     layer, (hidden, target), calls = make(reduction=reduction), batch(), []
     operator = torch.ops.haframe_fast.linear_loss
     with monkeypatch.context() as patch:
+        patch.setattr("haframe_fast.ops.dispatch.is_direct", lambda *tensors: False)
         patch.setattr(
             torch.ops.haframe_fast, "linear_loss", lambda *call: calls.append(call) or operator(*call)
         )
         layer(hidden.requires_grad_(), target)
-    arguments = (*calls[0][:7], False, *calls[0][8:])  # without `reuse`, as in a compiled graph
-    assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(operator.default, calls[0]).values()) == {"SUCCESS"}
 
 
 @pytest.mark.gpu
@@ -307,7 +307,7 @@ def test_a_cuda_graph_replays_with_new_labels_and_alpha():
 
 def test_chunks_are_even_and_bounded():
     assert even_chunks(10, 4) == [slice(0, 4), slice(4, 7), slice(7, 10)]
-    assert 2 * 4 * 10**6 * default_chunk_size(10**6, torch.float32) < 1e9
+    assert 2 * 4 * 10**6 * default_chunk_size(10**6, torch.float32, torch.device("cpu")) < 1e9
 
 
 def test_the_default_alpha_falls_with_the_classes():

@@ -97,6 +97,7 @@ def _loss(
     label_weight = frame.inv_norms.new_ones(num_labels) if weight is None else weight.to(wide)
     w = label_weight[:num_classes]
     alpha, beta = term_weights.to(wide)
+    kept, floor = options.target_shares(num_classes)
     mean = options.reduction == "mean"
     divisor = common.mean_divisor(target, weight, options.ignore_index, wide) if mean else None
     factor = 1.0 if divisor is None else common.grad_factor(divisor)
@@ -110,12 +111,12 @@ def _loss(
         q, counted = _distribution(target[rows], num_classes, num_labels, options.ignore_index, wide)
         z = frame.logits(x)
 
-        tau = w * ((1 - options.label_smoothing) * q + options.label_smoothing / num_classes)
+        tau = w * (kept * q + floor)
         cross_entropy, g = _cross_entropy(z, tau)
         if spans is not None and frame.positions is not None and not target.is_floating_point():
             labels = target[rows] * counted
             begin, end = spans[(labels - num_classes).clamp_min(0)].T[:, :, None]
-            own = (1 - options.label_smoothing) * label_weight[labels] * (labels >= num_classes)
+            own = kept * label_weight[labels] * (labels >= num_classes)
             span_loss, span_g = _span_cross_entropy(z, (begin <= frame.positions) & (frame.positions < end))
             cross_entropy, g = cross_entropy + own * span_loss, g + own[:, None] * span_g
 

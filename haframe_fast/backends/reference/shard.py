@@ -46,14 +46,15 @@ class _Leaves(NamedTuple):
 
 
 def _leaves(
-    layout: Shard, features: Tensor, target: Tensor, weight: Tensor | None, smoothing: float
+    layout: Shard, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
 ) -> _Leaves:
     x = features.to(layout.direction.dtype)
     w = torch.ones_like(layout.direction) if weight is None else weight.to(x.dtype)
-    tau = (smoothing / layout.total_classes * w).expand_as(x)
+    kept, floor = options.target_shares(layout.total_classes)
+    tau = (floor * w).expand_as(x)
     if target.is_floating_point():
         named, weighted = torch.zeros_like(x, dtype=torch.bool), w * target
-        tau = tau + (1 - smoothing) * weighted
+        tau = tau + kept * weighted
     else:
         kind, begin, end = target.T[:, :, None]
         named = (begin <= layout.positions) & (layout.positions < end)
@@ -74,7 +75,7 @@ def shard_summaries(
 
     results, step = [], max(1, CHUNK // features.shape[1])
     for rows, targets in zip(features.split(step), target.split(step)):
-        x, z, named, weighted, s, tau = _leaves(layout, rows, targets, weight, options.label_smoothing)
+        x, z, named, weighted, s, tau = _leaves(layout, rows, targets, weight, options)
         summary = Summary(
             upward=sums(layout.direction * x),
             norm_squared=sums(x * x),
@@ -105,7 +106,7 @@ def shard_gradient(
     for rows, targets, given, out in zip(
         *(part.split(step) for part in (features, target, coefficients, grad))
     ):
-        x, z, named, _, s, tau = _leaves(layout, rows, targets, weight, options.label_smoothing)
+        x, z, named, _, s, tau = _leaves(layout, rows, targets, weight, options)
         c = Coefficients(*given[:, layout.leaf_parts].unbind(2))
         g = torch.where(named, c.named * (z - c.named_shift).exp(), c.others * (z - c.others_shift).exp())
         g = g + c.of_z * z + c.of_s * s + c.of_tau * tau + c.constant
