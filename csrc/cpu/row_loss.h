@@ -4,7 +4,7 @@
 // a probability target. On a confident row its p - 1 would cancel to nothing; as minus the sum of
 // the others it keeps every digit.
 
-// With tau the cross-entropy's target masses, and `top` the greatest logit.
+// With tau the cross-entropy's target masses, and `top` at or near the greatest logit.
 template <class V>
 struct RowSums {
   V others;      // exp(z - top), without the pivot

@@ -146,11 +146,12 @@ class Top {
     const auto shortfall = [&](D Summary<D>::* top, V log) {
       return of_root([=](const auto& sum, int) { return sum.tau * sum.*top - sum.tau_z; }) + tau * log;
     };
-    // All that the label names counts as one class.
+    // All that the label names counts as one class. The others' `top` leaves out `fraction`, so a logit
+    // may exceed it and `below_top` may be negative.
     const V gap = larger(V{}, odds), share = fraction * exp_negative<Real, L>(odds - gap);
     const V below_top = odds > 0 ? shortfall(&Summary<D>::others_top, log_others)
                                  : shortfall(&Summary<D>::named_top, log_named);
-    const RowSoftmax<Real, L> softmax({share, tau, larger(V{}, below_top), named_tau, gap});
+    const RowSoftmax<Real, L> softmax({share, tau, below_top, named_tau, gap});
 
     // The sums of mass * r * z and of (mass * r)^2.
     const V mass = field(&Summary<D>::mass),

@@ -4,6 +4,7 @@ import pytest
 
 from tests.contract.cases import Case
 from tests.contract.test_ancestors import *  # noqa: F403
+from tests.contract.test_rows import *  # noqa: F403
 from tests.contract.test_shards import *  # noqa: F403
 from tests.contract.value_checks import *  # noqa: F403
 from tests.cuda.variants import PACK_ROWS, VARIANTS, use_variant
