@@ -112,15 +112,15 @@ HAFRAME_WHOLE void dense_row(const DenseRowsCall& call, int64_t row, Real* exps)
   double squares[1] = {};
   dim.template sum<1>(squares, [&](auto lanes, V* sum) { sum[0] += lanes.get(x) * lanes.get(x); });
   const Real inv_norm = inverse_norm<Real, 1>(Real(squares[0]));
-  V tops = splat<V>(z[pivot]);
-  classes.each(0, size, [&](auto lanes) { tops = larger(tops, lanes.live(lanes.get(z), tops)); });
-  Real top = tops[0];
-  for (int l = 1; l < L; ++l) top = larger(top, tops[l]);
+  V greatest = splat<V>(z[pivot]);
+  classes.each(0, size, [&](auto lanes) { greatest = larger(greatest, lanes.live(lanes.get(z), greatest)); });
+  Real shift = greatest[0];
+  for (int l = 1; l < L; ++l) shift = larger(shift, greatest[l]);
   std::copy_n(z, size, exps);
-  std::fill_n(exps + size, padded<Real>(size) - size, top);
+  std::fill_n(exps + size, padded<Real>(size) - size, shift);
   for (Real* at = exps; at < exps + size; at += 4 * L) {
     V values[4];
-    unrolled<4>([&](int i) { values[i] = read<V>(at + i * L) - top; });
+    unrolled<4>([&](int i) { values[i] = read<V>(at + i * L) - shift; });
     exp_negative<Real, L>(values);
     unrolled<4>([&](int i) { write(at + i * L, values[i]); });
   }
@@ -142,13 +142,13 @@ HAFRAME_WHOLE void dense_row(const DenseRowsCall& call, int64_t row, Real* exps)
     if constexpr (kSpread) {
       const V mass = lanes.live(tau(lanes), V{});
       sum[kOtherMass] += mass;
-      sum[kShortfall] += mass * lanes.live(top - logit, V{});
+      sum[kShortfall] += mass * lanes.live(shift - logit, V{});
       if (q) sum[kMass] += weights(lanes) * lanes.get(q);
     }
   });
   const Real pivot_weight = weight ? weight[pivot] : 1, mass = q ? Real(sums[kMass]) : pivot_weight;
   const RowSoftmax<Real, 1> softmax({Real(sums[kOthers]), Real(sums[kOtherMass]), Real(sums[kShortfall]),
-                                     pivot_weight * ((q ? q[pivot] : 1) * kept + share), top - z[pivot]});
+                                     pivot_weight * ((q ? q[pivot] : 1) * kept + share), shift - z[pivot]});
   terms[0] = softmax.cross_entropy;
   terms[1] = Real(mass * sums[kResiduals]);
   if (!grad) return;

@@ -8,7 +8,7 @@ namespace {
 #include "storage.h"
 #include "schedule.h"
 #include "row_loss.h"
-#include "tile.h"
+#include "pack.h"
 #include "sweeps.h"
 #include "tree_product.h"
 #include "top.h"

@@ -1,4 +1,4 @@
-// The pass that writes, within one piece of one tile. It uses up `kept`; `spare` is as in `PieceRead`.
+// The pass that writes, within one piece of one pack. It uses up `kept`; `spare` is as in `PieceRead`.
 //
 // It reads the features again, and takes their exponentials again unless they were kept. `grad` may be
 // `features`.
@@ -6,7 +6,7 @@
 template <class Real, int L, class V = Vec<Real, L>>
 HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<Real, L>& targets,
                                 const Kept<V> kept, V* spare, const Coefficients<V>& c,
-                                const Tile<Real, L>& tile, DType dtype, const void* features, void* grad) {
+                                const Pack<Real, L>& pack, DType dtype, const void* features, void* grad) {
   const V others = c.others, of_z = c.of_z, of_s = c.of_s, of_tau = c.of_tau, of_x = c.of_x;
   // Slot 0 adds nothing to z, so its a is -z_mean.
   const V constant = (c.constant - of_z * kept.a[0]) + of_tau * targets.evenly;
@@ -42,7 +42,7 @@ HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<R
     const auto of_leaf = [&](const auto& value) {
       return from_runs<Real, L, 1>([&](int l) { return value(targets.leaf[l]); });
     };
-    const V x = tile.read_one_each(dtype, features, tree.begin, targets.leaf);
+    const V x = pack.read_one_each(dtype, features, tree.begin, targets.leaf);
     const V scale = of_leaf([&](int64_t j) { return tree.leaves[j].scale; });
     V g = (x * scale * of_z + targets.gather(shared, targets.parent)) + of_pivot;
     if (smoothed) g += of_tau * of_leaf([&](int64_t j) { return smoothed[j]; });
@@ -68,7 +68,7 @@ HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<R
         x[i] = x[i] * of_x + all * leaves[j].scale;
       });
     };
-    tile.change_columns(dtype, features, grad, tree.begin, tree.size, change);
+    pack.change_columns(dtype, features, grad, tree.begin, tree.size, change);
   };
   if (is_soft || has_spans || shifts.large) {
     write_leaves(std::false_type(), kept.exps != nullptr);
@@ -76,5 +76,5 @@ HAFRAME_INLINE void write_piece(const Sweeps<Real, L> tree, const PieceTargets<R
     kept.exps ? write_leaves(std::true_type(), std::true_type())
               : write_leaves(std::true_type(), std::false_type());
   }
-  if (has_mass) tile.write_one_each(dtype, grad, tree.begin, targets.pivot, at_pivot);
+  if (has_mass) pack.write_one_each(dtype, grad, tree.begin, targets.pivot, at_pivot);
 }

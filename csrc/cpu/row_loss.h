@@ -4,14 +4,14 @@
 // a probability target. On a confident row its p - 1 would cancel to nothing; as minus the sum of
 // the others it keeps every digit.
 
-// With tau the cross-entropy's target masses, and `top` at or near the greatest logit.
+// With tau the cross-entropy's target masses, and `shift` at or near the greatest logit.
 template <class V>
 struct RowSums {
-  V others;      // exp(z - top), without the pivot
+  V others;      // exp(z - shift), without the pivot
   V other_mass;  // tau, without the pivot
-  V shortfall;   // tau * (top - z), without the pivot
+  V shortfall;   // tau * (shift - z), without the pivot
   V pivot_mass;  // tau of the pivot
-  V pivot_gap;   // top - z of the pivot
+  V pivot_gap;   // shift - z of the pivot
 };
 
 template <class Real, int L>
@@ -28,7 +28,7 @@ struct RowSoftmax {
   }
 
   V cross_entropy;
-  V per_exp;  // off the pivot, the gradient in z is per_exp * exp(z - top) - tau
+  V per_exp;  // off the pivot, the gradient in z is per_exp * exp(z - shift) - tau
   V pivot_grad;
   V grad_bound;  // on the sum of the gradient's magnitudes
 };

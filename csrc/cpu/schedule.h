@@ -18,18 +18,18 @@ HAFRAME_INLINE void for_each_piece(const Plan& plan, int threads, const Visit& v
   for (size_t at = 0; at < plan.pieces.size(); ++at) work(at, 0);
 }
 
-// Each thread takes whole tiles, or, where tiles are few and long, every tile's
+// Each thread takes whole packs, or, where packs are few and long, every pack's
 // pieces. `Worker` sums in one order either way, so the result does not depend on the threads.
 //
-// A Worker is made as Worker(job, arena, helpers), and `run(tile)` may use that many threads.
+// A Worker is made as Worker(job, arena, helpers), and `run(pack)` may use that many threads.
 template <class Worker, int L, class Job>
-void for_each_tile(const Job& job, int64_t rows, int64_t columns, int threads) {
-  const int64_t tiles = (rows + L - 1) / L;
-  threads = useful_threads(threads, tiles * kLanes<float> * columns);
-  const bool split_tiles =
-      tiles < 4 * int64_t{threads} && tiles % threads != 0 && columns >= 4096 * int64_t{threads};
-  const int helpers = split_tiles ? threads : 1;
-  const int workers = split_tiles ? 1 : static_cast<int>(std::min<int64_t>(threads, tiles));
+void for_each_pack(const Job& job, int64_t rows, int64_t columns, int threads) {
+  const int64_t packs = (rows + L - 1) / L;
+  threads = useful_threads(threads, packs * kLanes<float> * columns);
+  const bool split_packs =
+      packs < 4 * int64_t{threads} && packs % threads != 0 && columns >= 4096 * int64_t{threads};
+  const int helpers = split_packs ? threads : 1;
+  const int workers = split_packs ? 1 : static_cast<int>(std::min<int64_t>(threads, packs));
 
   Arena measure;
   Worker(job, measure, helpers);
@@ -38,18 +38,18 @@ void for_each_tile(const Job& job, int64_t rows, int64_t columns, int threads) {
   const auto run = [&](int64_t first, int64_t last, int thread) {
     Arena arena(scratch.data() + bytes * thread);
     Worker worker(job, arena, helpers);
-    for (int64_t tile = first; tile < last; ++tile) worker.run(tile);
+    for (int64_t pack = first; pack < last; ++pack) worker.run(pack);
   };
   const int64_t step =
-      split_tiles ? tiles : std::clamp<int64_t>(tiles / (4 * threads), 1, 1 + 1024 / columns);
-  parallel_for((tiles + step - 1) / step, split_tiles ? 1 : threads, [&](int64_t task, int thread) {
-    run(task * step, std::min(tiles, (task + 1) * step), thread);
+      split_packs ? packs : std::clamp<int64_t>(packs / (4 * threads), 1, 1 + 1024 / columns);
+  parallel_for((packs + step - 1) / step, split_packs ? 1 : threads, [&](int64_t task, int thread) {
+    run(task * step, std::min(packs, (task + 1) * step), thread);
   });
 }
 
 // Calls work(Real{}, lanes). A row or two would leave a vector nearly empty, so they go one by one.
 template <class Work>
-void with_tile_shape(int32_t depth, DType dtype, int64_t rows, const Work& work) {
+void with_pack_shape(int32_t depth, DType dtype, int64_t rows, const Work& work) {
   const auto with_real = [&](auto real) {
     if (rows <= 2) {
       work(real, std::integral_constant<int, 1>());

@@ -7,8 +7,8 @@ constexpr int kSummarySize = 12, kCoefficientsSize = 10;
 
 template <class D>
 void write_summary(const Summary<D>& sum, int l, bool probabilities, double pivot_tau, double* out) {
-  double log_others = lane(sum.others_top, l) + std::log(lane(sum.others, l));
-  double log_named = lane(sum.named_top, l) + std::log(lane(sum.named, l));
+  double log_others = lane(sum.others_shift, l) + std::log(lane(sum.others, l));
+  double log_named = lane(sum.named_shift, l) + std::log(lane(sum.named, l));
   double tau = lane(sum.tau, l), tau_z = lane(sum.tau_z, l);
   if (probabilities && lane(sum.named, l) != 0) {
     tau += pivot_tau, tau_z += pivot_tau * log_named;
@@ -34,9 +34,9 @@ template <class D>
 void read_coefficients(const double* in, const Summary<D>& sum, int l, bool probabilities, double pivot_tau,
                        Coefficients<D>& c) {
   const double* of_named = probabilities ? in : in + 2;
-  const double others = in[0] * std::exp(lane(sum.others_top, l) - in[1]);
-  const double named =
-      of_named[0] * std::exp(lane(sum.named_top, l) - of_named[1]) + (probabilities ? in[6] * pivot_tau : 0);
+  const double others = in[0] * std::exp(lane(sum.others_shift, l) - in[1]);
+  const double named = of_named[0] * std::exp(lane(sum.named_shift, l) - of_named[1]) +
+                       (probabilities ? in[6] * pivot_tau : 0);
   set_lane(c.others, l, lane(sum.others, l) == 0 ? 0 : others);
   set_lane(c.named, l, lane(sum.named, l) == 0 ? 0 : named);
   in += 4;

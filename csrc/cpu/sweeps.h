@@ -31,11 +31,11 @@ struct Sweeps {
   };
 
   // w = sign * theta * x of each leaf, and its group sums. Returns the sum of x^2.
-  HAFRAME_WHOLE V read_features(const Tile<Real, L>& tile, DType dtype, const void* features, V* w,
+  HAFRAME_WHOLE V read_features(const Pack<Real, L>& pack, DType dtype, const void* features, V* w,
                                 V* sums) const {
     GroupSums groups(*this, sums);
     V squares{}, total{};
-    tile.read_columns(
+    pack.read_columns(
         dtype, features, begin, size,
         [&](int64_t j, V x) { squares += x * x, w[j] = groups.add(j, x * groups.leaves[j].scale); },
         [&]() {  // what the total cannot take stays behind, so small terms are not lost

@@ -1,4 +1,4 @@
-// What the rows of a tile are scored on.
+// What the rows of a pack are scored on.
 
 // A row names the positions begin:end, which are none for an ignored row. A single one is its pivot: the
 // label, or the likeliest class of a probability target. The pivot stays out of the softmax's sums.
@@ -16,16 +16,16 @@ class Targets {
         call_(call),
         likeliest_(arena.take<Likeliest>(call.objective.labels ? 0 : call.plan->pieces.size())) {}
 
-  void read(const Tile<Real, L>& tile, int helpers) {
-    masses ? read_probabilities(tile, helpers) : read_labels(tile);
+  void read(const Pack<Real, L>& pack, int helpers) {
+    masses ? read_probabilities(pack, helpers) : read_labels(pack);
   }
 
   IntLike<Real> begin[L], end[L];
   bool ignored[L] = {};
-  Real pivot_mass[L];      // w * q, which is 0 for an ancestor label
-  Real named_tau[L] = {};  // (1 - smoothing) * w * q of all that the row names
-  V* masses;               // w * q of the other positions, or null for labels
-  const Real* smoothed;    // smoothing * w / K by position, or null without smoothing or class weights
+  Real pivot_mass[L];      // which is 0 for an ancestor label
+  Real named_tau[L] = {};  // (1 - smoothing) * the weight or mass of all that the row names
+  V* masses;               // of the other positions, or null for labels
+  const Real* smoothed;    // smoothing * weight / K by position, or null without smoothing or class weights
   Real evenly;             // smoothing / K, where `smoothed` is null
   Real kept;               // 1 - smoothing
 
@@ -43,10 +43,10 @@ class Targets {
     return call_.objective.weight ? Real(get_real(call_.dtype, call_.objective.weight, label)) : 1;
   }
 
-  void read_labels(const Tile<Real, L>& tile) {
+  void read_labels(const Pack<Real, L>& pack) {
     const Plan& plan = *call_.plan;
     for (int l = 0; l < L; ++l) {
-      const int64_t* label = call_.objective.labels + tile.row(l) * (plan.parts ? 3 : 1);
+      const int64_t* label = call_.objective.labels + pack.row(l) * (plan.parts ? 3 : 1);
       ignored[l] = *label == (plan.parts ? int64_t{kIgnored} : call_.objective.ignore_index);
       if (ignored[l]) {
         begin[l] = end[l] = 0, pivot_mass[l] = named_tau[l] = 0;
@@ -64,11 +64,11 @@ class Targets {
     }
   }
 
-  void read_probabilities(const Tile<Real, L>& tile, int helpers) {
+  void read_probabilities(const Pack<Real, L>& pack, int helpers) {
     const Plan& plan = *call_.plan;
     for_each_piece(plan, helpers, [&](const Piece& span, int64_t at, int) {
       Likeliest best{splat<V>(-kInfinity<Real>), {}};
-      tile.read_columns(real_type(call_.dtype), call_.objective.probabilities, span.begin,
+      pack.read_columns(real_type(call_.dtype), call_.objective.probabilities, span.begin,
                         span.end - span.begin,
                         [&, out = masses, weighted = call_.objective.weight != nullptr,
                          positions = &plan.positions[span.begin]](int64_t j, V value) {

@@ -1,34 +1,36 @@
 // The step over the top of the tree, in float64: summaries go up, and coefficients come down.
-// haframe_fast/interface/backend.py defines both. Each lane of D is a row.
+// docs/internals/passes.md derives both. Each lane of D is a row.
 
 template <class D>
 struct Summary {
   D upward, norm_squared, z, zz, s, ss, zs, mass, tau, tau_z;
-  // The sums of exp(z - top) over the leaves that the label names and over the others, each with its own top.
-  D others_top, named_top, others, named;
-  // For probabilities, with masses m = w * q and s[k] the s of class k alone: the sum of m[k] |s[k]|^2, and
+  // The sums of exp(z - shift) over the leaves that the label names and over the others, each with its own
+  // shift.
+  D others_shift, named_shift, others, named;
+  // For probabilities, with masses m and s[k] the s of class k alone: the sum of m[k] |s[k]|^2, and
   // that of m[k] m[l] |s[k] - s[l]|^2 over pairs. The last gives the spread of S[k] with nothing to cancel.
   D each, pairs;
 
   // Adds p to z and k to s, on all `size` leaves.
-  HAFRAME_INLINE void shift(double size, D p, D k) {
+  HAFRAME_INLINE void raise(double size, D p, D k) {
     zz += p * (2 * z + size * p);
     zs += p * s + k * (z + size * p);
     ss += k * (2 * s + size * k);
-    z += size * p, s += size * k, tau_z += p * tau, others_top += p, named_top += p;
+    z += size * p, s += size * k, tau_z += p * tau, others_shift += p, named_shift += p;
   }
 
-  // All but the sums of exponentials, which wait for the final tops.
+  // All but the sums of exponentials, which wait for the final shifts.
   HAFRAME_INLINE void add(const Summary& child) {
     pairs += child.pairs + mass * child.each + each * child.mass;
     upward += child.upward, norm_squared += child.norm_squared, mass += child.mass, each += child.each;
     z += child.z, zz += child.zz, s += child.s, ss += child.ss, zs += child.zs;
     tau += child.tau, tau_z += child.tau_z;
-    others_top = larger(others_top, child.others_top), named_top = larger(named_top, child.named_top);
+    others_shift = larger(others_shift, child.others_shift),
+    named_shift = larger(named_shift, child.named_shift);
   }
 };
 
-// `others` and `named` multiply exp(z - top), with the tops of the same node's summary.
+// `others` and `named` multiply exp(z - shift), with the shifts of the same node's summary.
 template <class D>
 struct Coefficients {
   D others, named, of_z, of_s, of_tau, constant, downward, of_x;
@@ -39,13 +41,13 @@ template <class Real, int L>
 class Top {
  public:
   using V = Vec<Real, L>;
-  static constexpr int H = std::min(L, kLanes<double>), kRuns = L / H;  // a tile's rows go in runs of H
+  static constexpr int H = std::min(L, kLanes<double>), kRuns = L / H;  // a pack's rows go in runs of H
   using D = Vec<double, H>;
   struct Slot {
     Summary<D> summary;
     Coefficients<D> coefficients;
     D p, k;
-    D ratios[2];  // exp(top - the parent's top), for others and named
+    D ratios[2];  // exp(shift - the parent's shift), for others and named
   };
 
   Top(const Plan& plan, Arena& arena) : plan_(plan), slots_(arena.take<Slot>(plan.top.slots * kRuns)) {}
@@ -54,7 +56,7 @@ class Top {
 
   static HAFRAME_INLINE D wide(const V& rows, int run) { return convert<D>(run_of<Real, H>(rows, run * H)); }
 
-  // The tile's vector of value(run).
+  // The pack's vector of value(run).
   template <class Value>
   static HAFRAME_INLINE V narrow(const Value& value) {
     return from_runs<Real, L, H>([&](int first) { return convert<Vec<Real, H>>(value(first / H)); });
@@ -66,7 +68,7 @@ class Top {
     const int32_t count = plan_.top.slots, inner = plan_.top_slot(0);
     for (int32_t at = 0; at < inner * kRuns; ++at) {
       slots_[at].summary = Summary<D>{};
-      slots_[at].summary.others_top = slots_[at].summary.named_top = splat<D>(kNoLogit<double>);
+      slots_[at].summary.others_shift = slots_[at].summary.named_shift = splat<D>(kNoLogit<double>);
     }
     for (int32_t index = count * kRuns - 1; index >= 0; --index) {
       const Node<double>& node = nodes[index / kRuns];
@@ -75,15 +77,15 @@ class Top {
       if (index < inner * kRuns) {
         own.p = node.theta * sum.upward, own.k = node.weight * sum.mass;
         sum.each += node.weight * (2 * sum.s + double(node.size) * own.k);
-        sum.shift(node.size, own.p, own.k);
+        sum.raise(node.size, own.p, own.k);
         sum.upward *= node.rho;
       }
       if (index >= kRuns) slot(node.parent, index % kRuns).summary.add(sum);
     }
     for (int32_t index = count * kRuns - 1; index >= kRuns; --index) {
       Slot &own = slots_[index], &parent = slot(nodes[index / kRuns].parent, index % kRuns);
-      own.ratios[0] = own.summary.others_top + parent.p - parent.summary.others_top;
-      own.ratios[1] = own.summary.named_top + parent.p - parent.summary.named_top;
+      own.ratios[0] = own.summary.others_shift + parent.p - parent.summary.others_shift;
+      own.ratios[1] = own.summary.named_shift + parent.p - parent.summary.named_shift;
       exp_negative<double, H>(own.ratios);
       parent.summary.others += own.ratios[0] * own.summary.others;
       parent.summary.named += own.ratios[1] * own.summary.named;
@@ -141,17 +143,17 @@ class Top {
       const auto [m, log_power] = split_power<Real, L>(named);
       log_named = log_one_plus<Real, L>(m - 1) + log_power;
     }
-    const V odds = of_root([](const auto& sum, int) { return sum.others_top - sum.named_top; }) +
+    const V odds = of_root([](const auto& sum, int) { return sum.others_shift - sum.named_shift; }) +
                    (log_others - log_named);
-    const auto shortfall = [&](D Summary<D>::* top, V log) {
-      return of_root([=](const auto& sum, int) { return sum.tau * sum.*top - sum.tau_z; }) + tau * log;
+    const auto shortfall = [&](D Summary<D>::* shift, V log) {
+      return of_root([=](const auto& sum, int) { return sum.tau * sum.*shift - sum.tau_z; }) + tau * log;
     };
-    // All that the label names counts as one class. The others' `top` leaves out `fraction`, so a logit
-    // may exceed it and `below_top` may be negative.
+    // All that the label names counts as one class. The others' shift leaves out `fraction`, so a logit
+    // may exceed it and `below_shift` may be negative.
     const V gap = larger(V{}, odds), share = fraction * exp_negative<Real, L>(odds - gap);
-    const V below_top = odds > 0 ? shortfall(&Summary<D>::others_top, log_others)
-                                 : shortfall(&Summary<D>::named_top, log_named);
-    const RowSoftmax<Real, L> softmax({share, tau, below_top, named_tau, gap});
+    const V below_shift = odds > 0 ? shortfall(&Summary<D>::others_shift, log_others)
+                                   : shortfall(&Summary<D>::named_shift, log_named);
+    const RowSoftmax<Real, L> softmax({share, tau, below_shift, named_tau, gap});
 
     // The sums of mass * r * z and of (mass * r)^2.
     const V mass = field(&Summary<D>::mass),

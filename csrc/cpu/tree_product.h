@@ -13,10 +13,10 @@ class TreeProduct {
         sums_(arena.take<V>(plan_.tables<Real>().nodes.size())) {}
 
   HAFRAME_WHOLE void run(int64_t index) {
-    const Tile<Real, L> tile(index * L, call_.rows, plan_.classes);
+    const Pack<Real, L> pack(index * L, call_.rows, plan_.classes);
     if constexpr (kTranspose) {
       for_each_piece(plan_, helpers_, [&](const Piece& span, int64_t, int) {
-        tile.read_columns(call_.dtype, call_.input, span.begin, span.end - span.begin,
+        pack.read_columns(call_.dtype, call_.input, span.begin, span.end - span.begin,
                           [leaves = leaves_, positions = &plan_.positions[span.begin]](int64_t j, V value) {
                             leaves[positions[j]] = value;
                           });
@@ -31,7 +31,7 @@ class TreeProduct {
         typename Sweeps<Real, L>::GroupSums groups(sweeps, sums);
         for (int64_t j = 0; j < sweeps.size; ++j) groups.add(j, leaves[j]);
       } else {
-        sweeps.read_features(tile, call_.dtype, call_.input, leaves, sums);
+        sweeps.read_features(pack, call_.dtype, call_.input, leaves, sums);
       }
       sweeps.template up<kTranspose>(sums, sums);
       sums_[plan_.top_slot(at)] = sums[0];
@@ -47,7 +47,7 @@ class TreeProduct {
       sweep_down(sweeps, sums, sums_[plan_.top_slot(at)]);
       const auto whole = [=](int64_t j) { return leaves[j] + sums[sweeps.leaves[j].parent]; };
       if constexpr (kTranspose) {
-        tile.write_columns(call_.dtype, call_.output, piece.begin, sweeps.size,
+        pack.write_columns(call_.dtype, call_.output, piece.begin, sweeps.size,
                            [=](int64_t j) { return whole(j) * sweeps.leaves[j].scale; });
       } else {
         for (int64_t j = 0; j < sweeps.size; ++j) leaves[j] = whole(j);
@@ -55,7 +55,7 @@ class TreeProduct {
     });
     if constexpr (!kTranspose) {
       for_each_piece(plan_, helpers_, [&](const Piece& span, int64_t, int) {
-        tile.write_classes(call_.dtype, call_.output, span, plan_.positions.data(), leaves_);
+        pack.write_classes(call_.dtype, call_.output, span, plan_.positions.data(), leaves_);
       });
     }
   }
@@ -75,12 +75,12 @@ class TreeProduct {
 void tree_product(const TreeProductCall& call) {
   const int64_t classes = call.plan->classes;
   expect_writes(call.output, call.rows * classes * size_of(call.dtype));
-  with_tile_shape(call.plan->depth, call.dtype, call.rows, [&](auto real, auto lanes) {
+  with_pack_shape(call.plan->depth, call.dtype, call.rows, [&](auto real, auto lanes) {
     using Real = decltype(real);
     if (call.transpose) {
-      for_each_tile<TreeProduct<Real, lanes, true>, lanes>(call, call.rows, classes, call.threads);
+      for_each_pack<TreeProduct<Real, lanes, true>, lanes>(call, call.rows, classes, call.threads);
     } else {
-      for_each_tile<TreeProduct<Real, lanes, false>, lanes>(call, call.rows, classes, call.threads);
+      for_each_pack<TreeProduct<Real, lanes, false>, lanes>(call, call.rows, classes, call.threads);
     }
   });
 }

@@ -1,4 +1,4 @@
-"""What the contract's small cases do not reach: pieces, tiles, threads, depth and size."""
+"""What the contract's small cases do not reach: pieces, packs, threads, depth and size."""
 
 import functools
 import subprocess
@@ -34,7 +34,7 @@ if reason := cpu.why_not(torch.device("cpu"), torch.float32, False):
 TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 TREES = {
     "ranked": lambda: synthetic.ranked_taxonomy(20_000),
-    "long": lambda: synthetic.ranked_taxonomy(100_000),  # too long to keep a tile between passes
+    "long": lambda: synthetic.ranked_taxonomy(100_000),  # too long to keep a pack between passes
     "flat": lambda: synthetic.flat_taxonomy(100_000),
     "chain": lambda: synthetic.chain_taxonomy(5000),
     "deep": lambda: synthetic.ragged_taxonomy(20_000, depth_bias=0.999),
@@ -89,7 +89,7 @@ ANY_CUT = {
     "rows": st.integers(1, 35),
     "kind": st.sampled_from(["labels", "ancestors", "probabilities"]),
     "smoothing": st.sampled_from([0.0, 0.2]),
-    "scale": st.sampled_from([1.0, 1.0, 1e-3, 15.0]),  # at 15, some rows of a tile have large logits
+    "scale": st.sampled_from([1.0, 1.0, 1e-3, 15.0]),  # at 15, some rows of a pack have large logits
 }
 
 
@@ -172,7 +172,7 @@ def test_no_thread_keeps_flushing_subnormals():
         tables = build_frame(synthetic.flat_taxonomy(20_000), gamma=1.0).tables
         plan, tiny = cpu.prepare_tree(tables, None), torch.full((1 << 18,), 1e-40)
         batches = {2: torch.ones(3, 20_000), 3: torch.ones(1, 20_000), 4: torch.ones(200, 20_000)}
-        for threads, rows in batches.items():  # threads share a tile's pieces, or take whole tiles
+        for threads, rows in batches.items():  # threads share a pack's pieces, or take whole packs
             torch.set_num_threads(threads)
             cpu.tree_product(plan, rows, False)
             assert (tiny * 2).view(torch.int32).all(), threads
@@ -219,7 +219,7 @@ def test_the_threads_do_not_change_a_bit(threads, name, rows, soft):
         assert_same_results(outcomes[-1], outcomes[0], 0)
 
 
-def test_a_row_does_not_depend_on_its_tile():
+def test_a_row_does_not_depend_on_its_pack():
     """Other rows' labels and large logits send a piece down other paths."""
     frame = frame_of("ranked")
     features, labels = batch(frame, 8)

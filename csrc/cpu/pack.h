@@ -1,4 +1,4 @@
-// A tile is L rows of a matrix, turned so that each vector holds one column and each lane one row.
+// A pack is L rows of a matrix, turned so that each vector holds one column and each lane one row.
 // The tree is then walked once for all L rows, with no gathers and no horizontal sums.
 
 // Interleaves the low or high halves of each run of R units, of U lanes each.
@@ -113,12 +113,12 @@ struct Block {
 };
 
 template <class Real, int L>
-class Tile {
+class Pack {
  public:
   using V = Vec<Real, L>;
 
   // Past the last row, lanes repeat it. They compute and write the same values, so nothing is masked.
-  Tile(int64_t first_row, int64_t rows, int64_t columns) : columns_(columns) {
+  Pack(int64_t first_row, int64_t rows, int64_t columns) : columns_(columns) {
     for (int l = 0; l < L; ++l) rows_[l] = std::min(first_row + l, rows - 1);
   }
 
