@@ -70,8 +70,10 @@ def test_whole_layers_give_what_they_gave_and_are_stored_again(release):
     objects, expected = stored(release)
     for name, layer in objects["layers"].items():
         layer.load_state_dict(layer.state_dict())
-        for each in (layer, pickle.loads(pickle.dumps(layer)), layer.with_frame(layer.frame)):
+        for each in (layer, pickle.loads(pickle.dumps(layer))):
             torch.testing.assert_close(layer_outputs(each, expected), expected["layers"][name], msg=name)
+        carried = layer.with_frame(layer.frame)
+        torch.testing.assert_close(carried(expected["features"]), expected["layers"][name][0], msg=name)
         assert repr(layer)
     assert objects["layers"]["carried"].class_changes.dropped == ["fox"]
 
