@@ -14,10 +14,10 @@ import torch
 from tqdm import tqdm
 
 from . import metrics
+from ._core.names import is_blank
 from .frame import build_frame
 from .loss.linear import default_alpha
 from .taxonomy import Taxonomy
-from .taxonomy.names import is_blank
 from .training.examples import Examples
 from .training.recipe import DEFAULT_GAMMA, HEADS, STARTS, Recipe, logits_in_chunks, train_frame
 from .training.targets import encode_targets, taxonomy_of_targets, unique_targets

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from .._core.names import show_some
 from ..errors import TaxonomyError
 from ..frame import build_frame
 from ..taxonomy import Name, Taxonomy, Tree
-from ..taxonomy.names import show_some
 from .frame_options import add_similarity_options, describe_mapping
 from .taxonomy_options import add_taxonomy_options, read_with_notes
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.names import is_index, show_some
 from ..errors import TaxonomyError
 from ..taxonomy import Name, Taxonomy
-from ..taxonomy.names import is_index, show_some
 from ..training.examples import groups_as_ancestors
 from .arguments import note
 from .taxonomy_options import read_taxonomy

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from .._core.files import decode_text
+from .._core.names import as_text, show, show_some
 from .._core.suggest import Suggester
-from ..taxonomy.names import as_text, show, show_some
 from .arguments import note
 
 DELIMITERS = ",\t;"

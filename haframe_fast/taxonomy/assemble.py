@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from .._core.names import clean, show
 from ..errors import TaxonomyError
+from ..inputs.forest import Forest, Matrix
 from . import ultrametric
-from .forest import Forest, Matrix
 from .labels import default_classes
 from .matching import check_unrepeated, match_classes
-from .names import clean, show
 from .parents import choose_parents, refuse_several
 from .tree import Floats, Name, Tree, build_tree, pick
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from .._core.names import PATH_JOINER, as_name, clean, is_blank, is_index, show, show_some
 from .._core.suggest import Suggester
 from ..errors import TaxonomyError
-from .names import PATH_JOINER, as_name, clean, is_blank, is_index, show, show_some
 from .path_index import PathIndex, split_path
 from .tree import ADDED_ROOT, Name, Tree
 

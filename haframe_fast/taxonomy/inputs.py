@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from .._core.names import as_name, as_names, is_blank, show
 from ..errors import TaxonomyError
+from ..inputs.forest import Forest, Matrix, number_names
 from .assemble import Choices
-from .forest import Forest, Matrix, number_names
 from .io import Job, class_list, words
 from .io.formats import paths
-from .names import as_name, as_names, is_blank, show
 from .ultrametric import as_square
 
 

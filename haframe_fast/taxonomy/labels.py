@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .forest import Forest
-from .names import PATH_JOINER
+from .._core.names import PATH_JOINER
+from ..inputs.forest import Forest
 from .tree import Ints, Name, pick
 
 MOST_QUALIFIERS = 16

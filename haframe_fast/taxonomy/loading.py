@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from .._core.names import show
 from ..errors import TaxonomyError
+from ..inputs.forest import Forest
 from . import io
 from .assemble import Choices, assemble_matrix, assemble_tree
-from .forest import Forest
 from .inputs import class_choices
 from .io import EDGE_FORMATS, Job
 from .io.table import Table
-from .names import show
 from .parents import check_rule
 from .tree import Floats, Name, Tree
 

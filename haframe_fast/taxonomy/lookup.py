@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from .._core.names import fold, show, show_some
 from .._core.suggest import Suggester
 from ..errors import TaxonomyError
 from . import Name, Taxonomy, Tree
-from .names import fold, show, show_some
 from .path_index import split_path
 from .tree import Ints
 

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+from .._core.names import PATH_JOINER, clean, join_some, show, show_some
 from .._core.suggest import Suggester
 from ..errors import TaxonomyError
-from .forest import Forest
+from ..inputs.forest import Forest
 from .labels import default_classes
-from .names import PATH_JOINER, clean, join_some, show, show_some
 from .path_index import PathIndex, split_path
 from .tree import Ints, Name
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._core.names import join_some, show, show_some
 from ..errors import TaxonomyError
-from .forest import Forest
-from .names import join_some, show, show_some
+from ..inputs.forest import Forest
 from .tree import Ints, depths
 
 RULES = ("error", "first", "deepest")

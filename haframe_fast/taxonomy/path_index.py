@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from .names import clean
+from .._core.names import clean
 
 Match = tuple[int, int]  # a node, and its lowest ancestor that the path has not named yet (-1 for none)
 

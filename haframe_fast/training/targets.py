@@ -6,9 +6,9 @@ import warnings
 
 import numpy as np
 
+from .._core.names import PATH_JOINER, as_text, is_index
 from ..errors import TaxonomyError
 from ..taxonomy import Taxonomy
-from ..taxonomy.names import PATH_JOINER, as_text, is_index
 from .examples import groups_as_ancestors
 
 

@@ -5,7 +5,7 @@ import lzma
 import pytest
 
 from haframe_fast import TaxonomyError
-from haframe_fast.taxonomy import limits
+from haframe_fast.inputs import limits
 from tests.support import ROOT
 from tests.taxonomy.samples import SAMPLES
 

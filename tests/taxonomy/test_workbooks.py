@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from haframe_fast import TaxonomyError
-from haframe_fast.taxonomy import limits
+from haframe_fast.inputs import limits
 from tests.taxonomy.helpers import EDGES, PATHS, assert_sample, lineages
 from tests.taxonomy.samples import RANKS, RECORDS, SAMPLES
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..._core.names import as_names, as_text, is_index, show
 from ...errors import TaxonomyError
-from ..names import as_names, as_text, is_index, show
 from ..tree import Name
 from . import text, words
 from .formats import json_text, yaml_text

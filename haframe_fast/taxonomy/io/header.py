@@ -6,9 +6,9 @@ from functools import cache
 from itertools import chain, compress
 from operator import itemgetter
 
+from ..._core.names import fold, is_index, show
 from ...errors import TaxonomyError
-from .. import limits
-from ..names import fold, is_index, show
+from ...inputs import limits
 from . import words
 from .job import Job
 from .rows import Row, Rows, trim

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..forest import Forest
-from ..names import is_index, show
+from ..._core.names import is_index, show
+from ...inputs.forest import Forest
 from . import words
 from .job import Job
 from .table import Table

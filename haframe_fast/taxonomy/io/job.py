@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..._core.names import clean, show
 from ...errors import TaxonomyError
-from ..names import clean, show
 
 EDGE_FORMATS = ("edges", "parent-child", "child-parent")
 

@@ -8,8 +8,8 @@ from itertools import accumulate, combinations, pairwise
 
 import numpy as np
 
+from ..._core.names import show
 from ...errors import TaxonomyError
-from ..names import show
 from ..tree import Ints
 from . import words
 from .job import Job

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, compress, islice, repeat
 
+from ..._core.names import show
 from ...errors import TaxonomyError
-from .. import limits
-from ..names import show
+from ...inputs import limits
 from . import words
 from .job import Job
 from .text import COMMENT_WARNING, COMMENTS, Text, split_lines

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..forest import Forest
-from ..names import fold, show
+from ..._core.names import fold, show
+from ...inputs.forest import Forest
 from ..tree import Name, pick
 from .job import EDGE_FORMATS, Job
 

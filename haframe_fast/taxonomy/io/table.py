@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from ..._core.names import as_text, fold, is_index, show, show_some
 from ...errors import TaxonomyError
-from .. import limits
-from ..forest import number_names
-from ..names import as_text, fold, is_index, show, show_some
+from ...inputs import limits
+from ...inputs.forest import number_names
 from ..tree import Ints
 from . import words
 from .job import Job

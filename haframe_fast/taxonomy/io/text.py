@@ -15,7 +15,7 @@ from typing import Any
 
 from ..._core.files import decode_text
 from ...errors import TaxonomyError
-from .. import limits
+from ...inputs import limits
 from .job import Job
 
 PACKED = {gzip: rb"\x1f\x8b", lzma: rb"\xfd7zXZ\x00", bz2: rb"BZh[1-9]1AY&SY"}

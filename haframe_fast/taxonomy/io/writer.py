@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..._core.files import escape_cell, write_atomically
+from ..._core.names import clean, show
 from ...errors import TaxonomyError
-from ..names import clean, show
 from ..tree import Floats, Name, Tree
 from .formats import saved
 from .text import CONTROL, INVISIBLE

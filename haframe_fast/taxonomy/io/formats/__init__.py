@@ -1,10 +1,10 @@
 """One module for each format, which recognises it and reads it, and here what they have to work with."""
 
 # ruff: noqa: F401
+from ...._core.names import as_names, as_text, fold, show, show_some
 from ....errors import TaxonomyError
-from ... import limits
-from ...forest import Forest, Matrix, number_names
-from ...names import as_names, as_text, fold, show, show_some
+from ....inputs import limits
+from ....inputs.forest import Forest, Matrix, number_names
 from ...tree import Ints, Name
 from .. import words
 from ..ids import add_id_columns, take_labels, take_ranks

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...forest import number_names
+from ....inputs.forest import number_names
 from .. import slips
 from . import EDGE_FORMATS, Forest, Ints, Job, Table, TaxonomyError, content_columns, named_ranks, show, words
 from .paths import path_column

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ...names import join_some
+from ...._core.names import join_some
 from . import Forest, Job, Table, TaxonomyError, add_id_columns, content_columns, show, take_ranks, words
 from .edges import Pairs, linked_columns
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ...._core.names import as_name
 from ...labels import sorted_order
-from ...names import as_name
 from . import Forest, Job, Matrix, Name, TaxonomyError, as_names, limits, show
 
 TREE_CLASSES = {"nltk.tree Tree", "nltk.tree.tree Tree"}

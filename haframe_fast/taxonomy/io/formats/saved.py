@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...._core.files import unescape_cell
-from ...names import is_index
+from ...._core.names import is_index
 from ...ultrametric import as_square
 from .. import rows
 from . import Document, Forest, Job, Matrix, Table, TaxonomyError, Text, as_names, show

@@ -10,8 +10,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from ..errors import TaxonomyError
-from .tree import Name
 
+Name = str | int
 PATH_JOINER = " > "
 
 _clipped = reprlib.Repr()

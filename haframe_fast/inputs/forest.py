@@ -10,12 +10,13 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from .._core.names import Name, as_name, is_blank
 from . import limits
-from .names import as_name, is_blank
-from .tree import Floats, Ints, Name
 
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 Ids = tuple[Sequence[str], Sequence[int]]  # values, and the node that each stands for
 
 
@@ -38,6 +39,8 @@ class Forest:
     heights: Floats | None = None
     ranks: Sequence[str] = ()
     node_ranks: Ints | None = None  # [nodes], an index into `ranks` or -1
+    aliases: Sequence[Name] = ()  # of a written taxonomy: [nodes], "" for none
+    has_tree: bool = False  # of a written taxonomy: each node's first edge leads to its parent in the tree
 
     @classmethod
     def from_parents(cls, names: list[Name], parents: ArrayLike) -> Forest:

@@ -1,0 +1,1 @@
+"""All input: taxonomy files, class lists, feature tables and labels."""
