@@ -73,7 +73,7 @@ nav:
       - mathematics.md
   - Internals:
       - development.md
-      - internals/glossary.md
+      - internals/passes.md
       - internals/cpu.md
       - internals/cuda.md
       - internals/triton.md

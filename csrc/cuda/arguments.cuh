@@ -32,8 +32,8 @@ struct alignas(16) Group {
 struct alignas(16) RisingGroup {
   Range range;
   float slope;    // theta log2(e)
-  float to_mean;  // from the mean of slope s to mean(w)
-  float shift;    // from mean(w) to what the group's node adds to each exponent
+  float to_mean;  // from the mean of slope sign x to mean(w)
+  float of_mean;  // from mean(w) to what the group's node adds to each exponent
 };
 
 // A node as each of the two sweeps reads it. A piece is a node with theta = 0 and no parent.
@@ -130,10 +130,10 @@ union TopSlot {
 // The leaves that a row's target names. Among probabilities that is the likeliest class.
 struct Label {
   Span span;         // (-1, -1) for none
-  float mass;        // w[label] of a class, and else 0
+  float mass;        // the weight of a class, and else 0
   float own;         // the named leaves' share of tau, which the summaries leave out
   int32_t counted;   // 0 for an ignored row
-  double norms = 0;  // sum(w q |S[k]|^2) of probabilities
+  double norms = 0;  // sum(mass |S[k]|^2) of probabilities
 };
 
 static_assert(sizeof(TopSlot) == 96 && sizeof(Label) == 32, "Python allocates them");
@@ -180,6 +180,7 @@ struct Arguments {
   int32_t total_rows, first_row, rows;  // only offsets of elements need 64 bits
   Step step;
   Offsets offsets;
+  int32_t stride;  // from row to row of the features and their gradient. Other rows are packed
 };
 
 struct ScaleArguments {

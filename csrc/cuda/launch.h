@@ -9,7 +9,7 @@
 
 namespace haframe {
 
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 // A kernel's number is its place in this list.
 std::vector<std::string> kernel_names();

@@ -21,7 +21,7 @@ HF_DEVICE void load_targets(const Arguments& args, const TileView<T, R>& view) {
         targets.paths()[level * R + thread()].slot = -1;
     }
     if constexpr (Soft) {
-      const float* row = args.probabilities ? args.probabilities + view.offset(0) : nullptr;
+      const float* row = args.probabilities ? args.probabilities + view.class_offset(0) : nullptr;
       Transfers<T, R>{view}.each_class([&](int k, int j) {
         targets.shares()[j] = row                     ? __ldg(row + k) * weight_of(args, k)
                               : j == label.span.begin ? label.mass

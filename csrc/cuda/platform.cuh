@@ -14,7 +14,7 @@ namespace haframe {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
-// What one thread moves with one instruction.
+// The most that one thread can move with one instruction.
 struct alignas(16) Vector {
   uint32_t word[4];
 };

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(768, 1) product_kernel(const __grid_constant__
       Floats<R> own = slots(group.slot), above = slots(group.parent);
       HF_EACH_ROW(r) {
         own[r] = transpose ? fmaf(group.kappa, own[r], group.inv_omega * above[r])
-                           : fmaf(group.shift, own[r], above[r]);
+                           : fmaf(group.of_mean, own[r], above[r]);
       }
       view.each_column(group.range, [&](typename View::Column& column) {
         Floats<R> values = column.get();

@@ -57,10 +57,10 @@ struct ReadPass {
         sum[r] = d, squares[r] = d * d, terms[r] = fmaf(alone ? 0.0f : 1.0f, fast_exp2(d), 1.0f);
       }
       view.template each_column<2>(group.range, [&](const typename View::Column& column) {
-        const Floats<R> s = column.get();
+        const Floats<R> x = column.get();
         HF_EACH_ROW(r) {
-          const float d = fmaf(slope, s[r], -first[r]);
-          sums[r] = fmaf(s[r], s[r], sums[r]);
+          const float d = fmaf(slope, x[r], -first[r]);
+          sums[r] = fmaf(x[r], x[r], sums[r]);
           sum[r] += d, squares[r] = fmaf(d, d, squares[r]), terms[r] += fast_exp2(d);
         }
       });
@@ -70,7 +70,7 @@ struct ReadPass {
         const float step = sum[r] * inv_count, mean = first[r] + step;
         const float centred = fmaf(-step, sum[r], squares[r]);
         means[r] = group.to_mean * mean;
-        logs[r] = fmaf(group.shift, means[r], first[r] + fast_log2(terms[r]));
+        logs[r] = fmaf(group.of_mean, means[r], first[r] + fast_log2(terms[r]));
         const bool named = holds(group.range, spans[r]);
         const bool plain = Soft ? targets.sum_group(view.group(slot), means[r], tau_z).mass == 0 : !named;
         if (plain) sums[R + r] = fmaf(kLn2Squared, centred, sums[R + r]);
@@ -200,24 +200,24 @@ struct ReadPass {
   HF_DEVICE bool read_carefully(const RisingGroup& group, Place place, int r) const {
     RowState& state = view.state(r);
     const int named = targets.named_leaf(r);
-    const auto s = [&](int j) { return view.element(j, r).get()[0]; };
+    const auto x = [&](int j) { return view.element(j, r).get()[0]; };
     Terms terms{group.slope};
     double total = 0;
 #pragma unroll 1
     for (int j = group.range.begin(); j < group.range.end(); ++j) {
-      total += s(j);
-      terms.add(j == named ? kNoLog : s(j));
+      total += x(j);
+      terms.add(j == named ? kNoLog : x(j));
     }
     const float mean = total * group.slope * group.to_mean * reciprocal(group.range.count());
     view.one(kMeans, place.slot, r) = mean;
-    const auto log_from = [&](float s, float rest) {
-      return fmaf(group.slope, s, fmaf(group.shift, mean, rest));
+    const auto log_from = [&](float value, float rest) {
+      return fmaf(group.slope, value, fmaf(group.of_mean, mean, rest));
     };
     float log = terms.largest == kNoLog ? kNoLog : log_from(terms.largest, fast_log2(terms.sum));
     const bool large = is_large(log);
     if (holds(group.range, state.label.span)) {
       state.named_group = place.slot;
-      state.named_log = named < 0 ? log : log_from(s(named), 0.0f);
+      state.named_log = named < 0 ? log : log_from(x(named), 0.0f);
       if (named < 0) state.group_log = log, log = kNoLog;
       if (!Soft) targets.extend_path(place, r, group.range, targets.weights(place.index));
     }

@@ -1,7 +1,7 @@
 // What the target adds to a tile's slots.
 //
 // A label touches only the slots that hold its span, one on each level at most: its path. `Soft`
-// targets differ from class to class, so every slot has a Target and every column a share, w q.
+// targets differ from class to class, so every slot has a Target and every column a share, its mass.
 // Either way this work is in float64, since its squares cancel near collapse.
 #pragma once
 
@@ -70,14 +70,14 @@ struct Targets {
   // Adds sum(tau w) to `tau_z`.
   HF_DEVICE Target sum_group(const Leaves& group, float mean, double& tau_z) const {
     Target sum{};
-    float tau_s = 0;
+    float tau_x = 0;
 #pragma unroll 1
     for (int j = group.range.begin(); j < group.range.end(); ++j) {
       const float own = tau(j);
       if (shares()[j] != 0) sum.mass += shares()[j];
-      sum.tau += own, tau_s = fmaf(own, view.element(j, 0).get()[0], tau_s);
+      sum.tau += own, tau_x = fmaf(own, view.element(j, 0).get()[0], tau_x);
     }
-    tau_z += fmaf(group.theta, tau_s, group.shift * mean * sum.tau);
+    tau_z += fmaf(group.theta, tau_x, group.of_mean * mean * sum.tau);
     const Weights c = weights(group.index);
     sum.s = sum.mass * (c.leaf + c.own * group.range.count());
     return soft(group.slot) = sum;
@@ -103,7 +103,7 @@ struct Targets {
       const double leaf = weights(group.index).leaf, mean_share = target.mass * reciprocal(group.count);
 #pragma unroll 1
       for (int j = group.range.begin(); j < group.range.end(); ++j) {
-        const float z = fmaf(group.theta, view.element(j, r).get()[0], fmaf(group.shift, mean, -mean));
+        const float z = fmaf(group.theta, view.element(j, r).get()[0], fmaf(group.of_mean, mean, -mean));
         moments.add(1, z, leaf * (share(j, r) - mean_share));
       }
       return;

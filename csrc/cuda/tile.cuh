@@ -73,17 +73,17 @@ struct Place {
   unsigned index;   // in the tables of nodes, or of groups
 };
 
-// A group with what follows from its record. With s = sign x, a leaf has w = theta s + shift mean(w).
+// A group with what follows from its record. A leaf has w = theta sign x + of_mean mean(w).
 struct Leaves : Group {
   int slot;
   unsigned index;
-  float count, omega, inv_omega, shift;
+  float count, omega, inv_omega, of_mean;
 
   HF_DEVICE Leaves(const Group& group, int slot, unsigned index)
       : Group(group), slot(slot), index(index), count(group.range.count()) {
     omega = fmaf(kappa, count, theta);
     inv_omega = fast_reciprocal(omega);
-    shift = kappa * count * inv_omega;
+    of_mean = kappa * count * inv_omega;
   }
 
   HF_DEVICE Place place() const { return {slot, 0, index}; }
@@ -118,9 +118,11 @@ struct TileView {
   // The last pack is filled up with copies of the last row, which give the same results.
   HF_DEVICE bool has(int r) const { return first + r < args.rows; }
   HF_DEVICE int row(int r) const { return min(first + r, args.rows - 1); }
-  HF_DEVICE uint64_t offset(int r) const {
-    return uint64_t{opaque(args.first_row + row(r))} * static_cast<unsigned>(args.tables.classes);
+  HF_DEVICE uint64_t offset(int r, unsigned stride) const {
+    return uint64_t{opaque(args.first_row + row(r))} * stride;
   }
+  HF_DEVICE uint64_t feature_offset(int r) const { return offset(r, args.stride); }
+  HF_DEVICE uint64_t class_offset(int r) const { return offset(r, args.tables.classes); }
 
   template <class V>
   static HF_DEVICE V* array(int offset) {

@@ -1,4 +1,5 @@
 // The top of the tree, in float64: summaries go up, the root gives the loss, coefficients come down.
+// docs/internals/passes.md derives each step, and has the notation.
 #pragma once
 
 #include "labels.cuh"

@@ -53,8 +53,8 @@ struct Transfers {
     if (warp() != warps() - 1) return;
 #pragma unroll 1
     for (int r = 0; r < R && next.has(r); ++r) {
-      const auto begin =
-          reinterpret_cast<uintptr_t>(static_cast<const Bits*>(from) + next.offset(r) + view.tile().begin);
+      const auto begin = reinterpret_cast<uintptr_t>(static_cast<const Bits*>(from) + next.feature_offset(r) +
+                                                     view.tile().begin);
       const uintptr_t first = (begin + 15) / 16, end = (begin + view.tile().columns * sizeof(Bits)) / 16;
       prefetch_to_l2(reinterpret_cast<const Vector*>(16 * first), static_cast<int>(end - first));
     }
@@ -74,13 +74,13 @@ struct Transfers {
   HF_DEVICE void load_classes(const void* from) const {
     each_class([&](int label, int j) {
       HF_EACH_ROW(r)
-        view.element(j, r).word[0] = __ldg(static_cast<const Bits*>(from) + view.offset(r) + label);
+        view.element(j, r).word[0] = __ldg(static_cast<const Bits*>(from) + view.class_offset(r) + label);
     });
   }
 
   HF_DEVICE void store_classes(void* to) const {
     each_class([&](int label, int j) {
-      HF_EACH_ROW(r) static_cast<Bits*>(to)[view.offset(r) + label] = view.element(j, r).word[0];
+      HF_EACH_ROW(r) static_cast<Bits*>(to)[view.class_offset(r) + label] = view.element(j, r).word[0];
     });
   }
 
@@ -110,7 +110,7 @@ struct Transfers {
   HF_DEVICE void each_batch(Element* rows, Move move) const {
     if constexpr (sizeof(Bits) == 2) {
       const auto first = static_cast<unsigned>(reinterpret_cast<uintptr_t>(rows) / 2);
-      if (opaque(first | view.args.tables.classes | view.tile().begin | view.tile().columns) & 1)
+      if (opaque(first | view.args.stride | view.tile().begin | view.tile().columns) & 1)
         return each_batch_of<Element>(rows, move);
     }
     each_batch_of<std::conditional_t<std::is_const_v<Element>, const uint32_t, uint32_t>>(rows, move);
@@ -122,7 +122,7 @@ struct Transfers {
     const unsigned words = view.tile().columns / kColumns, whole = words / kBatch * kBatch;
     const unsigned begin = view.tile().begin;
     Word* starts[R];
-    HF_EACH_ROW(r) starts[r] = reinterpret_cast<Word*>(rows + begin + view.offset(r));
+    HF_EACH_ROW(r) starts[r] = reinterpret_cast<Word*>(rows + begin + view.feature_offset(r));
     const uint16_t* signs = view.args.tables.signs + begin;
     const auto move_from = [&](unsigned word, auto count) {
       Word* from[R];

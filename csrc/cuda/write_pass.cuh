@@ -58,7 +58,7 @@ struct WritePass {
     });
   }
 
-  // With s = sign x, a leaf gets sign dx = of_term 2^(w - log) + of_s s + constant.
+  // Its x and dx carry their sign here. A leaf gets dx = softmax 2^(w - log) + linear x + constant.
   HF_DEVICE void write_groups(bool met_large) const {
     int named_group[R];
     Floats<R> of_z, of_x;
@@ -69,14 +69,14 @@ struct WritePass {
     view.each_group([&](const Leaves& group) {
       Incoming in = incoming(group.slot, group.parent);
       const float theta = group.theta, slope = theta * kLog2E;
-      const float of_mean = fmaf(theta, group.shift, group.kappa * group.count);
-      const auto offset_of = [&](int r) { return fmaf(group.shift * kLog2E, in.mean[r], -in.log[r]); };
-      Floats<R> of_s, constant, offset;
+      const float of_mean_z = fmaf(theta, group.of_mean, group.kappa * group.count);
+      const auto offset_of = [&](int r) { return fmaf(group.of_mean * kLog2E, in.mean[r], -in.log[r]); };
+      Floats<R> linear, constant, offset;
       bool careful = Soft || met_large;
       HF_EACH_ROW(r) {
-        of_s[r] = fmaf(theta * theta, of_z[r], of_x[r]);
+        linear[r] = fmaf(theta * theta, of_z[r], of_x[r]);
         constant[r] = fmaf(group.omega, in.shared[r], group.inv_omega * in.b[r]);
-        constant[r] = fmaf(of_mean * of_z[r], in.mean[r], fmaf(group.kappa, in.softmax[r], constant[r]));
+        constant[r] = fmaf(of_mean_z * of_z[r], in.mean[r], fmaf(group.kappa, in.softmax[r], constant[r]));
         offset[r] = offset_of(r);
         careful |= group.slot == named_group[r];
       }
@@ -91,8 +91,8 @@ struct WritePass {
           if (group.slot == named_group[r]) {
             RowState& state = view.state(r);
             if (const int j = targets.named_leaf(r); j >= 0) {
-              const float linear = fmaf(of_s[r], view.element(j, r).get()[0], constant[r]);
-              state.named_dx = fmaf(theta, state.named_grad + own_target(group, j, r), linear);
+              const float rest = fmaf(linear[r], view.element(j, r).get()[0], constant[r]);
+              state.named_dx = fmaf(theta, state.named_grad + own_target(group, j, r), rest);
             } else {
               in.log[r] = state.group_log, offset[r] = offset_of(r);
             }
@@ -102,13 +102,13 @@ struct WritePass {
       }
       HF_EACH_ROW(r) in.softmax[r] *= theta;
       view.each_column(group.range, [&](typename View::Column& column) {
-        Floats<R> s = column.get();
+        Floats<R> x = column.get();
         HF_EACH_ROW(r) {
-          const float term = fast_exp2(fmaf(slope, s[r], offset[r]));
-          s[r] = fmaf(in.softmax[r], term, fmaf(of_s[r], s[r], constant[r]));
-          if (Soft) s[r] = fmaf(theta, own_target(group, &column - &view.column(0), r), s[r]);
+          const float term = fast_exp2(fmaf(slope, x[r], offset[r]));
+          x[r] = fmaf(in.softmax[r], term, fmaf(linear[r], x[r], constant[r]));
+          if (Soft) x[r] = fmaf(theta, own_target(group, &column - &view.column(0), r), x[r]);
         }
-        column.set(s);
+        column.set(x);
       });
       if (!careful) return;
       HF_EACH_ROW(r) {

@@ -238,3 +238,22 @@ def test_a_factor_of_one_leaves_the_gradient_untouched(emulator):
     signalling_nans = torch.full((3, 16), 0x7F80_0001, dtype=torch.int32)  # any arithmetic would change them
     cuda.scale_grad(signalling_nans.view(torch.float32), None, torch.tensor(1.0), True)
     assert (signalling_nans == 0x7F80_0001).all()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+@pytest.mark.parametrize(("tree", "stride"), [("small", 208), ("even", 608), ("even", 605)])
+def test_padded_rows_give_the_same_results(emulator, monkeypatch, variant, soft, tree, stride):
+    use_variant(variant, monkeypatch, tile_classes=100)
+    frame = frame_of(tree)
+    features, target = batch(frame, 6, torch.bfloat16, soft)
+    layout, count = cuda.prepare_tree(frame.tables, features.device), frame.num_classes
+    rest = (target, None, torch.tensor([0.4, 0.6]).double(), LossOptions(need_grad=True, need_logits=True))
+    padded, grad = torch.full((2, 6, stride), 7.0, dtype=torch.bfloat16)
+    padded[:, :count] = features
+
+    expected = cuda.tree_loss(layout, features, *rest)
+    actual = cuda.tree_loss(layout, padded[:, :count], *rest, grad[:, :count])
+    for name in ("loss", "grad", "logits"):
+        assert torch.equal(getattr(actual, name), getattr(expected, name))
+    assert (grad[:, count:] == 7).all()

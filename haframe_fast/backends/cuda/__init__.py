@@ -17,6 +17,7 @@ from .device import open_gpu
 from .launcher import TYPE_NAMES, Launcher, Layout, upload
 from .plan import HELPER_THREADS, VECTOR_BYTES
 
+STRIDED_ROWS = True
 NO_DENSE_KERNEL = "it has no kernel for dense frames; use backend='triton'"
 LABELS_PER_THREAD = 32  # beyond so many, a launch counts the mean's divisor, and not every block
 
@@ -54,7 +55,7 @@ def _loss_call(
     has_labels, smoothing = not target.is_floating_point(), options.label_smoothing
     # With both weights and smoothing, a label's target differs from class to class too.
     soft = not has_labels or (weight is not None and smoothing > 0)
-    label_count = layout.total_classes + layout.ancestors * options.partial_labels
+    label_count = layout.total_classes + (layout.ancestors if options.partial_labels else 0)
     return (
         Launcher(layout, "soft" if soft else "labels", features),
         (target, None, weight) if has_labels else (None, target, weight),

@@ -47,8 +47,8 @@ class Settings(NamedTuple):
     divisor: int = ONE
 
 
-# Tables, Batch, two scratch pointers, Settings, three counts of rows, the step, Offsets.
-ARGUMENTS = struct.Struct(f"={TABLES.size}s {len(Batch._fields)}Q 2Q qq2f2i 3i i 5i 4x")
+# Tables, Batch, two scratch pointers, Settings, three counts of rows, the step, Offsets, the stride.
+ARGUMENTS = struct.Struct(f"={TABLES.size}s {len(Batch._fields)}Q 2Q qq2f2i 3i i 5i i")
 
 
 def address(tensor: Tensor | None) -> int:

@@ -11,7 +11,7 @@ from ...errors import BackendError
 from ...interface.extension import load_extension
 from .plan import Limits
 
-INTERFACE_VERSION = 2  # kInterfaceVersion
+INTERFACE_VERSION = 3  # kInterfaceVersion
 
 
 class Gpu:

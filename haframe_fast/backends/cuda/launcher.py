@@ -39,7 +39,8 @@ def upload(tables: TreeTables | ShardTables, gpu: Gpu, device: torch.device) -> 
         # The copies block until they are done, so any stream may read the tables afterwards.
         tensors = [torch.tensor(array.reshape(-1).view(np.uint8), device=device) for array in arrays]
         pointers = [abi.address(tensor if len(tensor) else None) for tensor in tensors]
-        found.append(Arrangement(shape, abi.TABLES.pack(*pointers, *shape[:5]), tensors))
+        counts = (shape.classes, shape.parts, shape.top_nodes, shape.top_levels, shape.top_slots)
+        found.append(Arrangement(shape, abi.TABLES.pack(*pointers, *counts), tensors))
     if isinstance(tables, ShardTables):
         return Layout(gpu, found, tables.total_classes, 0)
     return Layout(gpu, found, tables.num_classes, len(tables.ancestor_spans))
@@ -52,6 +53,7 @@ class Launcher:
         if rows.shape[0] > abi.MAX_ROWS:
             raise BackendError(f"backend 'cuda' takes up to {abi.MAX_ROWS} rows a call, got {rows.shape[0]}")
         self.gpu, self.rows, size = layout.gpu, rows, rows.element_size()
+        self.stride = rows.stride(0) if len(rows) > 1 else rows.shape[1]
         self.shape, self.tables, _ = layout.arrangements[0]
         limits = self.gpu.limits
         if (
@@ -67,16 +69,20 @@ class Launcher:
         has_likeliest = batch.probabilities is not None and settings.job == abi.LOSS
         sizes = (
             0 if shape.resident else abi.TOP_SLOT_BYTES * shape.top_slots,
-            abi.LABEL_BYTES * has_likeliest,
+            abi.LABEL_BYTES if has_likeliest else 0,
         )
         chunk = min(total, max(1, cuda_plan.SCRATCH_BYTES // sum(sizes))) if any(sizes) else total
         scratch = [self.rows.new_empty(chunk * size, dtype=torch.uint8) if size else None for size in sizes]
-        steps = (abi.RESIDENT,) if shape.resident else (abi.READ, abi.WRITE)[: 1 + (batch.output is not None)]
+        if shape.resident:
+            steps = [abi.RESIDENT]
+        elif batch.output is None:
+            steps = [abi.READ]
+        else:
+            steps = [abi.READ, abi.WRITE]
         for first in range(0, total, chunk):
             count = min(chunk, total - first)
             for step in steps:
                 arguments = self._pack(batch, scratch, settings, first, count, step)
-
                 if has_likeliest and step != abi.WRITE:
                     gpu.launch("likeliest", (count, 1), cuda_plan.HELPER_THREADS, REDUCTION_BYTES, arguments)
                 gpu.launch(self.kernel, plan.grid(count, shape.tiles), plan.threads, plan.shared, arguments)
@@ -94,5 +100,5 @@ class Launcher:
     ) -> bytes:
         pointers = map(abi.address, (*batch, *scratch))
         return abi.ARGUMENTS.pack(
-            self.tables, *pointers, *settings, self.rows.shape[0], *step, *self.plan.offsets
+            self.tables, *pointers, *settings, self.rows.shape[0], *step, *self.plan.offsets, self.stride
         )

@@ -12,8 +12,7 @@ import numpy as np
 from ...tables.shard import ShardTables
 from ...tables.tree import TreeTables
 from . import forest
-from .banks import WARP
-from .layout import MAX_COLUMNS, Arrays, Shape, arrange
+from .layout import MAX_COLUMNS, WARP, Arrays, Shape, arrange
 
 HEADER_BYTES = 1664  # kHeaderBytes
 VECTOR_BYTES = 16
@@ -65,14 +64,14 @@ def most_threads(kind: str, pack_rows: int) -> int:
 
 def shared_memory(shape: Shape, kind: str, element_bytes: int, pack_rows: int) -> list[int]:
     """The fields of the struct `Offsets`, and then the end of the last array."""
-    soft, levels = kind == "soft", shape.levels + 1
+    levels = shape.levels + 1
     sizes = (
         HEADER_BYTES + 4 * pack_rows * shape.slots,
         4 * levels,
-        16 * pack_rows * levels * (kind == "labels"),  # PathStep
+        16 * pack_rows * levels if kind == "labels" else 0,  # PathStep
         pack_rows * element_bytes * shape.columns,
-        24 * shape.items * soft,  # Target
-        4 * shape.columns * soft,
+        24 * shape.items if kind == "soft" else 0,  # Target
+        4 * shape.columns if kind == "soft" else 0,
     )
     return list(itertools.accumulate(_round_up(size, VECTOR_BYTES) for size in sizes))
 
