@@ -134,11 +134,57 @@ void scale_rows(const Kernels& kernels, int dtype, int64_t rows, int64_t dim, Ad
       {DType(dtype), rows, dim, required(input), required(output), required(factors), per_row, threads});
 }
 
+// dtype, rows, width, matrix, bias
+using AffineArguments = std::tuple<int, int64_t, int64_t, Address, Address>;
+// index, factors, how many for each row
+using LinksArguments = std::tuple<Address, Address, int64_t>;
+
+Affine affine(const AffineArguments& arguments) {
+  const auto [dtype, rows, width, matrix, bias] = arguments;
+  return {DType(dtype), rows, width, required(matrix), required(bias)};
+}
+
+Links links(const LinksArguments& arguments) {
+  const auto [index, factors, each] = arguments;
+  return {required<int64_t>(index), required(factors), each};
+}
+
+void gather(const Kernels& kernels, const AffineArguments& out, const AffineArguments& table,
+            const LinksArguments& from, const AffineArguments& own, Address own_factors, int threads) {
+  kernels.gather({affine(out), affine(table), links(from), affine(own), pointer(own_factors), threads});
+}
+
+void scatter(const Kernels& kernels, const AffineArguments& total, const AffineArguments& rows,
+             const LinksArguments& to, int threads) {
+  kernels.scatter({affine(total), affine(rows), links(to), threads});
+}
+
+void add_product(const Kernels& kernels, const AffineArguments& total, const AffineArguments& values,
+                 Address panels, Address last_column, int threads) {
+  kernels.add_product(
+      {affine(total), affine(values), required<float>(panels), required<float>(last_column), threads});
+}
+
+void gram(const Kernels& kernels, const AffineArguments& values, Address sums, int64_t slices, int threads) {
+  kernels.gram({affine(values), required<float>(sums), slices, threads});
+}
+
+// strata, rows, keys, label_places, shifts, sums, picks
+using StateArguments = std::tuple<int64_t, int64_t, Address, Address, Address, Address, Address>;
+
+void draw(const Kernels& kernels, const AffineArguments& classes, int64_t first_place, int64_t first_row,
+          int64_t packs, Address hidden, Address logits, const StateArguments& state, int threads) {
+  const auto [strata, rows, keys, label_places, shifts, sums, picks] = state;
+  kernels.draw({affine(classes), first_place, first_row, packs, pointer(hidden), pointer(logits), strata,
+                rows, required<int32_t>(keys), required<int32_t>(label_places), required(shifts),
+                required(sums), required<int32_t>(picks), threads});
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
-  module.attr("INTERFACE_VERSION") = 2;
+  module.attr("INTERFACE_VERSION") = 3;
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init(&make_plan))
       .def_readonly("parts", &Plan::parts);
@@ -147,7 +193,15 @@ PYBIND11_MODULE(_cpu, module) {
       .def("shard_pass", &shard_pass, unlocked)
       .def("tree_product", &tree_product, unlocked)
       .def("dense_rows", &dense_rows, unlocked)
-      .def("scale_rows", &scale_rows, unlocked);
+      .def("scale_rows", &scale_rows, unlocked)
+      .def("gather", &gather, unlocked)
+      .def("scatter", &scatter, unlocked)
+      .def("add_product", &add_product, unlocked)
+      .def("gram", &gram, unlocked)
+      .def("draw", &draw, unlocked)
+      .def_readonly("panel_bytes", &Kernels::panel_bytes)
+      .def_readonly("strip_rows", &Kernels::strip_rows)
+      .def_readonly("tile_rows", &Kernels::tile_rows);
   py::dict sets;
   for (const auto& [name, kernels] : find_instruction_sets()) sets[name.c_str()] = *kernels;
   module.attr("INSTRUCTION_SETS") = sets;

@@ -77,11 +77,77 @@ struct ScaleCall {
   int threads;
 };
 
+// The drawn gradient: haframe_fast/interface/drawn.py says what each call computes.
+struct Affine {
+  DType dtype;
+  int64_t rows, width;
+  void* matrix;
+  void* bias;  // real
+};
+
+struct Links {
+  const int64_t* index;  // [rows, each], in range
+  const void* factors;   // real [rows, each]
+  int64_t each;
+};
+
+struct GatherCall {
+  Affine out, table;
+  Links links;
+  Affine own;               // may be `out`
+  const void* own_factors;  // real [rows], or null where there is no `own`
+  int threads;
+};
+
+struct ScatterCall {
+  Affine total, rows;  // the total's matrix is real
+  Links links;
+  int threads;
+};
+
+// total += values @ square, in float32.
+struct AddProductCall {
+  Affine total, values;
+  const float* panels;       // all of the square's columns but the last: [panels, width + 1, panel width]
+  const float* last_column;  // [width + 1]
+  int threads;
+};
+
+// values.T @ values, in float32: all that lies on or below the diagonal, but for the last column.
+struct GramCall {
+  Affine values;
+  float* sums;  // zeros [slices, width + strip_rows, width rounded up to whole panels], to be added up
+  int64_t slices;
+  int threads;
+};
+
+// Goes on with the draws of some packs of rows, over some classes. A class's place is its rank in its
+// stratum. The state is [strata, rows], and `rows` is a whole number of packs.
+struct DrawCall {
+  Affine classes;
+  int64_t first_place;  // that of the first classes: a multiple of `tile_rows`
+  int64_t first_row, packs;
+  const void* hidden;  // real [packs, width + 1, panel width]; or null, and in its place
+  void* logits;        // [classes, packs * panel width] without the bias, of the classes' type
+  int64_t strata, rows;
+  const int32_t* keys;
+  const int32_t* label_places;  // -1 in all strata but the label's
+  void *shifts, *sums;          // real; so far, the stratum's exponentials add up to exp(shift) * sum
+  int32_t* picks;               // the place of the candidate
+  int threads;
+};
+
 struct Kernels {
   void (*tree_loss)(const TreeLossCall&);
   void (*tree_product)(const TreeProductCall&);
   void (*dense_rows)(const DenseRowsCall&);
   void (*scale_rows)(const ScaleCall&);
+  void (*gather)(const GatherCall&);
+  void (*scatter)(const ScatterCall&);
+  void (*add_product)(const AddProductCall&);
+  void (*gram)(const GramCall&);
+  void (*draw)(const DrawCall&);
+  int panel_bytes, strip_rows, tile_rows;  // the shapes of panels.h
 };
 
 #if defined(__x86_64__)

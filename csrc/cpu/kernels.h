@@ -19,8 +19,12 @@ namespace {
 #include "tree_loss.h"
 #include "dense_rows.h"
 #include "scale_rows.h"
+#include "affine.h"
+#include "panels.h"
+#include "draws.h"
 // clang-format on
 
 }  // namespace
 
-const Kernels kKernels = {tree_loss, tree_product, dense_rows, scale_rows};
+const Kernels kKernels = {tree_loss,   tree_product, dense_rows, scale_rows,   gather, scatter,
+                          add_product, gram,         draw,       kPanel<char>, kStrip, kTileRows};

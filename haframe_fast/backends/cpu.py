@@ -19,7 +19,7 @@ from ..tables.dense import DenseTables
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 PIECE_SIZE = 2048  # classes; a piece of a tile should stay in the first two cache levels
 
 # The enumerations of csrc/cpu/calls.h.

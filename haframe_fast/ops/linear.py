@@ -12,6 +12,7 @@ from .._core import private
 from .._core.tensors import sum_type
 from . import dispatch
 from .chunks import Job, Linear, Totals, Wanted, run_chunks, zero_gradients
+from .drawn import draw_keys, drawn_loss
 from .loss import (
     CALL_SCHEMA,
     flatten_call,
@@ -24,22 +25,24 @@ from .loss import (
 
 def linear_loss(linear: Linear, job: Job) -> Tensor:
     """The loss of the features ``F.linear(*linear)``."""
-    call = job.call
-    if job.team is None and linear.hidden.shape[0] <= job.chunk_size:
+    call, enabled = job.call, torch.is_grad_enabled()
+    wanted = Wanted(*[enabled and leaf is not None and leaf.requires_grad for leaf in linear])
+    keys = draw_keys(linear, job)
+    is_drawn = keys is not None and any(wanted)
+    if job.team is None and linear.hidden.shape[0] <= job.chunk_size and not is_drawn:
         return fused_loss(F.linear(*linear), call).loss  # it holds no more, and saves passes over the matrix
     refuse_export()
     dispatch.refuse_dtensors(linear.hidden, linear.matrix, call.target)
+    if not torch.compiler.is_compiling():
+        _refuse_transforms(linear)
+    if keys is not None and is_drawn:
+        return drawn_loss(linear, job, keys)
     if call.options.reduction == "none":
         # Each row's factor is known only in backward, which therefore makes the features again.
         wanted = Wanted()
         job = job._replace(call=call._replace(term_weights=call.term_weights.clone()))  # alpha may change
-    else:
-        enabled = torch.is_grad_enabled()
-        wanted = Wanted(*[enabled and leaf is not None and leaf.requires_grad for leaf in linear])
-    if not torch.compiler.is_compiling():
-        _refuse_transforms(linear)
-        if _is_direct(job, *linear):
-            return _apply(*linear, job, wanted)
+    if not torch.compiler.is_compiling() and _is_direct(job, *linear):
+        return _apply(*linear, job, wanted)
     return _through_operator(linear, job, wanted, None).loss
 
 

@@ -1,0 +1,145 @@
+"""The layer's loss with a drawn gradient: when it is taken, and its two operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import private
+from .._core.tensors import no_autocast, sum_type
+from ..backends import drawn
+from ..interface.common import grad_factor, mean_divisor
+from ..interface.products import full_float32
+from ..tables.tree import TreeTables
+from . import dispatch
+from .chunks import Job, Linear, Wanted
+from .drawn_costs import draws_are_faster
+from .drawn_step import DrawnStep, Saved, Slopes
+from .loss import CALL_SCHEMA, flatten_call, refuse_second_derivative, unflatten_call
+from .tree_maps import node_depths
+
+
+def draw_keys(linear: Linear, job: Job) -> Tensor | None:
+    """The random numbers of this step, or None where it takes the exact gradient.
+
+    It is the same with gradients off. Reentrant checkpointing runs a step first without them, and then
+    again from the same random state, which it afterwards puts back.
+    """
+    call, rows, device = job.call, linear.hidden.shape[0], linear.hidden.device
+    draws, tables = call.options.draws, call.tables
+    if draws is None or job.team is not None or not isinstance(tables, TreeTables):
+        return None
+    if call.target.is_floating_point() or call.options.partial_labels:
+        return None
+    if not draws_are_faster(rows, linear.matrix, job.dtype, draws, _levels(tables.key)):
+        return None
+    if _backend(call.options.backend, device, job.dtype) is None:
+        return None
+    return torch.randint(2**31 - 1, (draws, rows), dtype=torch.int32, device=device)
+
+
+def drawn_loss(linear: Linear, job: Job, keys: Tensor) -> Tensor:
+    """The loss of the features ``F.linear(*linear)``, with a gradient that is drawn by `keys`."""
+    call, options = job.call, job.call.options
+    backend = _backend(options.backend, keys.device, job.dtype)
+    arguments = flatten_call(call._replace(options=options._replace(backend=backend)))
+    losses, *_ = torch.ops.haframe_fast.drawn_loss(*linear, keys, job.dtype, *arguments)
+    if options.reduction == "mean":
+        divisor = mean_divisor(call.target, call.weight, options.ignore_index, losses.dtype)
+        return losses.sum() * grad_factor(divisor) + torch.where(divisor == 0, torch.nan, 0)
+    return losses if options.reduction == "none" else losses.sum()
+
+
+@private.constant_while_tracing
+def _levels(key: str) -> int:
+    return TreeTables.find(key).layout(_count_levels)
+
+
+def _count_levels(tables: TreeTables) -> int:
+    return int(node_depths(tables).max()) + 1
+
+
+@private.constant_while_tracing
+def _backend(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    return drawn.choose(name, device, dtype)
+
+
+def _losses(
+    hidden: Tensor, matrix: Tensor, bias: Tensor | None, keys: Tensor, dtype: torch.dtype, *call: Any
+) -> tuple[Tensor, ...]:
+    """Each row's loss, its gradient in `hidden`, and the fields of `Saved`."""
+    with no_autocast(hidden.device), full_float32(hidden.device):
+        losses, hidden_grad, saved = DrawnStep(matrix, bias, dtype, unflatten_call(*call)).forward(
+            hidden, keys
+        )
+    return losses, hidden_grad, *saved
+
+
+def _fake_losses(
+    hidden: Tensor, matrix: Tensor, bias: Tensor | None, keys: Tensor, dtype: torch.dtype, *call: Any
+) -> tuple[Tensor, ...]:
+    (rows, width), classes, links = hidden.shape, matrix.shape[0], keys.shape[0] + 1
+    losses = hidden.new_empty(rows, dtype=sum_type(dtype))
+    saved = Saved(
+        folded_matrix=matrix.new_empty(classes, width, dtype=dtype),
+        folded_bias=losses.new_empty(classes),
+        rows=losses.new_empty(rows, width + 1),
+        classes=keys.new_empty(rows, links, dtype=torch.int64),
+        logit_grads=losses.new_empty(rows, links),
+        slopes=losses.new_empty(len(Slopes._fields), rows),
+    )
+    return losses, losses.new_empty(rows, width), *saved
+
+
+def _parameter_grads(
+    upstream: Tensor, matrix: Tensor, bias: Tensor | None, saved: list[Tensor], dtype: torch.dtype, *call: Any
+) -> tuple[Tensor, ...]:
+    with no_autocast(matrix.device), full_float32(matrix.device):
+        return tuple(DrawnStep(matrix, bias, dtype, unflatten_call(*call)).backward(Saved(*saved), upstream))
+
+
+def _fake_parameter_grads(upstream: Tensor, matrix: Tensor, *unused: Any) -> tuple[Tensor, ...]:
+    return upstream.new_empty(matrix.shape), upstream.new_empty(matrix.shape[0])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _, matrix, bias, _, ctx.dtype, *call = inputs
+    _, hidden_grad, *saved = output
+    ctx.mark_non_differentiable(hidden_grad, *saved)
+    ctx.set_materialize_grads(False)
+    ctx.call = unflatten_call(*call)
+    ctx.save_for_backward(hidden_grad, matrix, bias, ctx.call.weight, *saved)
+
+
+def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative()
+    hidden_grad, matrix, bias, weight, *saved = ctx.saved_tensors
+    leaves = len(Linear._fields)
+    wanted = Wanted(*ctx.needs_input_grad[:leaves])
+    grads = [hidden_grad * upstream[:, None], None, None]
+    if wanted.matrix or wanted.bias:
+        call = flatten_call(ctx.call._replace(weight=weight))
+        grads[1:] = torch.ops.haframe_fast.drawn_grads(upstream, matrix, bias, saved, ctx.dtype, *call)
+    constants = [None] * (len(ctx.needs_input_grad) - leaves)
+    return *[grad if is_wanted else None for grad, is_wanted in zip(grads, wanted)], *constants
+
+
+dispatch.define_operator(
+    "drawn_loss",
+    f"(Tensor hidden, Tensor matrix, Tensor? bias, Tensor keys, ScalarType dtype, {CALL_SCHEMA}) -> "
+    f"({', '.join(['Tensor'] * (2 + len(Saved._fields)))})",
+    _losses,
+    _fake_losses,
+    _remember,
+    _backward,
+)
+# It runs only within backward, which refuses a second derivative.
+torch.library.define(
+    "haframe_fast::drawn_grads",
+    f"(Tensor upstream, Tensor matrix, Tensor? bias, Tensor[] saved, ScalarType dtype, {CALL_SCHEMA}) -> "
+    "(Tensor, Tensor)",
+)
+torch.library.impl("haframe_fast::drawn_grads", "default", _parameter_grads)
+torch.library.register_fake("haframe_fast::drawn_grads", _fake_parameter_grads)
