@@ -11,16 +11,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from tqdm import tqdm
 
 from . import metrics
-from ._core.names import is_blank
 from .frame import build_frame
+from .inputs.labels import Labels, as_labels
 from .loss.linear import default_alpha
 from .taxonomy import Taxonomy
 from .training.examples import Examples
+from .training.labelling import Labelling
 from .training.recipe import DEFAULT_GAMMA, HEADS, STARTS, Recipe, logits_in_chunks, train_frame
-from .training.targets import encode_targets, taxonomy_of_targets, unique_targets
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -139,16 +140,16 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         self.random_state, self.device, self.verbose = random_state, device, verbose
 
     def fit(self, X: Any, y: Any) -> HAFrameClassifier:
-        """Train on features `X`, (rows, features), and `y`: names, (rows,), or ranks, (rows, ranks)."""
+        """Train on `X`, (rows, features), and `y`: names or paths, (rows,), or ranks, (rows, ranks)."""
         self._validate_params()
         features = torch.tensor(validate_data(self, X, dtype=np.float32, order="C", ensure_min_samples=2))
         y = _checked_targets(y)
         check_consistent_length(features, y)
-        targets, places = unique_targets(y)
-        if len(targets) < 2:
+        targets = as_labels(y)
+        if len(targets.names) < 2:
             raise ValueError("training needs at least 2 classes, but y has 1 class")
         taxonomy, labels = self._encode(targets)
-        count, examples = taxonomy.num_classes, Examples(features, torch.from_numpy(labels[places]))
+        count, examples = taxonomy.num_classes, Examples(features, torch.from_numpy(labels))
 
         seed = self.random_state
         seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
@@ -163,28 +164,34 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
             self.classifier_ = train_frame(examples, frame, alpha, recipe, seed, bar).cpu()
         self.classifier_.zero_grad()
 
-        firsts = np.sort(np.unique(labels, return_index=True)[1])  # one spelling of each class
-        firsts = firsts[labels[firsts] < count]
-        self.taxonomy_, self.classes_, self._labels = taxonomy, targets[firsts], labels[firsts]
+        rows = np.unique(targets.places, return_index=True)[1]
+        rows = rows[np.sort(np.unique(labels[rows], return_index=True)[1])]  # one spelling of each class
+        rows = rows[labels[rows] < count]
+        self.taxonomy_, self.classes_, self._labels = taxonomy, y[rows], labels[rows]
         return self
 
-    def _encode(self, targets: np.ndarray) -> tuple[Taxonomy, np.ndarray]:
+    def _encode(self, targets: Labels) -> tuple[Taxonomy, np.ndarray]:
         if self.taxonomy is None:
-            taxonomy, labels = taxonomy_of_targets(targets, self.partial_labels)
+            taxonomy, labels = Labelling.of_paths(targets, self.partial_labels)
             if taxonomy.height == 1 and taxonomy.num_classes > 2:
                 warnings.warn(
                     "no taxonomy is given, and y shows none: all mistakes count alike", stacklevel=3
                 )
             return taxonomy, labels
-        taxonomy = _as_taxonomy(self.taxonomy)
-        labels = encode_targets(targets, taxonomy, warn=True)
-        is_group = labels >= taxonomy.num_classes
-        if is_group.any() and not self.partial_labels:
-            name = taxonomy.decode(labels[is_group][0])
-            raise ValueError(f"y holds {name!r}, a group of classes, which needs partial_labels=True")
-        if is_group.all():
+        labelling = Labelling(_as_taxonomy(self.taxonomy), self.partial_labels)
+        labels, classes = labelling.encode(targets), labelling.listed
+        if labels.min() >= len(classes):
             raise ValueError("y holds only groups of classes: to predict those, list them in classes=")
-        return taxonomy, labels
+        # Parts of scikit-learn replace names by their places in sorted order, and fit cannot tell.
+        is_alike = classes == sorted(classes, key=str) and len(targets.names) == len(classes)
+        if labelling.are_positions and not is_alike:
+            warnings.warn(
+                f"y holds integers, which are read in the taxonomy's order: 0 is {classes[0]!r}, 1 is "
+                f"{classes[1]!r}, ... If they number the names in y in sorted order, as LabelEncoder and "
+                "cross_val_predict do, read the taxonomy with classes=sorted(set(names))",
+                stacklevel=3,
+            )
+        return labelling.taxonomy, labels
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's most probable class, in the form that `y` had: (rows,) or (rows, ranks)."""
@@ -198,10 +205,9 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are right: with rank columns, in every rank."""
         check_is_fitted(self)
-        if self.classes_.ndim == 1:
-            return super().score(X, y, sample_weight)
-        predicted = self.predict(X)
-        _, places = unique_targets(np.concatenate([predicted, _checked_targets(y)], dtype=object))
+        predicted, y = self.predict(X), _checked_targets(y)
+        check_consistent_length(predicted, y)
+        places = as_labels([*predicted.tolist(), *y.tolist()]).places
         return float(np.average(np.equal(*places.reshape(2, len(predicted))), weights=sample_weight))
 
     def _logits(self, X: Any) -> Iterator[torch.Tensor]:
@@ -247,14 +253,14 @@ def _score(taxonomy: Taxonomy | None, metric: str, estimator: Any, X: Any, y: An
         taxonomy = estimator.taxonomy_
     # The classes keep the tree the same whichever of them are predicted. `y` may have others too.
     classes = [estimator.classes_] if isinstance(estimator, HAFrameClassifier) else []
-    targets, places = unique_targets(np.concatenate([y, predicted, *classes], dtype=object))
+    targets = as_labels([row for part in (y, predicted, *classes) for row in part.tolist()])
     if taxonomy is None:
-        taxonomy, labels = taxonomy_of_targets(targets, getattr(estimator, "partial_labels", True))
+        taxonomy, labels = Labelling.of_paths(targets, getattr(estimator, "partial_labels", True))
         if taxonomy.height == 1 and not classes:
             raise ValueError("neither the estimator nor y has a taxonomy: give one to hierarchical_scorer")
     else:
-        labels = encode_targets(targets, taxonomy)
-    true, found = torch.from_numpy(labels[places[: 2 * len(y)]]).split(len(y))
+        labels = Labelling(taxonomy, partial=True).encode(targets)
+    true, found = torch.from_numpy(labels[: 2 * len(y)]).split(len(y))
     if metric != "distance":
         return _SCORES[metric](found, true, taxonomy)
     known = true < taxonomy.num_classes
@@ -268,15 +274,21 @@ def _as_taxonomy(given: Taxonomy | str | os.PathLike[str]) -> Taxonomy:
 def _checked_targets(y: Any) -> np.ndarray:
     if y is None:
         raise ValueError("HAFrameClassifier requires y to be passed, but the target y is None")
+    if (
+        isinstance(y, list | tuple)
+        and len({len(row) if isinstance(row, list | tuple) else -1 for row in y}) > 1
+    ):
+        y = np.fromiter(y, object, len(y))  # paths of several lengths
+    if issparse(y):
+        raise ValueError("y is a sparse matrix, but a row has one class or one path: give the class's name")
     targets = np.asarray(y)
     if targets.dtype.kind == "U" and not isinstance(y, np.ndarray):  # or a NaN would become "nan"
         targets = np.asarray(y, dtype=object)
     if targets.ndim == 2 and targets.shape[1] > 1:
         return targets
     targets = column_or_1d(targets, warn=True)
-    if blanks := [row for row, name in enumerate(targets.tolist()) if is_blank(name)]:
-        raise ValueError(f"row {blanks[0]} of y is blank or NaN")
-    with warnings.catch_warnings():  # many classes with few rows each are no sign of a regression here
-        warnings.simplefilter("ignore")
-        check_classification_targets(targets)
+    if targets.dtype.kind == "f" and not np.isnan(targets).any():
+        with warnings.catch_warnings():  # many classes with few rows each are no sign of a regression here
+            warnings.simplefilter("ignore")
+            check_classification_targets(targets)
     return targets

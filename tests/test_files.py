@@ -41,7 +41,10 @@ def test_a_code_page_that_the_bytes_do_not_show_must_be_named(text, encoding):
     assert decode_text(text.encode(encoding), encoding) == (text, None)
 
 
-@pytest.mark.parametrize("text", ["=1+1", "'=1+1", "-x", "+1", "@a", "'quoted'", "plain", ""])
+@pytest.mark.parametrize(
+    "text",
+    ["=1+1", "'=1+1", "-x", "+1", "@a", "'quoted'", "plain", "", " =1", "a;=1", "a;'=1", "\tx", "\uff1d1"],
+)
 def test_escaped_cells_are_no_formulas_and_come_back(text):
     assert not escape_cell(text).startswith(tuple("=+-@"))
     assert unescape_cell(escape_cell(text)) == text

@@ -14,7 +14,10 @@ from charset_normalizer import from_bytes
 
 UNICODE = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 LEGACY = ["cp1252", "cp1250"]
-FORMULA = re.compile(r"'*[=+\-@\t\r]")
+# Where a formula could start: at a cell's start, also after blanks, and after the separators that
+# spreadsheets in other locales split on. The last four signs are the full-width forms. Apostrophes that
+# stand there already get one more, so that the escape can be undone.
+FORMULA = r"""'*[\s"\0\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]"""
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, str | None]:
@@ -50,12 +53,12 @@ def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, str | No
 
 def escape_cell(text: str) -> str:
     """Put an apostrophe before text such as ``=1+1``, which a spreadsheet would run as a formula."""
-    return f"'{text}" if FORMULA.match(text) else text
+    return re.sub(rf"^(?='*[\t\r\n])|(?:^|(?<=[;\t\r\n]))(?={FORMULA})", "'", text)
 
 
 def unescape_cell(text: str) -> str:
     """The inverse of `escape_cell`."""
-    return text[1:] if text.startswith("'") and FORMULA.match(text) else text
+    return re.sub(rf"^'(?='*[\t\r\n])|(?:^|(?<=[;\t\r\n]))'(?={FORMULA})", "", text)
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import zipfile
 import zlib
@@ -13,9 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..taxonomy import Name
-from .labels import Labels, labels_of_array, labels_of_texts
-from .tables import read_label_file, read_table
+from .._core.names import Name, as_text, show_some
+from ..errors import TaxonomyError
+from ..inputs.features import FeatureTable, read_names, read_table
+from ..inputs.labels import Labels, as_labels
+from ..training.labelling import NO_ORDER, Labelling
+from .arguments import note
+from .taxonomy_options import read_taxonomy, warnings_as_lines
 
 UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -27,6 +32,15 @@ class Rows(NamedTuple):
     labels: Labels | None = None
 
 
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the columns of a CSV or Parquet table").add_argument
+    add("--label-column", default="label", metavar="NAME", help="(default: %(default)s)")
+    add("--id-column", metavar="NAME", help="names the rows, and is no feature (default: id, if present)")
+    add("--ignore-columns", default="", metavar="A,B,C", help="other columns that are no features")
+    add("--table-encoding", metavar="NAME", help="of tables and label files that are not Unicode")
+
+
+@warnings_as_lines()
 def read_rows(
     path: str,
     options: argparse.Namespace,
@@ -39,29 +53,94 @@ def read_rows(
         arrays = _arrays(path, ["features", "labels"] if own_labels else ["features"])
         rows = Rows(_features(path, arrays["features"]), None)
         if own_labels:
-            labels = labels_of_array(path, arrays["labels"], _classes(path, arrays))
+            labels = _labels(path, arrays)
     else:
-        table = read_table(path, options)
+        id_title = "id" if options.id_column is None else options.id_column
+        table = read_table(path, [options.label_column, id_title], options.table_encoding)
         if own_labels:
-            labels = labels_of_texts(path, table.labels())
-        columns = columns or table.feature_names()
-        rows = Rows(_features(path, table.features(columns)), columns, None if labels_from else table.ids())
+            column = table.column(options.label_column, "name the labels' column with --label-column")
+            labels = as_labels(map(as_text, column.to_pylist()), path)
+        ids = None
+        if options.id_column is not None or table.find(id_title):
+            ids = id_title, table.column(id_title, "check --id-column").to_pylist()
+        columns = columns or _feature_titles(table, options, id_title)
+        rows = Rows(_features(path, np.hstack([table.numbers(title) for title in columns])), columns, ids)
     if labels_from is not None and not own_labels:
-        labels = _read_labels(labels_from, options)
-    if labels is not None and labels.values.shape != (len(rows.features),):
+        if _is_numpy(labels_from):
+            labels = _labels(labels_from, _arrays(labels_from, ["labels"]))
+        else:
+            labels = as_labels(
+                read_names(labels_from, options.label_column, options.table_encoding), labels_from
+            )
+    if labels is not None and len(labels.places) != len(rows.features):
+        advice = "" if own_labels else f"; a header must name the column {options.label_column!r}"
         raise ValueError(
-            f"{labels.path}: expected labels of shape ({len(rows.features)},), one for each row of {path}, "
-            f"got {labels.values.shape}"
-            + ("" if own_labels else f"; a header must name the column {options.label_column!r}")
+            f"{labels.source}: expected labels of shape ({len(rows.features)},), one for each row of {path}, "
+            f"got {labels.places.shape}{advice}"
         )
     return rows._replace(labels=labels)
 
 
-def _read_labels(path: str, options: argparse.Namespace) -> Labels:
-    if not _is_numpy(path):
-        return labels_of_texts(path, read_label_file(path, options))
-    arrays = _arrays(path, ["labels"])
-    return labels_of_array(path, arrays["labels"], _classes(path, arrays))
+def read_labelling(train: Labels, args: argparse.Namespace) -> Labelling:
+    """The taxonomy, pruned to the classes of the training file."""
+    is_listed = train.classes is not None or args.classes is not None
+    if train.are_numbers and not is_listed:
+        labelling = _labelling_of_numbers(train, args)
+    else:
+        names = [" > ".join(name) if isinstance(name, tuple) else name for name in train.names]
+        taxonomy = read_taxonomy(args.taxonomy, args, train.classes or names)
+        labelling = Labelling(taxonomy, args.partial_labels, is_listed)
+    if args.partial_labels:
+        labelling.drop_groups(labelling.groups())
+    elif not is_listed and (groups := labelling.groups()).any():
+        shown = show_some([labelling.listed[place] for place in np.flatnonzero(groups)], 3)
+        note(
+            f"{train.source}: labels that lie above others ({shown}) become classes of their own: if they "
+            "stand for an unknown class below them, pass --partial-labels"
+        )
+    return labelling
+
+
+def _labelling_of_numbers(train: Labels, args: argparse.Namespace) -> Labelling:
+    """They are positions if the taxonomy's file numbers its classes, and else names or ids in it."""
+    with contextlib.suppress(TaxonomyError):
+        if (whole := read_taxonomy(args.taxonomy, args)).has_order:
+            return Labelling(whole, args.partial_labels)
+    refusal = NO_ORDER.format(train.source)
+    try:
+        taxonomy = read_taxonomy(args.taxonomy, args, sorted(train.names, key=int))
+    except TaxonomyError as error:
+        raise ValueError(f"{refusal}. They are no names or ids either: {error}") from None
+    labelling = Labelling(taxonomy, args.partial_labels, has_order=False)
+    if max(map(int, train.names)) <= len(train.names) and labelling.groups().any():  # 0, 1, ... by chance
+        raise ValueError(f"{refusal}. As names or ids, some would be groups of the others")
+    return labelling
+
+
+def _feature_titles(table: FeatureTable, options: argparse.Namespace, id_title: str) -> list[str]:
+    ignored = list(filter(None, options.ignore_columns.split(",")))
+    for title in ignored:
+        table.column(title, "check --ignore-columns")
+    skipped = set(map(table.find, [*ignored, options.label_column, id_title]))
+    titles = [title for title in table.columns if title not in skipped]
+    if not titles:
+        raise ValueError(f"{table.path} has no column of features, only {show_some(list(table.columns))}")
+    for title in titles:
+        column = table.columns[title]
+        if "int" in str(column.type)[:4] and 20 <= len(column) == len(column.unique()):
+            note(
+                f"{table.path}: the column {title!r} has a different integer in each row, and is taken as "
+                "a feature: if it is an id, pass --id-column"
+            )
+    return titles
+
+
+def _labels(path: str, arrays: dict[str, np.ndarray]) -> Labels:
+    if (labels := arrays["labels"]).dtype.kind not in "Uiu" or not (labels.ndim and labels.size):
+        raise ValueError(
+            f"{path}: expected integers or names as labels, got {labels.dtype} of shape {labels.shape}"
+        )
+    return as_labels(labels, path, _classes(path, arrays))
 
 
 def _is_numpy(path: str) -> bool:
@@ -78,10 +157,11 @@ def _arrays(path: str, required: Sequence[str]) -> dict[str, np.ndarray]:
             raise ValueError(f"{path} is damaged, or is not an .npz or .npy file of plain arrays") from None
         stored = {required[0]: loaded} if isinstance(loaded, np.ndarray) else loaded
         if missing := [name for name in required if name not in stored]:
-            remedy = ". Give them in a file of their own, as with --labels" * (missing == ["labels"])
+            remedy = ". Give them in a file of their own, as with --labels" if missing == ["labels"] else ""
             raise ValueError(f"{path} has no array named {missing[0]!r}: it holds {list(stored)}{remedy}")
         arrays = {}
-        for name in [*required, *["classes"] * ("labels" in required and "classes" in stored)]:
+        has_classes = "labels" in required and "classes" in stored
+        for name in [*required, "classes"] if has_classes else required:
             try:
                 arrays[name] = np.asarray(stored[name])
             except UNREADABLE as error:

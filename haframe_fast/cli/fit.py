@@ -8,14 +8,14 @@ import io
 import json
 from pathlib import Path
 
+import torch
+
 from .._core.files import write_atomically
 from ..taxonomy import Taxonomy
 from ..training.examples import Examples
 from .arguments import check_output, note
 from .comparison import Comparison, Outcome, add_training_options, format_report
-from .embeddings import read_rows
-from .labels import Labelling
-from .tables import add_table_options
+from .embeddings import add_table_options, read_labelling, read_rows
 from .taxonomy_options import add_taxonomy_options
 
 DEFAULT_SHARE = 0.1
@@ -57,8 +57,11 @@ def run(args: argparse.Namespace) -> None:
         check_output(args.save, [args.taxonomy, args.classes, *paths, *label_paths])
     rows = read_rows(args.train, args, None, args.labels or args.train)
     assert rows.labels is not None
-    labelling = Labelling(rows.labels, args)
-    taxonomy, train = labelling.taxonomy, Examples(rows.features, labelling.encode(rows.labels))
+    labelling = read_labelling(rows.labels, args)
+    taxonomy, train = (
+        labelling.taxonomy,
+        Examples(rows.features, torch.from_numpy(labelling.encode(rows.labels))),
+    )
     if args.partial_labels and train.labels.max() < taxonomy.num_classes:
         note(f"--partial-labels has no effect: no label of {args.train} names a group of the other classes")
 
@@ -69,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
                 f"{path}: expected features of width {expected}, as in {args.train}, got {width}"
             )
         assert labels is not None
-        return Examples(features, labelling.encode(labels))
+        return Examples(features, torch.from_numpy(labelling.encode(labels)))
 
     validation = read(validation_path, args.validation_labels) if validation_path else args.validation
     test = None if args.test is None else read(args.test, args.test_labels)

@@ -15,18 +15,16 @@ import torch
 from torch import Tensor
 
 from .. import prediction
-from .._core.files import write_atomically
+from .._core.files import escape_cell, write_atomically
 from ..classifier import Classifier, load_classifier
+from ..inputs.features import read_names
+from ..inputs.rows import NUMBER
 from ..taxonomy import Taxonomy
 from ..training.recipe import logits_in_chunks
 from .arguments import check_output, device, number
-from .embeddings import read_rows
-from .tables import NUMBER, add_table_options, read_lines
+from .embeddings import add_table_options, read_rows
 
 COLUMNS = ("row", "rank", "name", "probability", "label", "level")
-# Where a formula could start: at a cell's start, also after blanks, and after the separators that
-# spreadsheets in other locales split on. The last four signs are the full-width forms.
-FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"\0\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]|^[\t\r\n])""")
 CONTROL = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # and the marks that reorder text
 
 
@@ -73,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
 
     def cell(value: Any) -> Any:
         """Text that a spreadsheet will not run, and a terminal will not obey."""
-        safe = FORMULA.sub(r"\1'", str(value))
+        safe = escape_cell(str(value))
         return CONTROL.sub(lambda found: ascii(found[0])[1:-1], safe) if on_terminal else safe
 
     text, header = io.StringIO(), list(COLUMNS)
@@ -123,5 +121,5 @@ def _mask(taxonomy: Taxonomy, args: argparse.Namespace) -> Tensor:
     if args.subtree is None and args.subtrees is None and args.only is None:
         return mask
     subtree = args.subtree[0] if len(args.subtree or ()) == 1 else args.subtree
-    classes = None if args.only is None else list(filter(None, read_lines(args.only)))
+    classes = None if args.only is None else list(filter(None, read_names(args.only)))
     return prediction.restrict(mask, taxonomy, subtree=subtree, subtrees=args.subtrees, classes=classes)

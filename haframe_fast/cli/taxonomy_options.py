@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 
 from ..errors import TaxonomyError
 from ..taxonomy import Name, Taxonomy
@@ -68,6 +70,16 @@ def read_with_notes(
     for warning in job.warnings:
         print(f"haframe-fast: warning: {as_flags(warning)}", file=sys.stderr)
     return taxonomy, job
+
+
+@contextlib.contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """Show each warning as one line, with flags in place of the options that it advises."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for warning in caught:
+        print(f"haframe-fast: warning: {as_flags(str(warning.message))}", file=sys.stderr)
 
 
 def as_flags(message: str) -> str:

@@ -17,7 +17,9 @@ from .parents import check_rule
 from .tree import Floats, Name, Tree
 
 
-def load(source: Any, classes: Any, multiple_parents: str, job: Job) -> tuple[Tree | Floats, list[Name]]:
+def load(
+    source: Any, classes: Any, multiple_parents: str, job: Job
+) -> tuple[Tree | Floats, list[Name], bool]:
     """From a path or a `Table`. An error also reports the guesses before it, which may be its cause."""
     if not isinstance(source, (str, os.PathLike, Table)):
         raise TypeError(f"expected the path of a taxonomy file, got {type(source).__name__}")
@@ -34,7 +36,7 @@ def load(source: Any, classes: Any, multiple_parents: str, job: Job) -> tuple[Tr
         guesses = "".join(f". An earlier guess may be the cause: {warning}" for warning in job.warnings[:2])
         raise TaxonomyError(f"{prefix}{error}{guesses}") from None
     job.warnings = [prefix + warning for warning in job.warnings]
-    return result
+    return *result, classes is not None or not isinstance(content, Forest) or content.class_nodes is not None
 
 
 def _tree(forest: Forest, choices: Choices, multiple_parents: str, job: Job) -> Tree:

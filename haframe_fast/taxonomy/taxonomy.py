@@ -45,12 +45,13 @@ class Taxonomy:
         [[0.0, 1.0, 2.0]]
     """
 
-    def __init__(self, source: Tree | Floats, classes: Sequence[Name] = ()) -> None:
+    def __init__(self, source: Tree | Floats, classes: Sequence[Name] = (), has_order: bool = True) -> None:
         """Wrap a canonical tree, or a checked matrix that no tree gives together with its classes."""
         self._source = source
         if isinstance(source, Tree):
             classes = pick(source.names, source.class_nodes)
         self._classes = list(classes)
+        self._has_order = has_order
         self._distances = TableCache()
 
     @classmethod
@@ -140,7 +141,8 @@ class Taxonomy:
         """
         check_rule(multiple_parents)
         choices = inputs.class_choices(classes, job := Job())
-        return _warned(cls(assemble_tree(inputs.forest_of_edges(pairs), choices, multiple_parents)), job)
+        tree = assemble_tree(inputs.forest_of_edges(pairs), choices, multiple_parents)
+        return _warned(cls(tree, has_order=classes is not None), job)
 
     @classmethod
     def from_paths(cls, paths: Iterable[Sequence[Name]]) -> Taxonomy:
@@ -194,6 +196,11 @@ class Taxonomy:
     def num_classes(self) -> int:
         """The number of classes, K."""
         return len(self._classes)
+
+    @property
+    def has_order(self) -> bool:
+        """Whether `classes=` or the source gave the label order. If not, the classes are sorted by name."""
+        return self._has_order
 
     @property
     def is_tree(self) -> bool:
@@ -301,8 +308,8 @@ class Taxonomy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if type(self) is not Taxonomy:
-            return type(self), (self._source, () if self.is_tree else self._classes)
-        return unpickle_taxonomy, (_PICKLED.pack(1, taxonomy_arrays(self)),)
+            return type(self), (self._source, () if self.is_tree else self._classes, self._has_order)
+        return unpickle_taxonomy, (_PICKLED.pack(1, taxonomy_arrays(self)), self._has_order)
 
     def __deepcopy__(self, memo: Any) -> Taxonomy:
         return self
@@ -324,9 +331,11 @@ def taxonomy_from(arrays: Arrays) -> Taxonomy:
     return Taxonomy(tree_from(arrays))
 
 
-def unpickle_taxonomy(data: bytes) -> Taxonomy:
+def unpickle_taxonomy(data: bytes, has_order: bool = True) -> Taxonomy:
     """Pickles name this function, so it cannot move. It checks all that it reads."""
-    return taxonomy_from(_PICKLED.unpack(data, "the pickled taxonomy").arrays)
+    taxonomy = taxonomy_from(_PICKLED.unpack(data, "the pickled taxonomy").arrays)
+    taxonomy._has_order = has_order
+    return taxonomy
 
 
 _PICKLED = Envelope("taxonomy", 1, safetensors.numpy, TaxonomyError)

@@ -84,21 +84,33 @@ def test_classes_are_matched_by_name(capsys):
         assert fit_json(capsys, "--test", name)["runs"] == expected
 
 
-def test_labels_without_classes_follow_the_taxonomy_and_it_says_so(capsys):
+def test_bare_integers_need_a_stated_order(capsys):
     expected = fit_json(capsys)["runs"]
     np.savez("bare.npz", **{name: value for name, value in arrays(289).items() if name != "classes"})
     Path("classes.txt").write_text("\n".join(CLASSES))
     assert fit_json(capsys, "--classes", "classes.txt", train="bare.npz")["runs"] == expected
-    assert main(["fit", "tree.csv", "bare.npz", "--epochs", "1"]) == 0
-    assert "0 is 'cat', 1 is 'dog'" in capsys.readouterr().err
+    assert "bare.npz holds bare integers" in error_of(capsys, "fit", "tree.csv", "bare.npz")
+    hf.Taxonomy.read("tree.csv", classes=CLASSES).write("tree.csv")
+    assert fit_json(capsys, train="bare.npz")["runs"] == expected
 
 
-def test_integer_test_labels_beside_named_training_labels_get_a_note(capsys):
+def test_integer_test_labels_beside_named_training_labels_are_refused(capsys):
     train, test = arrays(289), arrays(120, seed=1)
     np.savez("named.npz", features=train["features"], labels=train["classes"][train["labels"]])
     np.savez("bare.npz", features=test["features"], labels=test["labels"])
-    assert main(["fit", "tree.csv", "named.npz", "--test", "bare.npz", "--epochs", "1"]) == 0
-    assert "bare.npz has integer labels and no `classes`, so 0 is 'cat'" in capsys.readouterr().err
+    assert "--classes" in error_of(capsys, "fit", "tree.csv", "named.npz", "--test", "bare.npz")
+
+
+def test_integers_in_a_taxonomy_of_numbered_nodes(capsys):
+    Path("tree.csv").write_text("child,parent\n1,0\n2,0\n3,1\n4,1\n5,2\n10,2\n11,2\n12,2\n")
+    leaves, rows = np.array([3, 4, 5, 10, 11, 12]), arrays(60)
+    np.savez("ids.npz", features=rows["features"], labels=leaves[rows["labels"]])
+    fit_json(capsys, "--save", "model", train="ids.npz")
+    assert hf.load_classifier("model").frame.classes == leaves.tolist()
+    np.savez("bare.npz", features=rows["features"], labels=rows["labels"])
+    assert "some would be groups" in error_of(capsys, "fit", "tree.csv", "bare.npz")
+    Path("classes.txt").write_text("\n".join(map(str, leaves)))
+    assert "could be positions" in error_of(capsys, "fit", "tree.csv", "bare.npz", "--classes", "classes.txt")
 
 
 def test_ancestor_labels_in_every_form_train_the_same_model(capsys):
@@ -111,7 +123,6 @@ def test_ancestor_labels_in_every_form_train_the_same_model(capsys):
         "with_classes.npz": {"labels": names, "classes": taxonomy.classes},
         "groups_listed.npz": {"labels": places, "classes": listed},
         "encoded.npz": {"labels": taxonomy.encode(names), "classes": taxonomy.classes},
-        "bare.npz": {"labels": taxonomy.encode(names)},
     }
     reports = []
     for name, labels in forms.items():

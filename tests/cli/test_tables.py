@@ -28,6 +28,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("rows.npz", features=FEATURES, labels=NAMES)
     np.save("rows.npy", FEATURES)
+    Path("sorted.txt").write_text("\n".join(sorted(CLASSES)))
 
 
 def trained(capsys, train, *options):
@@ -51,17 +52,27 @@ def plain(table=TABLE, **options):
         (plain().replace(",", ", ").encode(), ""),
         (plain(quoting=csv.QUOTE_ALL).replace("\n", ",\n").encode(), ""),
         (gzip.compress(plain(TABLE.set_axis([*range(8), "label"], axis=1)).encode()), ""),
-        (plain(TABLE.assign(label=PLACES, id=range(60))).encode(), ""),
+        (plain(TABLE.assign(label=PLACES, id=range(60))).encode(), "--classes sorted.txt"),
+        (plain().replace("\n", "\n   \n", 3).encode(), ""),
+        (b"sep=;\n" + plain(sep=";").encode(), ""),
+        (
+            b"# Exported: 2024\nSource,lab\nReport,,,,,,,,\n,,,,,,,,\n"
+            + plain().upper()[:21].encode()
+            + plain()[21:].encode(),
+            "",
+        ),
+        (plain(TABLE.assign(id="r")).encode() + b"1,2,3,4,5,6,7,8,,Total\n", ""),
+        (plain().encode() + b"Total,2,3,4,5,6,7,8,\n", ""),
         (
             plain(TABLE.rename(columns={"label": "kind"}).assign(file="\xe9t\xe9", text="a,\nb")).encode(
                 "cp1252"
             ),
-            "--label-column kind --id-column file --ignore-columns text",
+            "--label-column kind --id-column file --ignore-columns text --table-encoding cp1252",
         ),
         (TABLE.astype({"label": "category"}).set_axis(np.arange(60) ** 2).to_parquet(), ""),
-        (pd.DataFrame({"vector": list(FEATURES), "label": PLACES}).to_parquet(), ""),
+        (pd.DataFrame({"vector": list(FEATURES), "label": PLACES}).to_parquet(), "--classes sorted.txt"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_tables_as_people_save_them(capsys, data, options):
     Path("table").write_bytes(data)
@@ -77,7 +88,7 @@ def test_label_files(capsys):
     np.savetxt("floats.txt", PLACES)
     np.save("names.npy", NAMES)
     for name in ("lines.txt", "series.csv", "floats.txt", "names.npy"):
-        assert trained(capsys, "rows.npy", "--labels", name) == expected
+        assert trained(capsys, "rows.npy", "--labels", name, "--classes", "sorted.txt") == expected
     both = fit_json(capsys, "--test", "rows.npy", "--test-labels", "lines.txt")
     assert both == fit_json(capsys, "--test", "rows.npz")
     assert "as with --labels" in error_of(capsys, "fit", "tree.csv", "rows.npy")
@@ -121,10 +132,10 @@ def test_a_column_like_an_id_gets_a_note(capsys):
     ("data", "message"),
     [
         (plain(header=False), "needs a header"),
-        (plain(TABLE.rename(columns={"label": "Label"})), "(did you mean 'Label'?)"),
+        (plain(TABLE.rename(columns={"label": "labels"})), "(did you mean 'labels'?)"),
         (plain(TABLE.assign(file="x.jpg")), "'file' holds 'x.jpg', which is no number"),
         (plain(TABLE.assign(c=TABLE.c.where(TABLE.index != 7))), "'c' has no value in row 7"),
-        (plain(TABLE.assign(label=TABLE.label.where(TABLE.index != 7))), "row 7 has no label"),
+        (plain(TABLE.assign(label=TABLE.label.where(TABLE.index != 7))), "row 7 of table is blank"),
         (plain(TABLE.rename(columns={"b": "a"})), "several columns named 'a'"),
         (plain(TABLE[["label"]]), "no column of features"),
         (plain(TABLE[:0]), "has no rows"),

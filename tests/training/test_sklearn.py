@@ -1,4 +1,5 @@
 import importlib
+import pickle
 import sys
 
 import numpy as np
@@ -71,6 +72,22 @@ def test_without_partial_labels_a_short_path_is_a_class():
     assert HAFrameClassifier(partial_labels=False).fit(X, paths).classes_.tolist() == sorted(set(paths))
 
 
+@pytest.mark.parametrize("taxonomy", [None, TAXONOMY])
+def test_ragged_paths(taxonomy):
+    y = [list(filter(None, path)) for path in RANKS.tolist()]
+    assert len(set(map(len, y))) > 1
+    model = HAFrameClassifier(taxonomy).fit(X, y)
+    assert model.classes_.tolist() == sorted(map(list, set(map(tuple, y))))
+    assert model.score(X, y) == np.mean([a == b for a, b in zip(model.predict(X), y)]) > 0.9
+    assert 0.9 < hierarchical_scorer()(model, X, y) <= 1
+
+
+@pytest.mark.parametrize("kind", [int, float, bool])
+def test_a_matrix_of_several_labels_is_not_taken_for_ranks(kind):
+    with pytest.raises(ValueError, match="matrix of 0 and 1"):
+        HAFrameClassifier().fit(X, (X[:, :3] > 0).astype(kind))
+
+
 def test_a_search_over_a_pipeline():
     pipeline = make_pipeline(StandardScaler(), HAFrameClassifier(TAXONOMY, epochs=1))
     scoring = {name: hierarchical_scorer(metric=name) for name in ("f1", "distance")}
@@ -94,7 +111,13 @@ def test_the_scorer_takes_any_classifier():
 
 
 def test_integers_are_read_in_silence_only_where_both_orders_agree(recwarn):
-    in_order = hf.Taxonomy.from_edges([line.split(",") for line in EDGES.split()[1:]])
+    edges = [line.split(",") for line in EDGES.split()[1:]]
+    unordered = pickle.loads(pickle.dumps(hf.Taxonomy.from_edges(edges)))
+    with pytest.raises(ValueError, match="bare integers.*classes="):
+        HAFrameClassifier(unordered).fit(X, ROWS["labels"])
+    with pytest.raises(ValueError, match="runs from 1 to 6"):
+        HAFrameClassifier(TAXONOMY).fit(X, ROWS["labels"] + 1)
+    in_order = hf.Taxonomy.from_edges(edges, classes=sorted(CLASSES))
     assert cross_val_predict(HAFrameClassifier(in_order), X, NAMES, cv=2, method="predict_proba").shape == (
         120,
         6,
@@ -115,7 +138,7 @@ def test_a_few_measured_quantities():
         ("dgo", {}, "unknown class or node 'dgo'"),
         (None, {}, "row 119 of y is blank"),
         (np.nan, {}, "row 119 of y is blank"),
-        ("pet", {"partial_labels": False}, "needs partial_labels=True"),
+        ("pet", {"partial_labels": False}, "partial_labels=True"),
         ("cat", {"epochs": 0}, "'epochs' parameter"),
         ("cat", {"width": 10**9}, "lower the width"),
     ],
