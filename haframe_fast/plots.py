@@ -6,6 +6,7 @@ Each function returns a matplotlib figure and opens no window. Given `ax`, it dr
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ except ImportError as error:
 
 __all__ = [
     "back_off_curve",
+    "calibration_curve",
     "collapse_history",
     "severity_histogram",
     "similarity_curves",
@@ -35,6 +37,7 @@ __all__ = [
 
 MOST_MARKS = 30  # more distinct distances than this are not marked or binned one by one
 MARKED_THRESHOLDS = (0.3, 0.5, 0.7, 0.9, 0.99)
+MARKED_ACCURACIES = (0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def similarity_curves(
@@ -91,7 +94,7 @@ def similarity_matrix(frame: Frame, *, max_classes: int = 500, ax: Axes | None =
     if tree is not None:
         groups = np.flatnonzero((tree.depths == 1) & (tree.ends - tree.begins >= count / MOST_MARKS))
         names = [str(tree.names[node])[:28] for node in groups]
-        ax.set_yticks((tree.begins + tree.ends)[groups] / 2, names, parse_math=False)
+        ax.set_yticks((tree.begins + tree.ends)[groups] / 2, names, parse_math=False, usetex=False)
     return _figure(ax)
 
 
@@ -117,20 +120,19 @@ def severity_histogram(
     for name, each in (predictions if isinstance(predictions, Mapping) else {"model": predictions}).items():
         ranking, labels = ranked(each, target, 1, taxonomy.num_classes, ignore_index, class_dim)
         distances = taxonomy.distance(ranking[:, 0], labels)[ranking[:, 0] != labels].cpu().numpy()
-        mistakes[f"{name}: mean {distances.mean():.2f}" if len(distances) else f"{name}: no mistakes"] = (
-            distances
-        )
+        mean = f"mean {distances.mean():.2f}" if len(distances) else "no mistakes"
+        mistakes[f"{name}: {mean}"] = distances
     marks = _distances(taxonomy)[1:]
     if len(marks) <= MOST_MARKS and (marks % 1 == 0).all() and taxonomy.height <= MOST_MARKS:
         edges = np.arange(0.5, taxonomy.height + 1)
     else:
         edges = np.linspace(0, taxonomy.height, 21)
-    ax.hist(list(mistakes.values()), edges.tolist(), rwidth=0.8, label=list(mistakes))
+    ax.hist(list(mistakes.values()), edges.tolist(), rwidth=0.8)
+    _legend(ax, ax.containers[-len(mistakes) :], mistakes)
     ax.set(xlabel="distance from the label to the prediction", ylabel="mistakes")
     ax.margins(y=0.2)
     ax.yaxis.set_major_locator(MaxNLocator(integer=True))
     _tick_distances(ax, marks)
-    ax.legend(frameon=False)
     return _figure(ax)
 
 
@@ -147,24 +149,66 @@ def back_off_curve(curves: Curve | Mapping[str, Curve], *, ax: Axes | None = Non
         >>> curve = hf.metrics.back_off_curve(torch.randn(30, 3), torch.arange(30) % 3, taxonomy)
         >>> plots.back_off_curve(curve).savefig("back_off.png")
     """
-    ax, named = _axes(ax), curves if isinstance(curves, Mapping) else {"model": curves}
-    for place, (name, curve) in enumerate(named.items()):
-        if not isinstance(curve, Curve):
-            raise TypeError(f"expected what metrics.back_off_curve gives, got {type(curve).__name__}")
-        thresholds, correctness, specificity = (values.cpu().numpy() for values in curve)
-        (line,) = ax.plot(specificity, correctness, label=name)
-        marks = np.unique(np.searchsorted(thresholds, MARKED_THRESHOLDS))
-        marks = marks[marks < len(thresholds)]
-        ax.plot(specificity[marks], correctness[marks], "o", color=line.get_color(), markersize=4)
-        for mark in marks if place == 0 else ():
-            text, point = f"{thresholds[mark]:.2g}", (specificity[mark], correctness[mark])
-            ax.annotate(text, point, (-4, -10), textcoords="offset points", ha="right", c=line.get_color())
-    ax.set(xlabel="specificity: 0 is the root, and 1 a class", ylabel="share of correct predictions")
+    ax = _draw_curves(curves, "back_off_curve", MARKED_THRESHOLDS, ax)
     ax.set_title("Backing off, by threshold")
-    ax.margins(0.04, 0.08)
-    if isinstance(curves, Mapping):
-        ax.legend(frameon=False, loc="lower left")
     return _figure(ax)
+
+
+def calibration_curve(curves: Curve | Mapping[str, Curve], *, ax: Axes | None = None) -> Figure:
+    """Specificity against the accuracy reached. Dots mark stated accuracies, written on the first curve.
+
+    Args:
+        curves: What `metrics.calibration_curve` gives, or a dict of those by name.
+
+    Example:
+        >>> import torch, haframe_fast as hf
+        >>> from haframe_fast import plots
+        >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+        >>> logits, labels = torch.randn(200, 3), torch.arange(200) % 3
+        >>> calibration = hf.prediction.calibrate(logits[:100], labels[:100], taxonomy)
+        >>> curve = hf.metrics.calibration_curve(calibration, logits[100:], labels[100:])
+        >>> plots.calibration_curve(curve).savefig("calibration.png")
+    """
+    ax = _draw_curves(curves, "calibration_curve", MARKED_ACCURACIES, ax)
+    ax.set_title("Answers, by stated accuracy")
+    return _figure(ax)
+
+
+def _draw_curves(
+    curves: Curve | Mapping[str, Curve], kind: str, marked: Sequence[float], ax: Axes | None
+) -> Axes:
+    ax, named = _axes(ax), curves if isinstance(curves, Mapping) else {"model": curves}
+    lines, is_turned = [], kind == "calibration_curve"
+    for curve in named.values():
+        if not isinstance(curve, Curve):
+            raise TypeError(f"expected what metrics.{kind} gives, got {type(curve).__name__}")
+        thresholds, correctness, specificity = (values.cpu().numpy() for values in curve)
+        x, y = (correctness, specificity) if is_turned else (specificity, correctness)
+        (line,) = ax.plot(x, y)
+        marks = np.unique(np.searchsorted(thresholds, marked))
+        marks = marks[marks < len(thresholds)]
+        ax.plot(x[marks], y[marks], "o", color=line.get_color(), markersize=4)
+        if not lines:
+            # Where marks fall on one point, the last is written.
+            for point, text in {(x[mark], y[mark]): f"{thresholds[mark]:.3g}" for mark in marks}.items():
+                ax.annotate(
+                    text, point, (-4, -10), textcoords="offset points", ha="right", c=line.get_color()
+                )
+        lines.append(line)
+    titles = ["specificity: 0 is the root, and 1 a class", "share of correct predictions"]
+    across, up = reversed(titles) if is_turned else titles
+    ax.set(xlabel=across, ylabel=up)
+    ax.margins(0.06, 0.08)
+    if isinstance(curves, Mapping):
+        _legend(ax, lines, named, "lower left")
+    return ax
+
+
+def _legend(ax: Axes, handles: Sequence[Any], names: Iterable[Any], place: Any = "best") -> None:
+    """Names as they are. Matplotlib would read ``$`` as mathematics, and skip those that start with ``_``."""
+    legend = ax.legend(handles, ["name"] * len(handles), frameon=False, loc=place)
+    for text, name in zip(legend.get_texts(), names):
+        text.set(text=str(name), parse_math=False, usetex=False)
 
 
 def collapse_history(history: Sequence[Mapping[str, float]]) -> Figure:

@@ -77,6 +77,8 @@ class _Ratio(Metric):
         if taxonomy is not None and taxonomy.is_tree:
             for array in (taxonomy.tree.parents, taxonomy.tree.heights, taxonomy.tree.class_nodes):
                 settings.update(array.tobytes())
+            if taxonomy.tree.extra is not None:
+                settings.update(taxonomy.tree.extra.edges.tobytes())
         elif taxonomy is not None:
             settings.update(taxonomy.distance_matrix().numpy().tobytes())
         self.add_state("settings", torch.tensor(list(settings.digest()[:8])), dist_reduce_fx="max")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_rows, classes_last
-from .tensors import INTEGER_TYPES
+from .tensors import INTEGER_TYPES, as_labels
 
 Array = Tensor | np.ndarray
 
@@ -47,3 +47,35 @@ def integer_target(target: Any, device: torch.device) -> Tensor:
     if target.dtype not in INTEGER_TYPES:
         raise TypeError(f"expected target to be a tensor of integer labels, got {target.dtype}")
     return target.to(device, torch.int64)
+
+
+def check_ignore_index(ignore_index: int, num_classes: int, num_labels: int) -> None:
+    """Where ancestor labels are taken, `ignore_index` must not be one."""
+    if num_classes <= ignore_index < num_labels:
+        raise ValueError(
+            f"ignore_index={ignore_index} is also the label of a group, as are all from {num_classes} to "
+            f"{num_labels - 1}: mark the rows to leave out with -100"
+        )
+
+
+def labelled_rows(
+    logits: Any, labels: Any, taxonomy: Any, ignore_index: int, class_dim: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits as [rows, K], the indices of the rows that are not ignored, and the labels of those.
+
+    Without a taxonomy, K is the length of the classes' dimension, and no label may name a group.
+    """
+    logits = as_tensor("logits", logits).detach()
+    if taxonomy is None:
+        num_classes = num_labels = logits.size(-1 if class_dim is None else class_dim)
+    else:
+        num_classes, num_labels = taxonomy.num_classes, taxonomy.num_nodes
+    check_ignore_index(ignore_index, num_classes, num_labels)
+    logits = class_scores("logits", logits, num_classes, class_dim)
+    labels = integer_target(labels, logits.device)
+    if labels.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"expected one label a row, in shape {tuple(logits.shape[:-1])}, got {tuple(labels.shape)}"
+        )
+    kept = (labels.reshape(-1) != ignore_index).nonzero()[:, 0]
+    return logits.reshape(-1, num_classes), kept, as_labels(labels.reshape(-1)[kept], num_labels)

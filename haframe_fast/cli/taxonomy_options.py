@@ -31,8 +31,8 @@ def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--multiple-parents",
         choices=RULES,
-        default="error",
-        help="which parent a node with several keeps (default: error)",
+        default="all",
+        help="which parents a node with several keeps (default: all)",
     )
     group.add_argument("--classes", metavar="FILE", help="a file that lists the classes in label order")
     group.add_argument(

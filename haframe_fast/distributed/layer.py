@@ -140,6 +140,11 @@ class ShardedFrameLinear(FrameLinear):
         dtype, call = self._product_type(hidden), self._call(hidden, target)
         refuse_dtensors(target)
         options, soft = call.options, call.target.is_floating_point()
+        if options.partial_labels and self.frame.tables.ancestor_runs is not None:
+            raise ValueError(
+                "the sharded layer takes no ancestor labels where nodes have several parents: "
+                'use a FrameLinear, or read the taxonomy with multiple_parents="deepest"'
+            )
         if not soft:
             self._check_labels(call)
         if options.partial_labels and call.weight is not None:

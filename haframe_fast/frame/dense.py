@@ -15,7 +15,7 @@ from ..errors import FrameError
 from ..tables.dense import TINY_NORM, DenseTables
 from ..tables.mapping import Mapping
 from ..tables.spectrum import eigenvalue_bounds
-from ..tables.tree import Branches, ancestor_spans
+from ..tables.tree import Branches, ancestor_runs, ancestor_spans
 from ..taxonomy import Name, Taxonomy
 from .arguments import as_class_names
 from .base import Frame
@@ -95,6 +95,8 @@ class DenseFrame(Frame):
                 positions=torch.tensor(self.taxonomy.tree.positions, device=self.device),
                 ancestor_spans=torch.tensor(ancestor_spans(self.taxonomy.tree), device=self.device),
             )
+            if (runs := ancestor_runs(self.taxonomy.tree)) is not None:
+                tables = tables._replace(ancestor_runs=torch.tensor(runs, device=self.device))
         if self.num_classes <= self.dim or self.num_classes**2 <= KEPT_SIMILARITY:
             tables = tables._replace(similarity=self._cosines(tables, self._labels(None)))
         return tables

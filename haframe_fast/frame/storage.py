@@ -20,10 +20,10 @@ from .._core.files import write_atomically
 from .._core.tensors import FLOAT_TYPES
 from ..errors import FrameError
 from ..taxonomy import Name, Taxonomy
-from ..taxonomy.arrays import Arrays, json_array, names_from, require
+from ..taxonomy.arrays import Arrays, json_array, names_from, needs_ontology_format, require
 from ..taxonomy.taxonomy import taxonomy_arrays, taxonomy_from
 
-ENVELOPE = Envelope("frame", 2, safetensors.numpy, FrameError)
+ENVELOPE = Envelope("frame", 3, safetensors.numpy, FrameError)
 METHODS = ("tree", "eigen", "etf", "vectors")
 SETTINGS_BYTES = 256  # padded, so that a state_dict's shape does not depend on the seed or on gamma
 
@@ -89,6 +89,8 @@ def encode(record: Record, dtype: torch.dtype = torch.float32, *, ranks: bool = 
         arrays |= taxonomy_arrays(record.taxonomy, ranks)
     if record.classes is not None:
         arrays["classes"] = json_array(record.classes)
+    if needs_ontology_format(arrays):  # the oldest format that holds it all, so that older releases open it
+        return ENVELOPE.pack(3, arrays)
     named_vectors = record.method == "vectors" and record.names is not None
     return ENVELOPE.pack(2 if named_vectors or "ranks" in arrays else 1, arrays)
 

@@ -13,6 +13,9 @@ Rows whose target is `ignore_index` are left out, and with no rows to count a me
 
 from .accuracy import level_accuracy as level_accuracy
 from .accuracy import top_k_accuracy as top_k_accuracy
+from .answers import calibration_curve as calibration_curve
+from .answers import coverage as coverage
+from .answers import specificity as specificity
 from .curve import Curve as Curve
 from .curve import back_off_curve as back_off_curve
 from .distance import distance_at_k as distance_at_k

@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 
 from .._core.blocks import row_chunks
-from .._core.checks import check_rows
-from .._core.scores import Array
-from .._core.tensors import as_labels, no_autocast, widest_float
+from .._core.scores import Array, labelled_rows
+from .._core.tensors import no_autocast, widest_float
 from ..taxonomy import Taxonomy
 from ..taxonomy.node_sums import node_tables
-from .inputs import Sums, aligned
+from .inputs import Sums
 
 Step = tuple[Tensor, Tensor]  # thresholds [n], and what the sums gain at and below each, [2, n]
 
 
 class Curve(NamedTuple):
     """The result of `back_off_curve`: three tensors with one value a threshold.
+
+    `calibration_curve` gives one too, whose thresholds are the stated accuracies.
 
     Attributes:
         thresholds: In rising order.
@@ -124,25 +125,24 @@ def _steps(
 ) -> tuple[Tensor, Iterator[Step]]:
     """The labels that count, and for each chunk of their rows the steps that the predictions take.
 
-    As the threshold falls, a row's prediction goes through the most probable node of each level.
+    As the threshold falls, a row's prediction descends through the most probable children.
     """
-    values, labels = aligned(logits, target, class_dim)
-    check_rows("logits", values, taxonomy.num_classes, values.device)
-    rows = values.reshape(-1, taxonomy.num_classes)
-    kept = (labels.reshape(-1) != ignore_index).nonzero()[:, 0]
-    labels = as_labels(labels.reshape(-1)[kept], taxonomy.tree.num_nodes)
+    rows, kept, labels = labelled_rows(logits, target, taxonomy, ignore_index, class_dim)
     tables = node_tables(taxonomy.tree, rows.device)
-    _, begins, ends = tables.spans
 
     def step(chunk: slice) -> Step:
         with no_autocast(rows.device):
-            reached, nodes = tables.best_of_levels(tables.probabilities(rows[kept[chunk]]).nan_to_num_(0))
-        reached = reached.flip(0).cummax(0).values.flip(0)  # rounding may put a node above its parent
+            nodes, reached = tables.descent(tables.probabilities(rows[kept[chunk]]).nan_to_num_(0))
         true = tables.label_nodes[labels[chunk]]
-        on_one_path = (begins[nodes] < ends[true]) & (begins[true] < ends[nodes])
-        sizes = (ends[nodes] - begins[nodes]).to(reached.dtype)
-        scores = torch.stack([on_one_path, 1 - sizes.log() / math.log(taxonomy.num_classes)])
+        on_one_path = tables.holds(nodes, true) | tables.holds(true, nodes)
+        scores = torch.stack([on_one_path, specificities(tables.sizes[nodes], taxonomy.num_classes)])
         gains = scores.diff(dim=1, prepend=torch.zeros_like(scores[:, :1]))
         return reached[reached > 0], gains[:, reached > 0]
 
-    return labels, map(step, row_chunks(len(kept), taxonomy.num_classes))
+    return labels, map(step, row_chunks(len(kept), tables.width))
+
+
+def specificities(sizes: Tensor, num_classes: int) -> Tensor:
+    """Of answers that hold `sizes` classes. An empty one says as little as the root."""
+    sizes = sizes.where(sizes > 0, num_classes).to(widest_float(sizes.device))
+    return (1 - sizes.log() / math.log(num_classes)).clamp_min(0)

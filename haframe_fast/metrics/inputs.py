@@ -14,6 +14,8 @@ from ..prediction import Prediction
 
 Predictions = Array | Prediction
 
+ONE_HOT_REMEDY = "a row takes one label, so turn one-hot rows into labels with argmax"
+
 
 class Sums(NamedTuple):
     """A metric as sums that add over batches and processes."""
@@ -48,9 +50,10 @@ def aligned(predictions: Array, target: Array, class_dim: int | None) -> tuple[T
             f"expected predictions for a target of shape {tuple(labels.shape)}, with scores or ranked labels "
             f"in one more dimension, got {values.dtype} of shape {shape}"
             + (": pass class_dim=1 if the classes lie in dimension 1" if fits_dim_1 else "")
+            + (f": {ONE_HOT_REMEDY}" if shape == labels.shape else "")
         )
     if fits_dim_1:
-        classes_last("predictions", values, shape[1], None)  # warns, since both dimensions fit
+        classes_last("predictions", values, shape[1], None)  # raises, since both dimensions fit
     return values, labels
 
 
@@ -67,9 +70,12 @@ def ranked(
 
     Labels lie below `num_labels`, which is more than `num_classes` where inner nodes are allowed.
     """
-    values, labels = aligned(
-        predictions.labels if isinstance(predictions, Prediction) else predictions, target, class_dim
-    )
+    if isinstance(predictions, Prediction):
+        values, labels = aligned(predictions.labels, target, class_dim)
+    else:
+        values, labels = aligned(predictions, target, class_dim)
+        if not values.is_floating_point():
+            _refuse_indicators(values, labels, ignore_index, num_classes, num_labels)
     are_scores = values.is_floating_point()
     if num_classes is None:  # labels alone do not tell how many classes there are
         num_classes = values.shape[-1] if are_scores else torch.iinfo(torch.int64).max
@@ -88,3 +94,33 @@ def ranked(
             )
     limit = num_labels or num_classes
     return as_labels(ranking, limit), as_labels(labels[kept], limit)
+
+
+def _refuse_indicators(
+    values: Tensor, labels: Tensor, ignore_index: int, num_classes: int | None, num_labels: int | None
+) -> None:
+    """Raise for integers with one entry a class, such as one-hot rows, which would pass for labels."""
+    kept = labels != ignore_index
+    if values.shape[-1] > 1:
+        ordered = values[kept].sort(1).values
+        if ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:].long() >= 0)).any():
+            raise ValueError(
+                "expected integer predictions to be ranked labels, but a row repeats one: "
+                "if they are scores, votes or one-hot rows, pass them as floats"
+            )
+    elif labels.dim() > 1 and _could_list_classes(labels, num_classes, num_labels):
+        both = torch.stack([values[..., 0][kept], labels[kept]])
+        if both.any() and ((both == 0) | (both == 1)).all():
+            raise ValueError(
+                f"expected labels, got two 0/1 matrices of shape {tuple(labels.shape)}: {ONE_HOT_REMEDY}. "
+                "If they do hold the labels 0 and 1, flatten both"
+            )
+
+
+def _could_list_classes(labels: Tensor, num_classes: int | None, num_labels: int | None) -> bool:
+    """Whether dimension 1 or the last may have one entry a class, or a node."""
+    if labels.dim() == 2 and labels.shape[1] > 1 and num_classes != 2:  # binarizers drop unseen classes
+        return True
+    if num_classes is None:
+        return any(labels.shape[dim] > 1 and bool((labels.sum(dim) == 1).all()) for dim in (1, -1))
+    return not {labels.shape[1], labels.shape[-1]}.isdisjoint({num_classes, num_labels})

@@ -1,16 +1,17 @@
 """Hierarchical precision, recall and F1 (Kiritchenko et al., 2006), for any nodes.
 
-A node stands for its path: itself and its ancestors, without the root. Sizes are summed over all rows
-before they are divided.
+A node stands for its path: itself and all its ancestors, without the root. An answer of several nodes
+stands for all their paths. Sizes are summed over all rows before they are divided.
 """
 
 from __future__ import annotations
 
-from .._core.scores import Array
+from .._core.scores import Array, check_ignore_index
+from .._core.tensors import as_labels
 from ..prediction import Prediction
 from ..taxonomy import Taxonomy
 from ..taxonomy.node_sums import node_tables
-from .inputs import Predictions, Sums, ranked
+from .inputs import Predictions, Sums, aligned, ranked
 
 
 def hierarchical_precision(
@@ -91,13 +92,19 @@ def overlap_sums(
     class_dim: int | None,
 ) -> Sums:
     count = taxonomy.num_classes
+    check_ignore_index(ignore_index, count, taxonomy.num_nodes)
     if isinstance(predictions, Prediction):
         encoded = predictions.encoded
-        predictions = encoded.masked_fill(encoded < 0, count)  # the root, whose path is empty
-    ranking, labels = ranked(predictions, target, 1, count, ignore_index, class_dim, taxonomy.tree.num_nodes)
+        is_set = predictions.set_dim is not None
+        values, labels = aligned(encoded, target, predictions.set_dim if is_set else class_dim)
+        kept = labels != ignore_index
+        labels = as_labels(labels[kept], taxonomy.num_nodes)
+        ranking = values[kept] if is_set else values[..., :1][kept]
+        ranking = ranking.masked_fill(ranking < 0, count)  # the root, whose path is empty
+    else:
+        ranking, labels = ranked(predictions, target, 1, count, ignore_index, class_dim, taxonomy.num_nodes)
     tables = node_tables(taxonomy.tree, labels.device)
-    predicted, true = tables.label_nodes[ranking[:, 0]], tables.label_nodes[labels]
-    shared = tables.shared_depths(predicted, true).sum()
+    shared, predicted, true = tables.path_overlap(tables.label_nodes[ranking], tables.label_nodes[labels])
     if score == "f1":
-        return Sums.of(2 * shared, labels, tables.depths[predicted].sum() + tables.depths[true].sum())
-    return Sums.of(shared, labels, tables.depths[predicted if score == "precision" else true].sum())
+        return Sums.of(2 * shared, labels, predicted + true)
+    return Sums.of(shared, labels, predicted if score == "precision" else true)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,32 +12,61 @@ from ..tables.tree import TreeTables
 from .dispatch import Tables
 
 
+class AncestorTensors(NamedTuple):
+    """The tables' `positions`, `ancestor_spans` and `ancestor_runs`."""
+
+    positions: Tensor
+    spans: Tensor
+    runs: Tensor | None
+
+
+def ancestor_tensors(tables: Tables, device: torch.device) -> AncestorTensors:
+    if isinstance(tables, TreeTables):
+        return tables.layout(_tree_tensors, device)
+    assert tables.positions is not None and tables.ancestor_spans is not None
+    return AncestorTensors(tables.positions, tables.ancestor_spans, tables.ancestor_runs)
+
+
+def num_labels(tables: Tables) -> int:
+    """The number of classes and ancestor labels, for tables that have those."""
+    assert tables.positions is not None and tables.ancestor_spans is not None
+    count = len(tables.positions) + len(tables.ancestor_spans)
+    return count if tables.ancestor_runs is None else max(count, int(tables.ancestor_runs[-1, 0]) + 1)
+
+
 def label_weights(weight: Tensor, tables: Tables) -> Tensor:
     """The K class weights, and after them for each ancestor label the mean weight of the classes below it.
 
     Weights that already have these entries are returned as they are. It is not for compiled code.
     """
-    if isinstance(tables, TreeTables):
-        positions, spans = tables.layout(_tree_spans, weight.device)
-    else:
-        assert tables.positions is not None and tables.ancestor_spans is not None
-        positions, spans = tables.positions, tables.ancestor_spans
+    positions, spans, runs = ancestor_tensors(tables, weight.device)
     if len(weight) > len(positions):
         return weight
     totals = weight.new_zeros(len(weight) + 1, dtype=widest_float(weight.device))
     totals[1:][positions] = weight.to(totals.dtype)
-    means = totals.cumsum(0)[spans].diff() / spans.diff()
-    return torch.cat([weight, means[:, 0].to(weight.dtype)])
+    totals = totals.cumsum(0)
+    sums = torch.cat([totals[spans].diff(), spans.diff()], 1)  # of the weights, and of the classes
+    if runs is not None:
+        groups, spans = runs[:, 0] - len(positions), runs[:, 1:]
+        sums = torch.cat([sums, sums.new_zeros(num_labels(tables) - len(positions) - len(sums), 2)])
+        sums[groups] = 0
+        sums.index_put_((groups,), torch.cat([totals[spans].diff(), spans.diff()], 1), accumulate=True)
+    return torch.cat([weight, (sums[:, 0] / sums[:, 1]).to(weight.dtype)])
 
 
 def explain_label_error(error: IndexError, target: Tensor, tables: Tables, num_classes: int) -> None:
     """Name the option in `error`, where `target` holds ancestor labels but they were not asked for."""
     if tables.ancestor_spans is not None:
-        end = num_classes + len(tables.ancestor_spans)
+        end = num_labels(tables)
         if ((target >= num_classes) & (target < end)).any():
             remedy = f"pass partial_labels=True if {num_classes} to {end - 1} stand for inner nodes"
             error.args = (f"{error}; {remedy}, as from taxonomy.encode",)
 
 
-def _tree_spans(tables: TreeTables, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.tensor(tables.positions, device=device), torch.tensor(tables.ancestor_spans, device=device)
+def _tree_tensors(tables: TreeTables, device: torch.device) -> AncestorTensors:
+    runs = None if tables.ancestor_runs is None else torch.tensor(tables.ancestor_runs, device=device)
+    return AncestorTensors(
+        torch.tensor(tables.positions, device=device),
+        torch.tensor(tables.ancestor_spans, device=device),
+        runs,
+    )

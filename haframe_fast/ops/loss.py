@@ -14,7 +14,7 @@ from ..interface import common
 from ..interface.backend import LossOptions, LossResult
 from ..tables.dense import DenseTables
 from ..tables.tree import TreeTables
-from . import dispatch
+from . import dispatch, ontology
 from .ancestors import explain_label_error, label_weights
 from .dispatch import Tables
 
@@ -97,6 +97,10 @@ def launch(features: Tensor, call: Call, out: Tensor | None = None) -> LossResul
     features, target = packed(features), packed(target)
     if weight is not None:
         weight = packed(label_weights(weight, tables) if options.partial_labels else weight)
+    if options.partial_labels and tables.ancestor_runs is not None:
+        call = call._replace(target=target, weight=weight)
+        if len(rows := ontology.scattered_rows(call)):
+            return ontology.loss_with_scattered_rows(launch, features, call, rows, out)
     try:
         if isinstance(tables, TreeTables):
             layout = tables.layout(backend.prepare_tree, features.device)

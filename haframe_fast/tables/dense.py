@@ -19,6 +19,7 @@ class DenseTables(NamedTuple):
     cosine_targets: Tensor | None = None  # [rows, K], to stand for S[label]; only beside labels
     positions: Tensor | None = None  # int64 [K]; with the next, what ancestor labels need of a tree
     ancestor_spans: Tensor | None = None  # int64 [inner nodes, 2], as in `TreeTables`
+    ancestor_runs: Tensor | None = None  # int64 [n, 3], as in `TreeTables`
 
     @classmethod
     def of(cls, vectors: Tensor) -> DenseTables:

@@ -127,12 +127,15 @@ class TreeTables:
         self.positions = tree.positions  # the position of each label
 
         self.ancestor_spans = ancestor_spans(tree)
+        self.ancestor_runs = ancestor_runs(tree)
 
         # Operators in a compiled graph take no Python object, so they name the tables by this key.
         # It depends on the content alone, which lets equal frames share graphs and the compiler's cache.
         digest = hashlib.sha256(repr((mapping.gamma, self.s_min, self.num_classes)).encode())
         for array in (nodes.parent, nodes.leaves, nodes.height, signs, self.labels, self.ancestor_spans):
             digest.update(np.ascontiguousarray(array).data)
+        if self.ancestor_runs is not None:
+            digest.update(self.ancestor_runs.tobytes())
         self.key = digest.hexdigest()
         self._layouts = TableCache()
 
@@ -175,6 +178,19 @@ def ancestor_spans(tree: Tree) -> Ints:
     """One row for each ancestor label: the positions below the taxonomy's inner nodes, in their order."""
     inner = np.flatnonzero(tree.heights > 0)
     return np.stack([tree.begins[inner], tree.ends[inner]], 1)
+
+
+def ancestor_runs(tree: Tree) -> Ints | None:
+    """Sorted rows of (label, begin, end) for an ontology's groups whose positions their spans do not give.
+
+    Those are the groups that have classes outside their subtree, or lie outside the tree. None if none does.
+    """
+    if tree.extra is None:
+        return None
+    nodes = tree.runs[:, 0]
+    runs = tree.runs[(np.bincount(nodes)[nodes] > 1) | (nodes >= tree.num_nodes)]
+    runs[:, 0] = np.argsort(tree.label_nodes)[runs[:, 0]]
+    return runs if len(runs) else None
 
 
 def draw_signs(seed: int, count: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .ontology import Ontology, longest_paths
 from .tree import Name, Tree, build_tree
 
 Arrays = dict[str, np.ndarray]
@@ -32,9 +33,14 @@ def names_from(array: np.ndarray) -> list[Name]:
 
 
 def tree_arrays(tree: Tree, ranks: bool) -> Arrays:
+    """Without `ranks`, they leave out what equality ignores: the ranks and the aliases."""
     arrays = {"parents": tree.parents, "heights": tree.heights, "class_nodes": tree.class_nodes}
     if ranks and tree.node_ranks is not None:
         arrays |= {"ranks": json_array(tree.ranks), "node_ranks": tree.node_ranks}
+    if ranks and tree.aliases:
+        arrays["aliases"] = json_array(tree.aliases)
+    if tree.extra is not None:
+        arrays |= {"extra_edges": tree.extra.edges, "outside_names": json_array(tree.extra.names)}
     return arrays | {"names": json_array(tree.names)}
 
 
@@ -54,9 +60,33 @@ def tree_from(arrays: Arrays) -> Tree:
     require(same, "nodes in canonical order")
     grows = (heights[parents[1:]] > heights[1:]).all() and np.isfinite(heights[0])
     require(grows and not heights[leaves].any(), "heights that grow from 0 to the root")
-    if "ranks" not in arrays:
-        return tree
-    ranks, node_ranks = tuple(map(str, names_from(arrays["ranks"]))), arrays["node_ranks"]
-    require(node_ranks.dtype == np.int64 and node_ranks.shape == (count,), "one int64 rank a node")
-    require(((node_ranks >= -1) & (node_ranks < len(ranks))).all(), "ranks that have names")
-    return replace(tree, ranks=ranks, node_ranks=node_ranks)
+    if "ranks" in arrays:
+        ranks, node_ranks = tuple(map(str, names_from(arrays["ranks"]))), arrays["node_ranks"]
+        require(node_ranks.dtype == np.int64 and node_ranks.shape == (count,), "one int64 rank a node")
+        require(((node_ranks >= -1) & (node_ranks < len(ranks))).all(), "ranks that have names")
+        tree = replace(tree, ranks=ranks, node_ranks=node_ranks)
+    if "extra_edges" in arrays:
+        tree = _with_ontology(tree, names_from(arrays["outside_names"]), arrays["extra_edges"])
+    if "aliases" in arrays:
+        tree = replace(tree, aliases=tuple(names_from(arrays["aliases"])))
+        require(len(tree.aliases) == len(tree.all_names), "one alias a node")
+    return tree
+
+
+def needs_ontology_format(arrays: Arrays) -> bool:
+    """Whether they hold what the formats from before ontologies would drop unseen."""
+    return "extra_edges" in arrays or "aliases" in arrays
+
+
+def _with_ontology(tree: Tree, names: list[Name], edges: np.ndarray) -> Tree:
+    count = tree.num_nodes + len(names)
+    require(edges.dtype == np.int64 and edges.shape[1:] == (2,) and len(edges) > 0, "int64 extra edges")
+    require(((edges >= 0) & (edges < count)).all(), "extra edges between nodes")
+    require((np.diff(edges[:, 1] * count + edges[:, 0]) > 0).all(), "extra edges in order")
+    tree = replace(tree, extra=Ontology(tree.parents, tuple(names), edges))
+    above, below = tree.all_edges()
+    require(
+        np.array_equal(np.unique(above), np.sort(tree.label_nodes[len(tree.class_nodes) :])), "no empty group"
+    )
+    require((longest_paths(above, below, count)[1:] > 0).all(), "every node below the root, with no cycle")
+    return tree

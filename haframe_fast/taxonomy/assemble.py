@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from .._core.names import clean, show
 from ..errors import TaxonomyError
 from ..inputs.forest import Forest, Matrix
 from . import ultrametric
+from .aliases import find_aliases
 from .labels import default_classes
 from .matching import check_unrepeated, match_classes
-from .parents import choose_parents, refuse_several
-from .tree import Floats, Name, Tree, build_tree, pick
+from .parents import choose_parents, refuse_several, with_extra_parents
+from .tree import Floats, Name, Tree, arrange_tree, pick
 
 Choices = list[list[Name]] | None  # the ways to read `classes=`, the likeliest first
 
 
-def assemble_tree(forest: Forest, choices: Choices, multiple_parents: str = "error") -> Tree:
+def assemble_tree(forest: Forest, choices: Choices, multiple_parents: str = "all") -> Tree:
     parents, several = choose_parents(forest, multiple_parents)
     if choices is None:
         nodes, classes = default_classes(forest, parents)
@@ -30,10 +33,10 @@ def assemble_tree(forest: Forest, choices: Choices, multiple_parents: str = "err
     if np.bincount(leaves).max(initial=0) > 1:
         _check_items(forest, nodes, classes)
         own_leaf[:] = True
-    del nodes
+    class_sources = leaves.copy()
     hosts = leaves[own_leaf]
     leaves[own_leaf] = len(parents) + np.arange(len(hosts))
-    return build_tree(
+    tree, sources = arrange_tree(
         np.append(parents, hosts),
         forest.names + pick(forest.names, hosts),
         leaves,
@@ -42,6 +45,10 @@ def assemble_tree(forest: Forest, choices: Choices, multiple_parents: str = "err
         forest.ranks,
         forest.node_ranks,
     )
+    sources[sources >= len(parents)] = -1
+    if several and multiple_parents == "all":
+        tree, sources = with_extra_parents(forest, tree, sources)
+    return replace(tree, aliases=find_aliases(forest, tree, sources, class_sources))
 
 
 def assemble_matrix(matrix: Matrix, choices: Choices) -> tuple[Tree | Floats, list[Name]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -23,7 +24,7 @@ class Codes:
 
     def __init__(self, classes: list[Name], tree: Tree | None) -> None:
         self.classes, self.tree = classes, tree
-        self.inner: list[int] = [] if tree is None else np.flatnonzero(tree.heights > 0).tolist()
+        self.inner: list[int] = [] if tree is None else tree.label_nodes[len(classes) :].tolist()
         self._is_cut = tree is not None and tree.names[0] != ADDED_ROOT  # the file may have had more above
         self.class_labels = dict(zip(classes, range(len(classes))))
 
@@ -42,7 +43,7 @@ class Codes:
                 + show_some([self.name(label) for label in labels[:4]])
             )
         last = name[-1] if name and isinstance(name, list) else name
-        near = Suggester(self.classes if self.tree is None else self.tree.names)(last)
+        near = Suggester(self.classes if self.tree is None else self.tree.all_names + self.tree.aliases)(last)
         raise TaxonomyError(f"unknown class or node {show(name)}{near}")
 
     def name(self, label: int) -> Name:
@@ -51,7 +52,7 @@ class Codes:
             return self.classes[label]
         assert self.tree is not None
         node = self.inner[label - len(self.classes)]
-        name = self.tree.names[node]
+        name = self.tree.all_names[node]
         if name == "":
             return f"#{label}"
         if self._labels(name) == [label]:
@@ -64,10 +65,28 @@ class Codes:
         return f"{name} #{label}"
 
     def nodes(self, name: Name | Sequence[Name]) -> list[int]:
-        """The nodes that have this name or end of a path. Of a class that is also a group, the group."""
+        """The nodes that have this name, id or end of a path. Of a class that is also a group, the group."""
+        return list(dict.fromkeys(self.class_groups.get(node, node) for node in self._find(name)))
+
+    def _find(self, name: Name | Sequence[Name]) -> list[int]:
         if isinstance(name, (str, int)):
-            return self.paths.find([clean(name)]) or self.paths.find(split_path(str(name)), self._is_cut)
-        return self.paths.find([clean(part) for part in name], self._is_cut) if name else []
+            if found := self.paths.find([clean(name)]):
+                return found
+            path = split_path(str(name))
+        else:
+            path = [clean(part) for part in name]
+        return (self.paths.find(path, self._is_cut) or self._by_any_route(path)) if path else []
+
+    def _by_any_route(self, path: list[str]) -> list[int]:
+        """The nodes whose path ends so through any of their parents, with names and aliases alike."""
+        assert self.tree is not None
+        if self.tree.extra is None and not self.tree.aliases:
+            return []
+        named = [{*self.paths.find([part]), *self._aliases.get(part, ())} for part in path]
+        found = named[0]
+        for nodes in named[1:]:
+            found = {node for node in nodes if not found.isdisjoint(self._parent_lists[node])}
+        return sorted(found)
 
     def _labels(self, name: Name | list[Name]) -> list[int]:
         if not isinstance(name, list):
@@ -78,7 +97,7 @@ class Codes:
                 return [self._cleaned[clean(name)]]
         if self.tree is None or name == "":
             return []
-        if found := self.nodes(name):
+        if found := self._find(name):
             return [self._node_labels[self._own_leaves.get(node, node)] for node in found[:100]]
         path = name if isinstance(name, list) else split_path(str(name))
         if path[-1:] == [GROUP]:
@@ -94,6 +113,7 @@ class Codes:
         """Classes go by their last name here. The leaf of a class that is also a group has none."""
         assert self.tree is not None
         texts, parents = list(self._texts), self.tree.parents.tolist()
+        parents += [self._parent_lists[node][0] for node in range(len(parents), len(texts))]
         for leaf in self._own_leaves.values():
             texts[leaf] = "\n"
         if not self._is_cut:
@@ -103,7 +123,7 @@ class Codes:
     @cached_property
     def _texts(self) -> list[str]:
         assert self.tree is not None
-        texts = [clean(name) for name in self.tree.names]
+        texts = [clean(name) for name in self.tree.all_names]
         leaves = self.tree.class_nodes
         for leaf, parent in zip(leaves.tolist(), self.tree.parents[leaves].tolist()):
             if ">" in texts[leaf]:  # without spaces, it is a path only if it passes through the parent
@@ -114,18 +134,42 @@ class Codes:
 
     @cached_property
     def _own_leaves(self) -> dict[int, int]:
-        """For each node that is a class and a group, the leaf below it that stands for the class."""
+        """For each group that bears the name of a class, the leaf below it that stands for the class."""
+        texts = self._texts
+        return {group: leaf for leaf, group in self.class_groups.items() if texts[group] == texts[leaf]}
+
+    @cached_property
+    def class_groups(self) -> dict[int, int]:
+        """For the leaf of each class that is a group too, that group: a parent of its name or alias."""
+        tree, texts = self.tree, self._texts
+        assert tree is not None
+        above, below = tree.all_edges()
+        leaves = tree.class_nodes
+        is_own = np.isin(below, leaves)
+        if tree.node_ranks is not None:  # a species may bear its genus's name
+            is_own &= (above >= tree.num_nodes) | np.isin(below, leaves[tree.node_ranks[leaves] < 0])
+        aliases = [clean(alias) for alias in tree.aliases] or texts
+        pairs = zip(above[is_own].tolist(), below[is_own].tolist())
+        return {leaf: group for group, leaf in pairs if texts[leaf] in (texts[group], aliases[group] or None)}
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[int]]:
         assert self.tree is not None
-        leaves = self.tree.class_nodes
-        if self.tree.node_ranks is not None:
-            leaves = leaves[self.tree.node_ranks[leaves] < 0]
-        pairs = zip(self.tree.parents[leaves].tolist(), leaves.tolist())
-        return {node: leaf for node, leaf in pairs if self._texts[node] == self._texts[leaf]}
+        nodes = defaultdict(list)
+        for node, alias in enumerate(self.tree.aliases):
+            if alias != "":
+                nodes[clean(alias)].append(node)
+        return nodes
+
+    @cached_property
+    def _parent_lists(self) -> list[list[int]]:
+        assert self.tree is not None
+        return self.tree.parent_lists()
 
     @cached_property
     def _node_labels(self) -> list[int]:
         assert self.tree is not None
-        return np.argsort(np.append(self.tree.class_nodes, self.inner)).tolist()
+        return np.argsort(self.tree.label_nodes).tolist()
 
     @cached_property
     def _cleaned(self) -> dict[str, int]:

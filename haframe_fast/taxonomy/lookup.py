@@ -46,11 +46,8 @@ def find_subtree(taxonomy: Taxonomy, subtree: Subtree) -> int:
     except TaxonomyError as error:
         remedy = ". A list is one path: give several subtrees as subtrees=[...]" if is_path else ""
         raise TaxonomyError(f"{error}{remedy}") from None
-    return (
-        int(tree.class_nodes[label])
-        if label < len(tree.class_nodes)
-        else codes.inner[label - len(tree.class_nodes)]
-    )
+    node = int(tree.label_nodes[label])
+    return codes.class_groups.get(node, node)
 
 
 def _with_own_names(tree: Tree, path: Sequence[Name]) -> list[int]:

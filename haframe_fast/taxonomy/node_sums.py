@@ -1,4 +1,4 @@
-"""Sums over the nodes of a tree, as tensors on a device.
+"""Sums over the nodes of a tree or an ontology, as tensors on a device.
 
 Both sums only ever add, so a small probability beside a large one keeps its digits, and both take
 O(nodes) work in O(log nodes) vector steps however deep the tree is.
@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.blocks import row_chunks
 from .._core.tensors import widest_float
-from . import Tree
 from .contraction import contract
 from .distances import TreeDistances
+from .ontology import longest_paths
+from .tree import Tree, subtree_totals
 
 _cache: WeakKeyDictionary[Tree, dict[torch.device, NodeTables]] = WeakKeyDictionary()
 
@@ -36,9 +38,9 @@ class NodeTables:
         self.tree, self.device, self.dtype = tree, device, widest_float(device)
         self.class_nodes, self.depths = self._tensor(tree.class_nodes), self._tensor(tree.depths)
         self.depth = int(tree.depths.max())
-        label_nodes = np.append(tree.class_nodes, np.flatnonzero(tree.heights > 0))
-        self.label_nodes = self._tensor(label_nodes)  # of each label that `Taxonomy.encode` gives
-        self.labels = self._tensor(np.argsort(label_nodes))  # of each node: K and upwards for a group
+        self.num_nodes = len(tree.all_names)
+        self.label_nodes = self._tensor(tree.label_nodes)  # of each label that `Taxonomy.encode` gives
+        self.labels = self._tensor(np.argsort(tree.label_nodes))  # of each node: K and upwards for a group
         self.rises = self._tensor(np.append(0, tree.heights[tree.parents[1:]] - tree.heights[1:]))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
@@ -60,23 +62,128 @@ class NodeTables:
         return [(self._tensor(to), self._tensor(source)) for to, source in steps]
 
     def subtree_sums(self, values: Tensor) -> Tensor:
-        """From one value a class, [rows, classes], to the sum below each node, [nodes, rows]."""
+        """From one value a class, [rows, classes], to the sum over each subtree, [tree nodes, rows]."""
         sums = values.new_zeros(self.tree.num_nodes, len(values)).index_copy_(0, self.class_nodes, values.T)
         for to, source in self._steps:
             sums.scatter_add_(0, to[:, None].expand(-1, sums.shape[1]), sums[source])
         return sums
 
+    def node_sums(self, values: Tensor) -> Tensor:
+        """From [rows, classes] to the sum over all classes that are below each node, [nodes, rows]."""
+        sums = self.subtree_sums(values)
+        if self.tree.extra is None:
+            return sums
+        owners, parts = self._parts
+        sums = torch.nn.functional.pad(sums, (0, 0, 0, self.num_nodes - len(sums)))
+        return sums.scatter_add(0, owners[:, None].expand(-1, sums.shape[1]), sums[parts])
+
+    @cached_property
+    def _parts(self) -> tuple[Tensor, Tensor]:
+        assert self.tree.extra is not None
+        return self._tensor(self.tree.extra.parts[:, 0]), self._tensor(self.tree.extra.parts[:, 1])
+
+    @property
+    def width(self) -> int:
+        """About how many values a row takes, by which to cut rows into chunks."""
+        return len(self.class_nodes) + (0 if self.tree.extra is None else len(self.tree.extra.parts))
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """The number of classes below each node."""
+        nodes, begins, ends = self.tree.runs.T
+        return self._tensor(np.bincount(nodes, ends - begins).astype(np.int64))
+
+    def holds(self, above: Tensor, below: Tensor) -> Tensor:
+        """Whether node `above` is node `below` or one of its ancestors. The two broadcast."""
+        last = self._last_descendants
+        inside = (above <= below) & (below <= last[above])
+        if self.tree.extra is None:
+            return inside
+        keys, ends = self._part_keys
+        key = above * self.num_nodes + below
+        return inside | (key <= ends[torch.searchsorted(keys, key.contiguous(), right=True) - 1])
+
+    @cached_property
+    def _last_descendants(self) -> Tensor:
+        """The nodes of v's subtree run from v to this one. A group outside the tree has only itself."""
+        last = subtree_totals(self.tree.parents, np.arange(self.tree.num_nodes), np.maximum)
+        return self._tensor(np.append(last, np.arange(len(last), self.num_nodes)))
+
+    @cached_property
+    def _part_keys(self) -> tuple[Tensor, Tensor]:
+        """Where each part begins and ends in the rising order of (node, descendant), after a -1."""
+        owners, parts = self._parts
+        keys = owners * self.num_nodes + torch.stack([parts, self._last_descendants[parts]])
+        first, last = torch.nn.functional.pad(keys, (1, 0), value=-1)
+        return first, last
+
+    def class_mask(self, nodes: Tensor) -> Tensor:
+        """From [rows, n] nodes, where -1 is none, to the classes below any of them, [rows, classes]."""
+        starts, begins, ends = self._runs
+        rows, columns = (nodes >= 0).nonzero().T
+        first = starts[nodes[rows, columns]]
+        counts = starts[nodes[rows, columns] + 1] - first
+        runs = torch.repeat_interleave(first - (counts.cumsum(0) - counts), counts)
+        runs += torch.arange(len(runs), device=self.device)
+        rows = torch.repeat_interleave(rows, counts)
+        changes = torch.zeros(len(nodes), len(self.class_nodes) + 1, dtype=torch.int32, device=self.device)
+        one = changes.new_ones(())
+        changes.index_put_((rows, begins[runs]), one, accumulate=True)
+        changes.index_put_((rows, ends[runs]), -one, accumulate=True)
+        return (changes.cumsum(1, dtype=torch.int32) > 0)[:, self.spans[1][self.class_nodes]]
+
+    def covers(self, nodes: Tensor, labels: Tensor) -> Tensor:
+        """Whether [rows, n] nodes, where -1 is none, hold all classes at or below each row's label."""
+        true = self.label_nodes[labels][:, None]
+        held = (self.holds(nodes, true) & (nodes >= 0)).any(1)
+        unsure = (~held & (labels >= len(self.class_nodes))).nonzero()[:, 0]
+        for chunk in row_chunks(len(unsure), self.width):  # smaller nodes may hold a group between them
+            rows = unsure[chunk]
+            held[rows] = (self.class_mask(nodes[rows]) | ~self.class_mask(true[rows])).all(1)
+        return held
+
+    @cached_property
+    def _runs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Node v is above the positions ``begins[i]:ends[i]`` for i in ``starts[v]:starts[v + 1]``."""
+        nodes, begins, ends = self.tree.runs.T
+        starts = np.searchsorted(nodes, np.arange(self.num_nodes + 1))
+        return self._tensor(starts), self._tensor(begins), self._tensor(ends)
+
     def probabilities(self, logits: Tensor) -> Tensor:
         """From [rows, classes] to the probability of each node, [nodes, rows]."""
-        sums = self.subtree_sums(logits.softmax(1, dtype=self.dtype))
-        return (sums / sums[0]).clamp(max=1)  # so that a node which holds everything has exactly 1
+        sums = self.node_sums(logits.softmax(1, dtype=self.dtype))
+        shares = sums / sums[0]
+        # A node that holds everything has exactly 1, though an ontology's sums are added in another order.
+        slack = 0 if self.tree.extra is None else 16 * torch.finfo(self.dtype).eps
+        return torch.where(shares >= 1 - slack, 1, shares)
 
-    def best_of_levels(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """From [nodes, rows] to each level's greatest value and its first node with that, [levels, rows]."""
-        levels, count = self.depths[:, None].expand_as(values), len(values)
-        best = values.new_zeros(self.depth + 1, values.shape[1]).scatter_reduce_(0, levels, values, "amax")
-        nodes = torch.arange(count, device=self.device)[:, None].where(values == best[self.depths], count)
-        return best, torch.full_like(best, count, dtype=torch.int64).scatter_reduce_(0, levels, nodes, "amin")
+    def best_of_children(self, values: Tensor) -> Tensor:
+        """From [nodes, rows] to the greatest value among each node's children, and 0 for a class."""
+        above, below = self._edges
+        index = above[:, None].expand(-1, values.shape[1])
+        return torch.zeros_like(values).scatter_reduce_(0, index, values[below], "amax")
+
+    def descent(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The way from the root to a class through the children of greatest value, which are not NaN.
+
+        From [nodes, rows] to the nodes on it and the least value so far, [steps, rows]. The class repeats.
+        """
+        above, below = self._edges
+        is_best = values[below] == self.best_of_children(values)[above]
+        jump = torch.arange(self.num_nodes, device=self.device)[:, None].repeat(1, values.shape[1])
+        children = below[:, None].where(is_best, self.num_nodes)
+        jump.scatter_reduce_(0, above[:, None].expand_as(children), children, "amin", include_self=False)
+        nodes = torch.zeros_like(jump[:1])
+        for doubling in range(self.deepest_level.bit_length()):
+            if doubling:
+                jump = jump.gather(0, jump)
+            nodes = torch.cat([nodes, jump.gather(0, nodes)])
+        return nodes, values.gather(0, nodes).cummin(0).values
+
+    @cached_property
+    def _edges(self) -> tuple[Tensor, Tensor]:
+        above, below = self.tree.all_edges()
+        return self._tensor(above), self._tensor(below)
 
     def path_sums(self, values: Tensor) -> Tensor:
         """From [nodes, rows], which it overwrites, to the sum along each class's path, [rows, classes]."""
@@ -97,9 +204,20 @@ class NodeTables:
         return before[begins] + after[len(order) - ends]
 
     def level_nodes(self, level: int) -> Tensor:
-        """The nodes at depth `level`, and the classes that lie higher up. They cover each class once."""
+        """The nodes at depth `level`, and the classes that lie higher up. In a tree they do not overlap."""
         is_class = self.labels < len(self.class_nodes)
-        return ((self.depths == level) | ((self.depths < level) & is_class)).nonzero()[:, 0]
+        return ((self._levels == level) | ((self._levels < level) & is_class)).nonzero()[:, 0]
+
+    @cached_property
+    def _levels(self) -> Tensor:
+        """The edges on the longest way from the root to each node."""
+        if self.tree.extra is None:
+            return self.depths
+        return self._tensor(longest_paths(*self.tree.all_edges(), self.num_nodes))
+
+    @cached_property
+    def deepest_level(self) -> int:
+        return int(self._levels.max())
 
     @cached_property
     def _depth_gaps(self) -> TreeDistances:
@@ -110,7 +228,21 @@ class NodeTables:
         """The number of levels at which labels `a` and `b` fall in the same node."""
         return self.depth - self._depth_gaps.pairs(a, b).long()
 
-    def shared_depths(self, a: Tensor, b: Tensor) -> Tensor:
+    def path_overlap(self, nodes: Tensor, others: Tensor) -> Tensor:
+        """How many nodes are on both paths, on the first and on the second, summed over the rows.
+
+        A row's first path is its [rows, n] `nodes` and their ancestors, and its second that of its one of
+        `others`. The root does not count.
+        """
+        if self.tree.extra is not None:
+            return self._tensor(self.tree.extra.path_overlap(nodes.cpu().numpy(), others.cpu().numpy()))
+        # In depth-first order, a node shares the most with its neighbour.
+        nodes = nodes.sort(1).values
+        first = self.depths[nodes].sum() - self._shared_depths(nodes[:, 1:], nodes[:, :-1]).sum()
+        shared = self._shared_depths(nodes, others[:, None]).amax(1).sum()
+        return torch.stack([shared, first, self.depths[others].sum()])
+
+    def _shared_depths(self, a: Tensor, b: Tensor) -> Tensor:
         """The depth of the lowest node that is at or above both node `a` and node `b`."""
         order, begins, _ = self.spans
         below = self.shared_levels(order[begins[a]], order[begins[b]])  # of a class under each

@@ -1,18 +1,20 @@
-"""One parent for each node, where the source may give several."""
+"""Where a source gives a node several parents: choosing one for the tree, and keeping the others."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from .._core.names import join_some, show, show_some
 from ..errors import TaxonomyError
 from ..inputs.forest import Forest
-from .tree import Ints, depths
+from .ontology import Ontology, longest_paths
+from .tree import Ints, Tree, depths, pick
 
-RULES = ("error", "first", "deepest")
+RULES = ("all", "first", "deepest", "error")
 
 
 def check_rule(rule: str) -> None:
@@ -35,6 +37,10 @@ def choose_parents(forest: Forest, rule: str) -> tuple[Ints, dict[int, list[int]
         if rule == "deepest":
             for child, options in several.items():
                 parents[child] = min(options, key=lambda node: (-depth[node], str(forest.names[node])))
+        elif rule == "all" and not forest.has_tree:
+            order = _namesake_order(forest)
+            for child, options in several.items():
+                parents[child] = min(options, key=lambda node: (-depth[node], order(node)))
     else:
         depths(parents, forest.names)  # refuses a cycle, so that climbing always ends
     return parents, several
@@ -57,27 +63,66 @@ def refuse_several(
         count = "1 node has" if len(nodes) == 1 else f"{len(nodes):,} nodes have"
         raise TaxonomyError(
             f"{count} several parents ({join_some(examples, len(nodes), '; ')}): "
-            'keep one with multiple_parents="first" or multiple_parents="deepest"'
+            'keep them with multiple_parents="all", or one of them with "first" or "deepest"'
         )
 
 
 def _longest_paths(forest: Forest) -> list[int]:
-    """The most edges from a root to each node."""
-    count = len(forest.names)
-    children = forest.below[np.argsort(forest.above, kind="stable")].tolist()
-    starts = [0, *np.cumsum(np.bincount(forest.above, minlength=count)).tolist()]
-    waiting = np.bincount(forest.below, minlength=count).tolist()
-    depth, ready = [0] * count, forest.roots()
-    for node in ready:
-        for child in children[starts[node] : starts[node + 1]]:
-            depth[child] = max(depth[child], depth[node] + 1)
-            waiting[child] -= 1
-            if not waiting[child]:
-                ready.append(child)
-    if len(ready) < count:
-        # Every node that still waits has a parent that does too, so those edges hold a cycle.
-        stuck = np.array(waiting)[forest.above] > 0
-        parents = np.full(count, -1)
+    depth = longest_paths(forest.above, forest.below, len(forest.names))
+    # Each node that has no depth has a parent with none, so those edges hold a cycle.
+    stuck = depth[forest.above] < 0
+    if stuck.any():
+        parents = np.full(len(depth), -1)
         parents[forest.below[stuck]] = forest.above[stuck]
         depths(parents, forest.names)
-    return depth
+    return depth.tolist()
+
+
+def _namesake_order(forest: Forest) -> Callable[[int], tuple[str, str]]:
+    """A key for nodes that does not depend on the order of the source: the name, and then the id."""
+    values, nodes = forest.ids[0] if forest.ids and not forest.has_tree else ((), ())
+    ids = dict(zip(nodes, values))
+    return lambda node: (str(forest.names[node]), ids.get(node, ""))
+
+
+def with_extra_parents(forest: Forest, tree: Tree, sources: Ints) -> tuple[Tree, Ints]:
+    """Give `tree` all other edges of `forest` that lie above its nodes, whose `sources` grow to match."""
+    count, placed = len(forest.names), np.flatnonzero(sources >= 0)
+    kept = _at_or_above(forest, sources[placed])
+    if sources[0] >= 0:  # what is above the root goes, as in a plain tree
+        kept &= ~_at_or_above(forest, sources[:1])
+        kept[sources[0]] = True
+    is_kept = kept[forest.above] & kept[forest.below]
+    above, below = forest.above[is_kept], forest.below[is_kept]
+
+    # A class that is a leaf of the tree, but has classes below it by other routes, needs a group too.
+    leaves = tree.class_nodes[np.isin(sources[tree.class_nodes], above)]
+    outside = np.union1d(np.setdiff1d(np.flatnonzero(kept), sources), sources[leaves])
+    outside = np.array(sorted(outside.tolist(), key=_namesake_order(forest)), dtype=np.int64)
+    groups = tree.num_nodes + np.arange(len(outside))
+    place = np.full(count, -1)
+    place[sources[placed]] = placed
+    place[outside] = groups
+
+    orphans = np.setdiff1d(groups, place[below])
+    parents = np.concatenate([place[above], place[sources[leaves]], np.zeros_like(orphans)])
+    children = np.concatenate([place[below], leaves, orphans])
+    is_extra = np.append(tree.parents, np.full(len(outside), -1))[children] != parents
+    if not is_extra.any():
+        return tree, sources
+    edges = np.unique(np.stack([children, parents], 1)[is_extra], axis=0)[:, ::-1].copy()
+    extra = Ontology(tree.parents, tuple(pick(forest.names, outside)), edges)
+    return replace(tree, extra=extra), np.append(sources, outside)
+
+
+def _at_or_above(forest: Forest, nodes: Ints) -> np.ndarray:
+    """Marks `nodes` and their ancestors, by a search from one more node that is below them all."""
+    from scipy.sparse import csr_matrix
+    from scipy.sparse.csgraph import breadth_first_order
+
+    start = len(forest.names)
+    below, above = np.append(forest.below, np.full(len(nodes), start)), np.append(forest.above, nodes)
+    graph = csr_matrix((np.ones(len(below)), (below, above)), shape=(start + 1, start + 1))
+    marks = np.zeros(start + 1, dtype=bool)
+    marks[breadth_first_order(graph, start, return_predecessors=False)] = True
+    return marks[:start]

@@ -18,12 +18,13 @@ from .._core.table_cache import TableCache
 from .._core.tensors import as_labels, widest_float
 from ..errors import TaxonomyError, TaxonomyWarning
 from . import inputs, loading, ultrametric
-from .arrays import Arrays, json_array, names_from, tree_arrays, tree_from
+from .arrays import Arrays, json_array, names_from, needs_ontology_format, tree_arrays, tree_from
 from .assemble import assemble_matrix, assemble_tree
 from .codes import Codes
 from .distances import MatrixDistances, TreeDistances
 from .io import Job, writer
 from .io.table import table_of
+from .node_sums import node_tables
 from .parents import check_rule
 from .tree import Floats, Ints, Name, Tree, pick
 
@@ -35,8 +36,11 @@ class Taxonomy:
 
     The distance of two classes is the height of their lowest common ancestor. Make one with
     `read`, `from_table`, `from_edges`, `from_paths` or `from_distances`. Two are equal where they
-    have the same classes in the same order, under nodes of the same names and heights. Rank names do
-    not count.
+    have the same classes in the same order, under nodes of the same names, heights and parents. Rank
+    names and ids do not count.
+
+    In an ontology, a node may have several parents. Distances then follow one spanning `tree`, and
+    all that means "is a" follows every parent.
 
     Example:
         >>> from haframe_fast import Taxonomy
@@ -62,7 +66,7 @@ class Taxonomy:
         classes: Classes = None,
         format: str | None = None,
         ranks: Sequence[str] | None = None,
-        multiple_parents: str = "error",
+        multiple_parents: str = "all",
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
@@ -82,8 +86,8 @@ class Taxonomy:
                 "paths", "outline", "ranks", "parents", "parent-rows", "codes", "darwin-core", "nested",
                 "yaml", "obo", "newick", "ncbi", "distances" and "pickle".
             ranks: a table's rank columns from the root down, by title or by number from 1.
-            multiple_parents: for a node with several parents, "error", or which one to keep: the
-                "first" in the file, or the "deepest".
+            multiple_parents: for a node with several parents, keep "all" of them, only the "first" in
+                the file or the "deepest", or raise an "error".
             header: whether the first row or line is a header, and not data.
             delimiter: what separates the fields of a row, or the names on a line of paths.
             encoding: the text's encoding, such as "cp1250". Unicode needs none.
@@ -115,7 +119,7 @@ class Taxonomy:
         classes: Classes = None,
         format: str | None = None,
         ranks: Sequence[str] | None = None,
-        multiple_parents: str = "error",
+        multiple_parents: str = "all",
         missing: str | Iterable[str] | None = None,
     ) -> Taxonomy:
         """From a data frame, a dict of columns or a list of records, with the options of `read`.
@@ -130,7 +134,7 @@ class Taxonomy:
 
     @classmethod
     def from_edges(
-        cls, pairs: Iterable[Sequence[Name]], *, classes: Classes = None, multiple_parents: str = "error"
+        cls, pairs: Iterable[Sequence[Name]], *, classes: Classes = None, multiple_parents: str = "all"
     ) -> Taxonomy:
         """From (parent, child) pairs. Without `classes`, the classes are the leaves sorted by name.
 
@@ -209,10 +213,52 @@ class Taxonomy:
 
     @property
     def tree(self) -> Tree:
-        """The nodes as flat arrays."""
+        """The nodes as flat arrays; of an ontology, those of its spanning tree."""
         if not isinstance(self._source, Tree):
             raise TaxonomyError(ultrametric.why_no_tree(self._source, self._classes))
         return self._source
+
+    @property
+    def node_names(self) -> list[Name]:
+        """The names of the nodes of `tree`, and then those of an ontology's groups that lie outside it."""
+        return list(self.tree.all_names)
+
+    @property
+    def num_nodes(self) -> int:
+        """The number of classes and groups, and so of the labels that `encode` gives."""
+        return len(self._source.all_names) if isinstance(self._source, Tree) else self.num_classes
+
+    @property
+    def num_extra_parents(self) -> int:
+        """The number of (parent, child) pairs that are not in `tree`. It is 0 except for an ontology."""
+        extra = self._source.extra if isinstance(self._source, Tree) else None
+        return 0 if extra is None else len(extra.edges)
+
+    def holds(self, above: Any, below: Any) -> Tensor:
+        """Whether each label of `above` is that of `below` or an ancestor of it. The two broadcast.
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> taxonomy = Taxonomy.from_edges([("pet", "cat"), ("pet", "dog"), ("canid", "dog")])
+            >>> taxonomy.holds(taxonomy.encode("canid"), taxonomy.encode(["cat", "dog"])).tolist()
+            [False, True]
+        """
+        first, second = _label_pair(above, below, self.num_nodes)
+        tables = node_tables(self.tree, first.device)
+        return tables.holds(tables.label_nodes[first], tables.label_nodes[second])
+
+    def class_mask(self, labels: Any) -> Tensor:
+        """For labels (...) of any nodes, the classes that are at or below each: bool (..., K).
+
+        Example:
+            >>> from haframe_fast import Taxonomy
+            >>> taxonomy = Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
+            >>> taxonomy.class_mask(taxonomy.encode("pet")).tolist()
+            [True, True, False]
+        """
+        labels = as_labels(labels, self.num_nodes)
+        tables = node_tables(self.tree, labels.device)
+        return tables.holds(tables.label_nodes[labels][..., None], tables.class_nodes)
 
     @property
     def height(self) -> float:
@@ -239,7 +285,7 @@ class Taxonomy:
                 class: where that is a group too, ``"Birds > *"`` means the group.
 
         Returns:
-            int64 labels ``[N]``, or a scalar for one name. Label K + j is the j-th inner node of `tree`.
+            int64 labels ``[N]``, or a scalar for one name. Label K + j is the j-th group in `node_names`.
 
         Example:
             >>> from haframe_fast import Taxonomy
@@ -266,7 +312,7 @@ class Taxonomy:
             >>> Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"]).decode([1, 5])
             ['dog', 'pet']
         """
-        checked = as_labels(labels, self.num_classes + len(self._codes.inner)).cpu().numpy()
+        checked = as_labels(labels, self.num_nodes).cpu().numpy()
         distinct, places = np.unique(checked, return_inverse=True)
         names = np.array([self._codes.name(label) for label in distinct.tolist()], dtype=object)
         return names[places.reshape(-1)].reshape(checked.shape).tolist()
@@ -277,8 +323,7 @@ class Taxonomy:
 
     def distance(self, a: Any, b: Any) -> Tensor:
         """The float64 distances between labels `a` and `b`, which broadcast, on their device."""
-        device = next((labels.device for labels in (a, b) if isinstance(labels, Tensor)), None)
-        first, second = (as_labels(labels, self.num_classes, device) for labels in (a, b))
+        first, second = _label_pair(a, b, self.num_classes)
         return self._lookup(first.device).pairs(first, second)
 
     def distance_matrix(self, labels: Any = None) -> Tensor:
@@ -297,8 +342,12 @@ class Taxonomy:
         if a is b and isinstance(a, Tree):
             return True
         if isinstance(a, Tree) and isinstance(b, Tree):
-            pairs = (a.parents, b.parents), (a.heights, b.heights), (a.class_nodes, b.class_nodes)
-            return all(np.array_equal(*pair) for pair in pairs) and a.names == b.names
+            pairs = [
+                (a.heights, b.heights),
+                (a.class_nodes, b.class_nodes),
+                *zip(a.all_edges(), b.all_edges()),
+            ]
+            return all(np.array_equal(*pair) for pair in pairs) and a.all_names == b.all_names
         if isinstance(a, Tree) or isinstance(b, Tree):
             return False
         return self._classes == other._classes and np.array_equal(a, b)
@@ -309,13 +358,22 @@ class Taxonomy:
     def __reduce__(self) -> tuple[Any, ...]:
         if type(self) is not Taxonomy:
             return type(self), (self._source, () if self.is_tree else self._classes, self._has_order)
-        return unpickle_taxonomy, (_PICKLED.pack(1, taxonomy_arrays(self)), self._has_order)
+        arrays = taxonomy_arrays(self)
+        version = 2 if needs_ontology_format(arrays) else 1
+        return unpickle_taxonomy, (_PICKLED.pack(version, arrays), self._has_order)
 
     def __deepcopy__(self, memo: Any) -> Taxonomy:
         return self
 
     def __repr__(self) -> str:
-        return f"Taxonomy(num_classes={self.num_classes}, height={self.height:g})"
+        extra = f", num_extra_parents={self.num_extra_parents}" if self.num_extra_parents else ""
+        return f"Taxonomy(num_classes={self.num_classes}, height={self.height:g}{extra})"
+
+
+def _label_pair(a: Any, b: Any, count: int) -> tuple[Tensor, Tensor]:
+    """Both as labels below `count`, on the device of the first that is a tensor."""
+    device = next((labels.device for labels in (a, b) if isinstance(labels, Tensor)), None)
+    return as_labels(a, count, device), as_labels(b, count, device)
 
 
 def taxonomy_arrays(taxonomy: Taxonomy, ranks: bool = True) -> Arrays:
@@ -338,7 +396,7 @@ def unpickle_taxonomy(data: bytes, has_order: bool = True) -> Taxonomy:
     return taxonomy
 
 
-_PICKLED = Envelope("taxonomy", 1, safetensors.numpy, TaxonomyError)
+_PICKLED = Envelope("taxonomy", 2, safetensors.numpy, TaxonomyError)
 torch.serialization.add_safe_globals([unpickle_taxonomy])
 
 

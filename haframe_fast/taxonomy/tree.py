@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import TaxonomyError
+from .ontology import Ontology
 
 Name = str | int
 Item = TypeVar("Item")
@@ -37,10 +38,48 @@ class Tree:
     class_nodes: Ints  # [classes], the leaf of each label
     ranks: tuple[str, ...] = ()  # the source's rank names, from the root down
     node_ranks: Ints | None = None  # [nodes], an index into `ranks` or -1; None without ranks
+    extra: Ontology | None = None  # where this is the spanning tree of nodes that have several parents
+    aliases: tuple[Name, ...] = ()  # none, or for each of `all_names` its other name, such as an id, or ""
 
     @property
     def num_nodes(self) -> int:
         return len(self.parents)
+
+    @cached_property
+    def all_names(self) -> tuple[Name, ...]:
+        """The names of the tree's nodes, and then those of an ontology's groups outside the tree."""
+        return self.names if self.extra is None else self.names + self.extra.names
+
+    @cached_property
+    def label_nodes(self) -> Ints:
+        """The node of each label that `Taxonomy.encode` gives: the classes, and then the groups."""
+        outside = np.arange(self.num_nodes, len(self.all_names))
+        return np.concatenate([self.class_nodes, np.flatnonzero(self.heights > 0), outside])
+
+    def parent_lists(self) -> list[list[int]]:
+        """The parents of each of `all_names`. The one in the tree comes first."""
+        if self.extra is not None:
+            return self.extra.parent_lists
+        return [[] if parent < 0 else [parent] for parent in self.parents.tolist()]
+
+    def all_edges(self) -> tuple[Ints, Ints]:
+        """The parent and the child of every edge, those outside the tree too."""
+        above, below = self.parents[1:], np.arange(1, self.num_nodes)
+        if self.extra is None:
+            return above, below
+        return np.append(above, self.extra.edges[:, 0]), np.append(below, self.extra.edges[:, 1])
+
+    @cached_property
+    def runs(self) -> Ints:
+        """Sorted rows of (node, begin, end): each of `all_names` is above the positions ``begin:end``.
+
+        A node of a plain tree has one row. The rows of one node do not overlap.
+        """
+        owners = parts = np.arange(self.num_nodes)
+        if self.extra is not None:
+            more = self.extra.parts[self.extra.parts[:, 1] < self.num_nodes]
+            owners, parts = np.append(owners, more[:, 0]), np.append(parts, more[:, 1])
+        return np.stack([owners, self.begins[parts], self.ends[parts]], 1)[np.lexsort((parts, owners))]
 
     @cached_property
     def depths(self) -> Ints:
@@ -114,7 +153,12 @@ class _CycleFound(TaxonomyError):
         self.node = node
 
 
-def build_tree(
+def build_tree(parents: ArrayLike, names: Sequence[Name], class_nodes: ArrayLike, *options: Any) -> Tree:
+    """`arrange_tree` for callers that need only the tree."""
+    return arrange_tree(parents, names, class_nodes, *options)[0]
+
+
+def arrange_tree(
     parents: ArrayLike,
     names: Sequence[Name],
     class_nodes: ArrayLike,
@@ -122,8 +166,8 @@ def build_tree(
     classes: Sequence[Name] | None = None,
     ranks: Sequence[str] = (),
     node_ranks: Ints | None = None,
-) -> Tree:
-    """Make the canonical tree of a forest whose nodes come in any order.
+) -> tuple[Tree, Ints]:
+    """The canonical tree of a forest whose nodes come in any order, and the source of each node, or -1.
 
     `parents` has -1 for a root, and `class_nodes` gives the node of each label. Nodes above no
     class are dropped, a class with classes below it becomes a leaf under its own node, several
@@ -164,10 +208,11 @@ def build_tree(
     height = height[order] if heights is None else np.asarray(heights, dtype=np.float64)[source]
     if node_ranks is not None:
         node_ranks = np.append(node_ranks, -1)[np.minimum(source, len(node_ranks))]
+    given = np.where(source < top, source, -1)
     if classes is not None:
         source[leaves] = len(names) + np.arange(len(leaves))
         names += classes
-    return Tree(parent, height, tuple(pick(names, source)), leaves, tuple(ranks), node_ranks)
+    return Tree(parent, height, tuple(pick(names, source)), leaves, tuple(ranks), node_ranks), given
 
 
 def _check_classes(leaves: Ints, names: list[Name]) -> None:

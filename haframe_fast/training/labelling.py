@@ -9,7 +9,7 @@ from ..errors import TaxonomyError
 from ..inputs.forest import Ints
 from ..inputs.labels import Labels
 from ..taxonomy import Taxonomy
-from .examples import groups_as_ancestors
+from ..taxonomy.pruning import are_groups, groups_as_ancestors
 
 NO_ORDER = (
     "{} holds bare integers, but nothing says which class each stands for: give the labels as names, or list "
@@ -23,7 +23,7 @@ class Labelling:
     def __init__(self, taxonomy: Taxonomy, partial: bool, has_order: bool = True) -> None:
         self.taxonomy, self.partial, self.listed = taxonomy, partial, taxonomy.classes
         self.has_order = has_order and taxonomy.has_order
-        self.codes = np.arange(taxonomy.tree.num_nodes if partial and taxonomy.is_tree else len(self.listed))
+        self.codes = np.arange(taxonomy.num_nodes if partial else len(self.listed))
         self.are_positions: bool | None = None  # the first integers settle it for all later ones
 
     @classmethod
@@ -37,12 +37,7 @@ class Labelling:
 
     def groups(self) -> np.ndarray:
         """For each listed class, whether it has other classes below it."""
-        if not self.taxonomy.is_tree:
-            return np.zeros(len(self.listed), dtype=bool)
-        tree, find = self.taxonomy.tree, self.taxonomy._codes.nodes
-        return np.array(
-            [up in find(name) for name, up in zip(self.listed, tree.parents[tree.class_nodes].tolist())]
-        )
+        return are_groups(self.taxonomy)
 
     def drop_groups(self, groups: np.ndarray) -> None:
         """With partial labels, a listed class that has others below it is an ancestor label, and no class."""

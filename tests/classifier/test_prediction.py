@@ -1,4 +1,5 @@
 import gc
+import itertools
 import math
 import weakref
 
@@ -10,7 +11,15 @@ from hypothesis import strategies as st
 import haframe_fast as hf
 from haframe_fast import prediction, synthetic
 from haframe_fast.taxonomy import node_sums
-from tests.classifier.trees import NO_TREE, membership, node_paths, ragged_trees, small_tree
+from tests.classifier.trees import (
+    NO_TREE,
+    membership,
+    node_closure,
+    node_paths,
+    ontologies,
+    ragged_trees,
+    small_tree,
+)
 
 # cat, fern, owl, dog, fish
 LOGITS = torch.tensor([0.3, 0.34, 0.06, 0.28, 0.02]).log()
@@ -71,8 +80,20 @@ def test_backing_off_and_levels_equal_a_search(tree, threshold):
     )
     for row, values in enumerate((logits.softmax(1) @ membership(tree)).tolist()):
         passing = [node for node, value in enumerate(values) if value >= threshold]
-        assert backed.nodes[row] == max(passing, key=lambda node: (depths[node], values[node]))
+        assert threshold < 0.5 or backed.nodes[row] == max(passing, key=depths.__getitem__)
         assert ranked.nodes[row].tolist() == sorted(at_level, key=values.__getitem__, reverse=True)[:3]
+
+
+@given(ragged_trees | ontologies)
+def test_backing_off_is_nested_and_no_child_of_its_answer_qualifies(taxonomy):
+    logits, ancestors, parents = logits_for(taxonomy, 1), node_closure(taxonomy), taxonomy.tree.parent_lists()
+    thresholds = [0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.95]
+    answers = torch.stack([prediction.back_off(logits, taxonomy, each).nodes for each in thresholds], 1)
+    for nodes, values in zip(answers.tolist(), (logits.softmax(1) @ membership(taxonomy)).tolist()):
+        assert all(wider in ancestors(node) for node, wider in itertools.pairwise(nodes))
+        for node, threshold in zip(nodes, thresholds):
+            assert values[node] >= threshold
+            assert all(value < threshold for value, above in zip(values, parents) if node in above)
 
 
 def test_a_deep_tree_takes_few_steps_and_stays_accurate():
@@ -216,8 +237,8 @@ def test_classes_in_dimension_1_and_numpy():
             function(torch.randn(2, 5, 3, 5))
 
 
-def test_backing_off_tells_tiny_probabilities_apart():
-    assert prediction.back_off(torch.tensor([-61.0, 0, -62, -60, -9]), small_tree(), 1e-40).names == "dog"
+def test_a_tiny_threshold_gives_a_likely_class_and_not_the_deepest():
+    assert prediction.back_off(torch.tensor([-61.0, 0, -62, -60, -9]), small_tree(), 1e-40).names == "fern"
 
 
 def test_distances_that_no_tree_gives():

@@ -105,7 +105,6 @@ def test_a_warning_gives_flags_that_work(inspect, text, flags):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("parent,child\na,x\nb,x\na,y\n", [], "--multiple-parents first"),
         ("a1,x1\na2,x2\n", [], "--format parent-child"),
         ("group,tint,name\na,p,x\na,q,y\nb,p,z\nb,q,w\n", [], "--ranks from"),
         (SAMPLES["edges.csv"], ["--classes", "absent.txt"], "no file 'absent.txt'"),

@@ -112,7 +112,7 @@ def test_bad_matrices(matrix, message):
         Taxonomy.from_distances(matrix)
 
 
-@pytest.mark.parametrize("rule", ["error", "first", "deepest"])
+@pytest.mark.parametrize("rule", ["all", "error", "first", "deepest"])
 @pytest.mark.parametrize("loop", [["xy", "yz", "zx"], ["xx"], ["rx", "xy", "yx"]])
 def test_a_cycle_is_named(loop, rule):
     with pytest.raises(TaxonomyError, match="cycle.*'x'"):
@@ -122,7 +122,7 @@ def test_a_cycle_is_named(loop, rule):
 def test_several_parents():
     edges = [tuple(edge) for edge in ["rp", "px", "ra", "ab", "bx", "by", "rz"]]
     with pytest.raises(TaxonomyError, match="'x' is under 'p', 'b'.*multiple_parents="):
-        Taxonomy.from_edges(edges)
+        Taxonomy.from_edges(edges, multiple_parents="error")
     assert lineages(Taxonomy.from_edges(edges, multiple_parents="first")) == ["p/x", "a/b/y", "z"]
     # 'p' loses its only child, and does not become a class for that.
     assert lineages(Taxonomy.from_edges(edges, multiple_parents="deepest")) == ["a/b/x", "a/b/y", "z"]

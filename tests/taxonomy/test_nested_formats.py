@@ -88,7 +88,7 @@ def test_an_id_is_one_node_wherever_it_stands(read):
     g = {"LabelName": "g", "Subcategory": [x, y], "Part": [{"LabelName": "wheel"}]}
     text = json.dumps({"LabelName": "r", "Subcategory": [x, g, z]})
     with pytest.raises(TaxonomyError, match="'x' is under 'r', 'g'"):
-        read(text)
+        read(text, multiple_parents="error")
     assert lineages(read(text, multiple_parents="deepest")) == XYZ
 
 

@@ -66,7 +66,7 @@ def test_the_advised_options_end_every_warning(name):
 @pytest.mark.parametrize("name", SEVERAL_PARENTS)
 def test_several_parents(name):
     with pytest.raises(hf.TaxonomyError, match=f"{SEVERAL_PARENTS[name]} nodes have several parents"):
-        read(name)
+        read(name, multiple_parents="error")
     assert read(name, multiple_parents="first").num_classes == LEAVES[name]
 
 

@@ -177,12 +177,6 @@ def test_readings(read, text, expected):
             {"format": "edges"},
             "g/x q/y",
         ),
-        (
-            "parent,child\na,x\nb,x\na,y\nb,z\n",
-            "'x' is under 'a', 'b'",
-            {"multiple_parents": "first"},
-            TWO_GROUPS,
-        ),
     ],
 )
 def test_an_ambiguous_file_is_refused_and_an_option_settles_it(read, text, message, options, expected):
