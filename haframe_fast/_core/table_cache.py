@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -62,9 +63,9 @@ class _GpuTables:
     def note_use(self) -> None:
         if torch.cuda.is_current_stream_capturing():
             keep_for_graphs(self.value)
-        elif (
-            handle := private.current_stream(self.index)
-        ) not in self.streams and not private.dispatch_modes():
+            return
+        handle = private.current_stream(self.index)
+        if handle not in self.streams and not private.dispatch_modes():
             for tensor in self.tensors:
                 tensor.record_stream(torch.cuda.current_stream(self.index))
             self.streams.add(handle)
@@ -76,21 +77,16 @@ def _in_new_thread(make: Callable[[], Value]) -> Value:
     Fake tensors, tracing, `torch.func`, inference mode, autocast, a default device and a CUDA graph's
     memory pool would each leave their mark on what is kept.
     """
-    results: list[Value] = []
-    errors: list[BaseException] = []
+    future: Future[Value] = Future()  # an executor takes no work once the main thread has returned
 
     def run() -> None:
         try:
-            results.append(make())
+            future.set_result(make())
         except BaseException as error:
-            errors.append(error)
+            future.set_exception(error)
 
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    if errors:
-        raise errors.pop()
-    return results.pop()
+    threading.Thread(target=run).start()
+    return future.result()
 
 
 def _finished(value: Value) -> Value:
@@ -108,7 +104,8 @@ def _gpu_tensors(value: Any) -> Iterator[Tensor]:
             continue
         seen.add(id(item))
         if isinstance(item, Tensor):
-            yield from [item] * item.is_cuda
+            if item.is_cuda:
+                yield item
         elif isinstance(item, tuple | list | dict):
             pending += item.values() if isinstance(item, dict) else item
         elif type(item).__module__.startswith("haframe_fast.") and not isinstance(item, TableCache):

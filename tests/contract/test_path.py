@@ -1,5 +1,6 @@
 """The way from the layer to a kernel stays short, and an option is named only at its two ends."""
 
+import re
 import traceback
 
 import pytest
@@ -8,6 +9,9 @@ import torch
 import haframe_fast as hf
 from haframe_fast.backends import cpu
 from tests.contract.cases import Case
+from tests.support import ROOT
+
+SOURCES = [*(ROOT / "haframe_fast").rglob("*.py"), *(ROOT / "kernels").glob("*.py")]
 
 
 @pytest.mark.parametrize("chunk_size", [2, None], ids=["chunks", "whole"])
@@ -25,3 +29,8 @@ def test_the_layer_reaches_a_back_end_in_five_calls(kind, function, chunk_size, 
     start = next(index for index, frame in enumerate(stack) if frame.name == "forward")
     calls = [frame.name for frame in stack[start + 1 :]]  # torch's own frames count too
     assert stack[start].filename.endswith("linear.py") and len(calls) <= 5, calls
+
+
+def test_one_module_holds_the_names_that_are_private_to_torch():
+    pattern = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|(?<!self)\._version\b|\._dynamo")
+    assert [path.name for path in SOURCES if pattern.search(path.read_text())] == ["private.py"]

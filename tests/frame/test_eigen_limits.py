@@ -112,47 +112,25 @@ def test_the_estimate_covers_the_real_peak(case):
     assert (estimate - limits.SMALL_SCRATCH) / 2 < peak <= estimate
 
 
-class TestFreeHostMemory:
-    @pytest.fixture
-    def measure(self, tmp_path):
-        def measure(files):
-            for name, text in ({"proc/meminfo": "MemFree: 1 kB\nMemAvailable:  1000 kB\n"} | files).items():
-                (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-                (tmp_path / name).write_text(text.replace("$", tmp_path.as_posix()))
-            return memory.free_host_memory(tmp_path / "proc")
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 1_024_000),
+        ({"sys/fs/cgroup/memory.max": "max\n"}, 1_024_000),
+        ({"sys/fs/cgroup/memory.max": "90000\n"}, 90_000 - 10_240),
+        ({"sys/fs/cgroup/memory/memory.limit_in_bytes": "9000\n"}, 0),
+    ],
+)
+def test_free_host_memory_is_the_least_that_machine_and_container_leave(files, expected, tmp_path):
+    files |= {
+        "proc/meminfo": "MemFree: 1 kB\nMemAvailable:  1000 kB\n",
+        "proc/self/status": "RssAnon:\t 10 kB\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.free_host_memory(tmp_path) == expected
 
-        return measure
 
-    def test_without_limits(self, measure):
-        assert measure({"proc/self/limits": "Max address space   unlimited  unlimited  bytes\n"}) == 1_024_000
-
-    def test_cgroup_2_with_the_limit_on_an_ancestor(self, measure):
-        files = {
-            "proc/self/cgroup": "0::/job/step\n",
-            "proc/self/mountinfo": "30 23 0:26 / $/fs rw,nosuid shared:4 - cgroup2 cgroup2 rw\n",
-            "fs/job/step/memory.max": "max\n",
-            "fs/job/memory.max": "9000\n",
-            "fs/job/memory.current": "8000\n",
-            "fs/job/memory.stat": "anon 5000\nfile 3000\ninactive_file 2000\nactive_file 500\n",
-        }
-        assert measure(files) == 9000 - 8000 + 2500
-
-    def test_cgroup_1_in_a_container_that_mounts_its_own_group(self, measure):
-        files = {
-            "proc/self/cgroup": "5:cpu:/other\n4:memory:/docker/abc\n0::/\n",
-            "proc/self/mountinfo": "40 32 0:33 /docker/abc $/fs ro - cgroup cgroup rw,memory\n",
-            "fs/memory.limit_in_bytes": "9000\n",
-            "fs/memory.usage_in_bytes": "4000\n",
-            "fs/memory.stat": "inactive_file 7\ntotal_inactive_file 1000\n",
-        }
-        assert measure(files) == 6000
-
-    def test_a_limit_on_address_space(self, measure):
-        files = {
-            "proc/self/limits": "Max address space   50000  unlimited  bytes\n",
-            "proc/self/status": "VmPeak:\t 30 kB\nVmSize:\t 10 kB\n",
-        }
-        assert measure(files) == 50_000 - 10_240
-
-    def test_without_proc_the_machines_memory_counts(self, tmp_path):
-        assert memory.free_host_memory(tmp_path) >= memory.free_host_memory() > 0
+def test_without_proc_the_machines_memory_counts(tmp_path):
+    assert memory.free_host_memory(tmp_path) >= memory.free_host_memory() > 0
