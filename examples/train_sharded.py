@@ -43,7 +43,7 @@ def main() -> None:
     backbone = DistributedDataParallel(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)).to(device))
     layer = hf.distributed.shard_classes(hf.FrameLinear(WIDTH, frame, device="meta"), mesh)
     model = nn.ModuleDict({"backbone": backbone, "layer": layer})
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+    optimizer = torch.optim.AdamW(hf.distributed.parameter_groups(model.parameters()), lr=0.02, fused=True)
 
     def state(steps: int) -> dict:
         return dict(zip(["model", "optimizer"], get_state_dict(model, optimizer)), steps=steps)
@@ -64,6 +64,7 @@ def main() -> None:
         loss = layer(backbone(inputs), labels)  # of all ranks' rows
         optimizer.zero_grad()
         loss.backward()
+        hf.distributed.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if dist.get_rank() == 0 and (step % 20 == 0 or step == done + 1):
             print(f"step {step}: loss {loss.item():.3f}")

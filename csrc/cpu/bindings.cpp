@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "calls.h"
+#include "shard_top.h"
 
 namespace py = pybind11;
 using namespace haframe;
@@ -115,6 +116,16 @@ void shard_pass(const Kernels& kernels, const Plan& plan, int dtype, int64_t row
   kernels.tree_loss(call);
 }
 
+void shard_top(Address summaries, Address offsets, Address similarities, Address sizes, Address facts,
+               Address term_weights, bool soft, int64_t parts, int64_t rows, Address losses,
+               Address coefficients) {
+  const double* alpha_beta = required<double>(term_weights);
+  sharded::step({required<sharded::Summary>(summaries), required<double>(offsets),
+                 required<double>(similarities), required<double>(sizes), required<sharded::RowFacts>(facts),
+                 alpha_beta[0], alpha_beta[1], soft, parts, rows, required<double>(losses),
+                 required<sharded::Coefficients>(coefficients)});
+}
+
 void tree_product(const Kernels& kernels, const Plan& plan, int dtype, int64_t rows, Address input,
                   Address output, bool transpose, int threads) {
   kernels.tree_product({&plan, DType(dtype), rows, required(input), required(output), transpose, threads});
@@ -184,7 +195,7 @@ void draw(const Kernels& kernels, const AffineArguments& classes, int64_t first_
 
 PYBIND11_MODULE(_cpu, module) {
   const auto unlocked = py::call_guard<py::gil_scoped_release>();
-  module.attr("INTERFACE_VERSION") = 3;
+  module.attr("INTERFACE_VERSION") = 4;
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init(&make_plan))
       .def_readonly("parts", &Plan::parts);
@@ -202,6 +213,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def_readonly("panel_bytes", &Kernels::panel_bytes)
       .def_readonly("strip_rows", &Kernels::strip_rows)
       .def_readonly("tile_rows", &Kernels::tile_rows);
+  module.def("shard_top", &shard_top, unlocked);
   py::dict sets;
   for (const auto& [name, kernels] : find_instruction_sets()) sets[name.c_str()] = *kernels;
   module.attr("INSTRUCTION_SETS") = sets;

@@ -11,9 +11,8 @@ from typing import cast
 import torch
 
 from ..errors import BackendError, SlowPathWarning
-from ..interface.backend import BACKENDS, Backend, check_name
+from ..interface.backend import Backend, check_name
 
-NAMES = BACKENDS
 # What "auto" tries before the reference. The dense frame has no CUDA C++ kernel.
 PREFERENCE = {
     ("cpu", False): ("cpu",),
@@ -42,20 +41,32 @@ def choose(name: str, device: torch.device, dtype: torch.dtype, dense: bool) -> 
     for candidate in PREFERENCE.get((device.type, dense), ()):
         if (reason := load(candidate).why_not(device, dtype, dense)) is None:
             if reasons and find_spec("haframe_fast._cuda"):  # it was built, so it was wanted
-                _warn_once(f"the slower {candidate!r} kernels", candidate, reasons[0])
+                _warn_once(candidate, reasons[0])
             return candidate
         reasons.append(f"{candidate}: {reason}")
     cause = (
         "; ".join(reasons) or f"there is no fused kernel for {device.type} devices: use a CPU or a CUDA GPU"
     )
     if device.type != "meta":
-        _warn_once("its slow pure-PyTorch path", "reference", cause)
+        _warn_once("reference", cause)
     return "reference"
 
 
-def _warn_once(what: str, name: str, cause: str) -> None:
-    if cause not in _warned:
-        _warned.add(cause)
+@functools.cache
+def fall_back(name: str, device: torch.device, dtype: torch.dtype, fault: str) -> str:
+    """What "auto" takes where a kernel of `name` failed its self-check."""
+    preferred = PREFERENCE[device.type, False]
+    later = preferred[preferred.index(name) + 1 :]
+    usable = (each for each in later if load(each).why_not(device, dtype, False) is None)
+    successor = next(usable, "reference")
+    _warn_once(successor, f"a {name!r} kernel failed its self-check: {fault}", about=name)
+    return successor
+
+
+def _warn_once(name: str, cause: str, about: str | None = None) -> None:
+    if (about or cause) not in _warned:
+        _warned.add(about or cause)
+        what = "its slow pure-PyTorch path" if name == "reference" else f"the slower {name!r} kernels"
         warnings.warn(
             f"haframe_fast runs {what} ({cause}). Pass backend={name!r} to choose that without this warning.",
             SlowPathWarning,

@@ -12,14 +12,14 @@ from torch import Tensor
 from .._core.tensors import sum_type
 from ..errors import BackendError
 from ..interface import common
-from ..interface.backend import LossOptions, LossResult, Summary
-from ..interface.dense import Chunk, HostReducer, Reducer, chunked_loss
+from ..interface.backend import Coefficients, LossOptions, LossResult, Summary, TopInput
+from ..interface.dense import Chunk, chunked_loss
 from ..interface.extension import load_extension
 from ..tables.dense import DenseTables
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 PIECE_SIZE = 2048  # classes; a piece of a tile should stay in the first two cache levels
 
 # The enumerations of csrc/cpu/calls.h.
@@ -168,6 +168,16 @@ def shard_summaries(
     return _shard_pass(layout, features, target, weight, options, None, summaries)
 
 
+def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
+    parts, rows = top.offsets.shape
+    losses, coefficients = (
+        top.offsets.new_empty(rows),
+        top.offsets.new_empty(parts, rows, len(Coefficients._fields)),
+    )
+    extension().shard_top(*map(_address, top), soft, parts, rows, losses.data_ptr(), coefficients.data_ptr())
+    return losses, coefficients
+
+
 def shard_gradient(
     layout: Any,
     features: Tensor,
@@ -206,8 +216,7 @@ def dense_loss(
     options: LossOptions,
     out: Tensor | None = None,
 ) -> LossResult:
-    reducer = Reducer if options.reduction == "none" else HostReducer
-    return chunked_loss(_dense_rows, tables, features, target, weight, term_weights, options, reducer, out)
+    return chunked_loss(_dense_rows, tables, features, target, weight, term_weights, options, out)
 
 
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interface.backend import LossOptions, LossResult
+from ..interface.backend import LossOptions, LossResult, TopInput
 from ..tables.dense import DenseTables
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
@@ -103,6 +103,10 @@ def shard_summaries(
     layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
 ) -> Tensor:
     return _kernels("shard").run_shard(layout, features, target, weight, options)
+
+
+def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
+    return _kernels("shard_top").shard_top(top, soft)
 
 
 def shard_gradient(

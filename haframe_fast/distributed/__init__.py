@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from ..loss import FrameLinear
 from .frames import check_frame, sync_frame
+from .parameters import clip_grad_norm_, parameter_groups
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-__all__ = ["check_frame", "shard_classes", "sync_frame"]
+__all__ = ["check_frame", "clip_grad_norm_", "parameter_groups", "shard_classes", "sync_frame"]
 
 
 def shard_classes(layer: FrameLinear, mesh: DeviceMesh, mesh_dim: int | str = -1) -> FrameLinear:
@@ -18,7 +19,8 @@ def shard_classes(layer: FrameLinear, mesh: DeviceMesh, mesh_dim: int | str = -1
 
     Afterwards each rank passes its own rows, in any number. ``layer(hidden, target)`` gives all of
     them the loss of the whole batch, while ``layer(hidden)`` and `top_k` answer for the rank's own
-    rows. Make the optimiser after this call, and keep the layer out of `DistributedDataParallel`.
+    rows. Keep the layer out of `DistributedDataParallel`. Make the optimiser after this call, from
+    `parameter_groups`.
 
     Args:
         layer: A layer with a tree frame. Its parameters become `DTensor`s with the values that the

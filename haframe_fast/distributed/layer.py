@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from .. import backends
 from .._core.tensors import as_labels, no_autocast, sum_type
 from ..errors import FrameError
 from ..frame import TreeFrame
+from ..interface.backend import LossOptions
 from ..loss.linear import FrameLinear, TopK
 from ..ops.ancestors import explain_label_error, label_weights
 from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
@@ -26,7 +28,7 @@ from ..ops.loss import Call
 from .frames import require_one_frame
 from .loss import Exchange
 from .ranks import Ranks
-from .shard import Shard, split_positions
+from .shard import Shard, Steps, split_positions
 
 
 def shard_layer(layer: FrameLinear, mesh: DeviceMesh, mesh_dim: int | str) -> FrameLinear:
@@ -79,11 +81,9 @@ class ShardedFrameLinear(FrameLinear):
     def _draw_parameters(self) -> None:
         """Each shard has a stream of its own, which the data-parallel copies share."""
         ranks, device = self._new_ranks(), self.feature_weight.device
-        seed = int(ranks.add_up(torch.randint(2**40, (), device=device)))
-        generator, bound = (
-            torch.Generator(device).manual_seed(seed + ranks.index),
-            1 / math.sqrt(self.in_features),
-        )
+        seed = int(ranks.mesh_sum(torch.randint(2**40, (), device=device)))
+        generator = torch.Generator(device).manual_seed(seed + ranks.index)
+        bound = 1 / math.sqrt(self.in_features)
         for parameter in self._parameters.values():
             if isinstance(parameter, DTensor):
                 parameter.to_local().uniform_(-bound, bound, generator=generator)
@@ -105,39 +105,39 @@ class ShardedFrameLinear(FrameLinear):
         finally:
             del self._ranks
 
-    def _start(self, hidden: Tensor, call: str) -> tuple[Shard, Tensor, Tensor, Any]:
-        """Meet the other ranks. It gives the shard, the team's rows, and the shard's weight and bias."""
-        refuse_dtensors(hidden)
-        ranks, rows = self._ranks, hidden.reshape(-1, self.in_features)
+    def _shard(self, device: torch.device) -> Shard:
         tables: Any = self.frame.tables
-        bounds = split_positions(self.out_features, ranks.team.size())
-        shard = tables.layout(Shard, bounds, ranks.index, rows.device)
-        call += (
-            f" of {rows.dtype} in {self._product_type(hidden)} (frame {tables.key[:8]}, "
-            f"chunk_size={self.chunk_size}, grad_enabled={torch.is_grad_enabled()})"
-        )
-        if (
-            ranks.meet(call, len(rows), rows.requires_grad and torch.is_grad_enabled())
-            and not rows.requires_grad
-        ):
-            rows = rows.detach().requires_grad_()  # the others need this rank's share of their gradient
-        parameters: Any = (self.feature_weight, self.feature_bias)
-        weight, bias = (
-            None if values is None else ranks.averaged(values.to_local()) for values in parameters
-        )
-        assert weight is not None
-        return shard, ranks.team_rows(rows), weight, bias
+        bounds = split_positions(self.out_features, self._ranks.team.size())
+        return tables.layout(Shard, bounds, self._ranks.index, device)
 
-    def _shard_chunk_size(self, shard: Shard, dtype: torch.dtype) -> int:
-        return self.chunk_size or default_chunk_size(shard.bounds[1], dtype, shard.device)
+    def _start(self, hidden: Tensor, call: str, shard: Shard, dtype: torch.dtype) -> Linear:
+        """Meet the ranks, and agree on chunks of `dtype`. It gives the team's rows and this shard."""
+        refuse_dtensors(hidden)
+        ranks, rows, with_grad = self._ranks, hidden.reshape(-1, self.in_features), torch.is_grad_enabled()
+        trained = [name for name, each in self.named_parameters(recurse=False) if each.requires_grad]
+        call += (
+            f" of {rows.dtype} in {self._product_type(hidden)} (frame {self.frame.tables.key[:8]}, "
+            f"chunk_size={self.chunk_size}, grad_enabled={with_grad}, training {trained})"
+        )
+        chunk_size = self.chunk_size or default_chunk_size(shard.bounds[1], dtype, rows.device)
+        any_wants_grad = ranks.meet(call, len(rows), rows.requires_grad and with_grad, chunk_size)
+        if any_wants_grad and not rows.requires_grad:
+            rows = rows.detach().requires_grad_()  # the others need this rank's share of their gradient
+        weight: Any = self.feature_weight
+        bias: Any = self.feature_bias
+        local_weight = ranks.averaged(weight.to_local())
+        local_bias = None if bias is None else ranks.averaged(bias.to_local())
+        return Linear(ranks.team_rows(rows), local_weight, local_bias)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        shard, *linear = self._start(hidden, "logits")
+        shard = self._shard(hidden.device)
+        linear = self._start(hidden, "logits", shard, hidden.dtype)
         features = self._ranks.join_columns(F.linear(*linear), shard.bounds)
         return self.frame(features, backend=self.backend).reshape(*hidden.shape[:-1], self.out_features)
 
     def _job(self, hidden: Tensor, target: Tensor) -> tuple[Linear, Job]:
         dtype, call = self._product_type(hidden), self._call(hidden, target)
+        shard = self._shard(hidden.device)
         refuse_dtensors(target)
         options, soft = call.options, call.target.is_floating_point()
         if options.partial_labels and self.frame.tables.ancestor_runs is not None:
@@ -145,18 +145,22 @@ class ShardedFrameLinear(FrameLinear):
                 "the sharded layer takes no ancestor labels where nodes have several parents: "
                 'use a FrameLinear, or read the taxonomy with multiple_parents="deepest"'
             )
+        if options.draws is not None:
+            raise ValueError("a sharded layer gives only the exact gradient: set layer.draws = None")
         if not soft:
             self._check_labels(call)
         if options.partial_labels and call.weight is not None:
             call = call._replace(weight=label_weights(call.weight, call.tables))
+        steps = Steps(shard, call.weight, options, soft).checked(
+            torch.float32 if dtype == torch.float16 else dtype
+        )
         settings = (
             f"{'probabilities' if soft else 'labels'}, alpha={self.alpha}, beta={self.beta}, "
-            f"{options._replace(backend='auto')}, "
+            f"{options._replace(backend='auto', may_fall_back=True)}, "  # each rank may have its own back end
             f"weights summing to {None if call.weight is None else format(float(call.weight.sum()), '.4g')}"
         )
-        shard, *linear = self._start(hidden, f"the loss ({settings})")
-        team = Exchange(self._ranks, shard, call)
-        return Linear(*linear), Job(call, dtype, self._shard_chunk_size(shard, dtype), team)
+        linear = self._start(hidden, f"the loss ({settings})", shard, dtype)
+        return linear, Job(call, dtype, self._ranks.chunk_size, Exchange(self._ranks, steps, call, dtype))
 
     def _check_labels(self, call: Call) -> None:
         """On the host, so that the other ranks can be told."""
@@ -172,20 +176,20 @@ class ShardedFrameLinear(FrameLinear):
             raise
 
     def _top_k(self, rows: Tensor, k: int) -> TopK:
-        dtype, ranks = self._product_type(rows), self._ranks
-        backend = backends.choose(self.backend, rows.device, sum_type(dtype), False)
-        shard, hidden, weight, bias = self._start(rows, f"top_k (k={k})")
+        dtype, ranks, shard = self._product_type(rows), self._ranks, self._shard(rows.device)
+        wide = sum_type(dtype)
+        backend = backends.choose(self.backend, rows.device, wide, False)
+        options = LossOptions(backend=backend, may_fall_back=self.backend == "auto")
+        steps = Steps(shard, None, options, False).checked(wide)
+        hidden, weight, bias = self._start(rows, f"top_k (k={k})", shard, wide)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        log_p = hidden.new_full((len(hidden), k), -math.inf, dtype=sum_type(dtype))
+        log_p = hidden.new_full((len(hidden), k), -math.inf, dtype=wide)
         labels = hidden.new_zeros(len(hidden), k, dtype=torch.int64)
-        chunks, found = (
-            even_chunks(len(hidden), self._shard_chunk_size(shard, sum_type(dtype))),
-            min(k, shard.size),
-        )
+        found, join = min(k, shard.size), partial(ranks.join, counts=shard.top.part_counts)
         with no_autocast(hidden.device):
-            for chunk in chunks:
-                features = F.linear(hidden[chunk], weight, bias).to(log_p.dtype)
-                best, places = shard.log_probabilities(backend, features, ranks.stack).topk(found)
+            for chunk in even_chunks(len(hidden), ranks.chunk_size):
+                features = F.linear(hidden[chunk], weight, bias).to(wide)
+                best, places = steps.log_probabilities(features, join).topk(found)
                 log_p[chunk, :found], labels[chunk, :found] = best, shard.labels[places]
         log_p, labels = (
             ranks.to_owners(each, ranks.counts).transpose(0, 1).flatten(1) for each in (log_p, labels)

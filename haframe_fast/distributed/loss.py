@@ -3,61 +3,78 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.tensors import sum_type
-from ..interface import common
-from ..interface.backend import LossResult
+from ..interface.common import grad_factor, mean_divisor
+from ..ops.chunks import even_chunks
 from ..ops.loss import Call
 from .ranks import Ranks
-from .shard import Shard, Targets
+from .shard import Steps
 
 
 class Exchange:
-    """The `Team` of one call, whose target is this rank's own."""
+    """The `Team` of one call, whose target is this rank's own.
 
-    def __init__(self, ranks: Ranks, shard: Shard, call: Call) -> None:
-        self.ranks, self.shard, self.call = (
-            ranks,
-            shard,
-            call._replace(term_weights=call.term_weights.clone()),
-        )
-        self.labels = None if call.target.is_floating_point() else ranks.team_rows(call.target)
-        self.row_weights = call.term_weights.new_empty(sum(ranks.counts))
+    Each rank crosses the top for an equal share of a chunk's rows, so traffic grows no faster than the batch.
+    """
 
-    def chunk_loss(self, features: Tensor, rows: slice, out: Tensor | None) -> LossResult:
-        ranks, shard, call, options = self.ranks, self.shard, self.call, self.call.options
-        if self.labels is None:
-            counts, own = ranks.counts_within(rows)
-            columns = ranks.split_columns(call.target[own][:, shard.all_labels], counts, shard.bounds)
-            targets = shard.probability_targets(columns)
+    def __init__(self, ranks: Ranks, steps: Steps, call: Call, dtype: torch.dtype) -> None:
+        self.ranks, self.steps, self.call, self.dtype = ranks, steps, call, dtype
+        self.term_weights = call.term_weights.clone()  # alpha may be assigned before backward
+        if steps.soft:
+            facts = ranks.team_rows(steps.shard.row_facts(call.target, call.weight, call.options))
         else:
-            targets = shard.label_targets(self.labels[rows], call.weight, options.ignore_index)
-        self.row_weights[rows] = targets.weight
-        features = features.float() if features.dtype == torch.float16 else features
-        arguments = (options.backend, features, targets, call.weight, options)
-        # Each rank steps over the top for a share of the rows, so traffic grows no faster than the batch.
-        shares = [len(share) for share in targets.weight.tensor_split(ranks.team.size())]
-        own_targets = Targets(*(each.split(shares)[ranks.index] for each in targets))
-        messages = ranks.to_owners(shard.summarize(*arguments), shares)
-        factor = torch.ones_like(own_targets.weight)
-        replies = shard.step(messages, own_targets, call.term_weights, factor, options)
-        reply = ranks.from_owners(replies, shares)
-        grad_scale = None
-        if out is not None and shard.size:
-            _, grad_scale = common.empty_grad(out, options._replace(need_grad=True), out)
-            common.store_grad(shard.gradient(*arguments, reply), out, grad_scale)
-        return LossResult(reply[:, 0], reply, out, grad_scale, None)
+            labels = ranks.team_rows(call.target)
+            facts = steps.shard.row_facts(labels, call.weight, call.options)
+            self.labels = steps.shard.local_labels(labels, call.options.ignore_index)
 
-    def reduce(self, losses: Tensor) -> tuple[Tensor, Tensor]:
-        rows, self.team_rows = self.ranks.all_rows(torch.stack([losses.double(), self.row_weights], 1))
-        reduction, dtype = self.call.options.reduction, sum_type(losses.dtype)
-        if reduction == "none":
-            return rows[:, 0].to(dtype, copy=True), losses.new_ones(())
-        total, divisor = rows.sum(0)
-        divisor = divisor if reduction == "mean" else torch.ones_like(divisor)
-        return (total / divisor).to(dtype), common.grad_factor(divisor)
+        # Where a share reaches past its chunk, it takes an added row that counts for nothing.
+        self.rows, own, shares = len(facts), [], {}
+        for chunk in even_chunks(self.rows, ranks.chunk_size):
+            shares[chunk.start] = share = -(-(chunk.stop - chunk.start) // ranks.team.size())
+            start = chunk.start + ranks.index * share
+            own += [row if row < chunk.stop else self.rows for row in range(start, start + share)]
+        self.own = torch.tensor(own, dtype=torch.int64, device=facts.device)
+        self.facts = dict(zip(shares, F.pad(facts, (0, 0, 0, 1))[self.own].split(list(shares.values()))))
+        self.losses: dict[int, Tensor] = {}  # as `facts`, by the chunk's first row
+
+    def run_chunk(self, features: Tensor, rows: slice, need_grad: bool) -> Tensor | None:
+        ranks, steps, shard = self.ranks, self.steps, self.steps.shard
+        if steps.soft:
+            counts, own = ranks.counts_within(rows)
+            columns = self.call.target[own].index_select(1, shard.all_labels)
+            target = ranks.split_columns(columns, counts, shard.bounds)
+        else:
+            target = self.labels[rows]
+        features = (
+            features.float() if features.dtype == torch.float16 else features
+        )  # for the gradient's sake
+        features = features.contiguous()
+
+        summaries = ranks.to_shares(steps.summarize(features, target), shard.top.part_counts)
+        self.losses[rows.start], coefficients = steps.cross_top(
+            summaries, self.facts[rows.start], self.term_weights
+        )
+        if not need_grad:
+            return None
+        coefficients = ranks.from_shares(coefficients, shard.top.part_counts, len(features))
+        return steps.gradient(features, target, coefficients)
+
+    def reduce(self) -> tuple[Tensor, Tensor]:
+        call, options, dtype = self.call, self.call.options, sum_type(self.dtype)
+        own = torch.cat([self.term_weights.new_empty(0), *self.losses.values()])
+        if options.reduction == "none":
+            losses = own.new_zeros(self.rows + 1).index_put_((self.own,), own)[: self.rows]
+            losses, self.team_rows = self.ranks.all_rows(self.ranks.team_sum(losses))
+            return losses.to(dtype, copy=True), losses.new_ones(())
+        divisor = mean_divisor(call.target, call.weight, options.ignore_index, torch.float64)
+        total, divisor = self.ranks.mesh_sum(torch.stack([own.sum(), divisor]))
+        if options.reduction == "sum":
+            divisor = torch.ones_like(divisor)
+        return torch.where(divisor == 0, torch.nan, total / divisor).to(dtype), grad_factor(divisor)
 
     def join_upstream(self, upstream: Tensor) -> Tensor:
-        total = self.ranks.add_up(upstream.clone(memory_format=torch.contiguous_format))
+        total = self.ranks.mesh_sum(upstream.clone(memory_format=torch.contiguous_format))
         return total[self.team_rows] if self.call.options.reduction == "none" else total

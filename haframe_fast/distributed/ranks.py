@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -49,7 +50,7 @@ def _join(values: Tensor, counts: Sequence[int], group: dist.ProcessGroup) -> Te
 
 
 class Ranks:
-    """One call's view of the mesh. `meet` comes first, and sets `rows` and `counts`."""
+    """One call's view of the mesh. `meet` comes first, and sets `counts` and `chunk_size`."""
 
     def __init__(self, mesh: DeviceMesh, class_dim: int, device: torch.device) -> None:
         self.team, self.size, self.device = mesh.get_group(class_dim), mesh.size(), device
@@ -58,29 +59,32 @@ class Ranks:
         self.met = False
 
     def meet(
-        self, call: str, rows: int = 0, wants_grad: bool = False, error: Exception | None = None
+        self,
+        call: str,
+        rows: int = 0,
+        wants_grad: bool = False,
+        chunk_size: int = 0,
+        error: Exception | None = None,
     ) -> bool:
-        """Tell each other the row counts, and whether any rank's rows want a gradient.
+        """Share the row counts and the least chunk size, and say whether any rows want a gradient.
 
         If one rank brings an `error`, or describes its `call` differently, all of them raise.
         """
         self.met = True
-        header = torch.tensor(
-            [rows, wants_grad, zlib.crc32(call.encode()), error is not None], device=self.device
-        )
+        own = [rows, wants_grad, chunk_size, zlib.crc32(call.encode()), error is not None]
+        header = torch.tensor(own, device=self.device)
         for group in (self.team, *self._copies):
             header = _stack(header, group)
-        header = header.cpu()
-        if header[..., 3].any() or len(header[..., 2].unique()) > 1:
+        counts, all_want_grad, chunk_sizes, calls, errors = header.cpu().unbind(-1)
+        if errors.any() or len(calls.unique()) > 1:
             self._fail(call, error)
-        counts = header[..., 0]
         # The rows that each member of each group brings, from the outermost group inwards.
         self._copy_counts: list[list[int]] = []
         for group in reversed(self._copies):
             self._copy_counts.insert(0, counts.flatten(1).sum(1).tolist())
             counts = counts[group.rank()]
-        self.rows, self.counts = rows, counts.tolist()
-        return bool(header[..., 1].any())
+        self.counts, self.chunk_size = counts.tolist(), int(chunk_sizes.min())
+        return bool(all_want_grad.any())
 
     def _fail(self, call: str, error: Exception | None) -> None:
         kinds = (IndexError, TypeError, ValueError, RuntimeError)
@@ -98,15 +102,22 @@ class Ranks:
             f"{first[1]} and rank {other[0]} has {other[1]}"
         )
 
-    def stack(self, values: Tensor) -> Tensor:
-        """The team's `values`, which have one shape."""
-        return _stack(values, self.team)
+    def join(self, values: Tensor, counts: Sequence[int]) -> Tensor:
+        """The team's `values`, of these lengths, one after the other."""
+        return _join(values, counts, self.team)
 
-    def add_up(self, values: Tensor, team: bool = True) -> Tensor:
-        """The sum over the mesh, or without `team` over the copies alone, in place."""
-        for group in [self.team] * team + self._copies:
+    def team_sum(self, values: Tensor) -> Tensor:
+        """In place, as the next two."""
+        dist.all_reduce(values, group=self.team)
+        return values
+
+    def copies_sum(self, values: Tensor) -> Tensor:
+        for group in self._copies:
             dist.all_reduce(values, group=group)
         return values
+
+    def mesh_sum(self, values: Tensor) -> Tensor:
+        return self.copies_sum(self.team_sum(values))
 
     def team_rows(self, values: Tensor) -> Tensor:
         """The rows of the whole team, from each rank's own."""
@@ -114,7 +125,7 @@ class Ranks:
         def scatter(grad: Tensor) -> Tensor:
             return self.to_owners(grad, self.counts).sum(0)
 
-        return _LinearMap.apply(values, lambda own: _join(own, self.counts, self.team), scatter)
+        return _LinearMap.apply(values, lambda own: self.join(own, self.counts), scatter)
 
     def all_rows(self, values: Tensor) -> tuple[Tensor, slice]:
         """The rows of the whole mesh, from the team's, and where the team's lie among them."""
@@ -127,15 +138,15 @@ class Ranks:
         """`parameter`, whose gradient becomes that of the mean of the ranks' objectives."""
 
         def average(grad: Tensor) -> Tensor:
-            return self.add_up(grad.contiguous(), team=False).div_(self.size)  # no one else holds `grad`
+            return self.copies_sum(grad.contiguous()).div_(self.size)  # no one else holds `grad`
 
         return _LinearMap.apply(parameter, lambda values: values.view_as(values), average)
 
     def counts_within(self, chunk: slice) -> tuple[list[int], slice]:
         """How many rows each rank has in a chunk of the team's rows, and which of this rank's those are."""
-        edges = torch.tensor([0, *self.counts], device="cpu").cumsum(0)
-        counts, start = edges.clamp(chunk.start, chunk.stop).diff().tolist(), int(edges[self.index])
-        first = max(0, chunk.start - start)
+        edges = list(accumulate(self.counts, initial=0))
+        counts = [max(0, min(end, chunk.stop) - max(begin, chunk.start)) for begin, end in pairwise(edges)]
+        first = max(0, chunk.start - edges[self.index])
         return counts, slice(first, first + counts[self.index])
 
     def to_owners(self, values: Tensor, counts: list[int]) -> Tensor:
@@ -145,25 +156,39 @@ class Ranks:
         dist.all_to_all_single(result, values.contiguous(), own, counts, self.team)
         return result.reshape(len(counts), own[0], *values.shape[1:])
 
-    def from_owners(self, values: Tensor, counts: list[int]) -> Tensor:
-        """The way back: from [ranks, own rows, ...] to values for the team's rows."""
-        result, own = values.new_empty(sum(counts), *values.shape[2:]), [values.shape[1]] * len(counts)
-        dist.all_to_all_single(result, values.flatten(0, 1), counts, own, self.team)
+    def to_shares(self, values: Tensor, part_counts: list[int]) -> Tensor:
+        """From [rows, own parts, fields] to [all parts, share, fields]. Zeros fill up the shares."""
+        ranks, (rows, parts, fields) = len(part_counts), values.shape
+        share = -(-rows // ranks)
+        if ranks * share > rows:
+            values = F.pad(values, (0, 0, 0, 0, 0, ranks * share - rows))
+        sent = values.view(ranks, share, parts, fields).transpose(1, 2).contiguous()
+        result = values.new_empty(sum(part_counts), share, fields)
+        dist.all_to_all_single(result, sent, part_counts, [1] * ranks, self.team)
         return result
 
+    def from_shares(self, values: Tensor, part_counts: list[int], rows: int) -> Tensor:
+        """The way back."""
+        ranks, parts, (_, share, fields) = len(part_counts), part_counts[self.index], values.shape
+        result = values.new_empty(ranks, parts, share, fields)
+        dist.all_to_all_single(result, values, [1] * ranks, part_counts, self.team)
+        return result.transpose(1, 2).contiguous().view(ranks * share, parts, fields)[:rows]
+
     def split_columns(self, values: Tensor, counts: list[int], bounds: Sequence[int]) -> Tensor:
-        """From [own rows, K] to [team's rows, own positions]."""
-        runs = [values[:, begin:end].flatten() for begin, end in pairwise(bounds)]
-        result = values.new_empty(sum(counts), width := bounds[self.index + 1] - bounds[self.index])
-        sizes = [count * width for count in counts], [len(run) for run in runs]
-        dist.all_to_all_single(result.view(-1), torch.cat(runs), *sizes, self.team)
-        return result
+        """From [own rows, K] to [team's rows, own positions]. The first run is the longest."""
+        ranks, longest, size = len(counts), bounds[1], bounds[self.index + 1] - bounds[self.index]
+        if ranks * longest > bounds[-1]:
+            values = F.pad(values, (0, ranks * longest - bounds[-1]))
+        sent = values.reshape(len(values), ranks, longest).transpose(0, 1).contiguous()
+        result = values.new_empty(sum(counts), longest)
+        dist.all_to_all_single(result, sent, counts, [1] * ranks, self.team)
+        return result if size == longest else result[:, :size].contiguous()
 
     def join_columns(self, values: Tensor, bounds: Sequence[int]) -> Tensor:
         """From [team's rows, own positions] to [own rows, K]."""
 
         def join(values: Tensor) -> Tensor:
-            padded = torch.nn.functional.pad(values, (0, bounds[1] - values.shape[1]))
+            padded = F.pad(values, (0, bounds[1] - values.shape[1]))
             return (
                 self.to_owners(padded, self.counts).transpose(0, 1).flatten(1)[:, : bounds[-1]].contiguous()
             )

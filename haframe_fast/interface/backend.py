@@ -11,6 +11,9 @@ writes to its inputs, `out` aside. `sum_dtype` is float64 where the features are
     out           None, or a buffer for the gradient: like the features, and apart from them in memory.
                   For the CPU's tree kernel it may also be the features themselves
 
+A back end that sets ``STRIDED_ROWS = True`` takes padded rows in `tree_loss`: `features` and `out` then have
+one ``stride(0)`` above D. It must not write between the rows.
+
 The loss of a row, with w the class weights, q the target (one-hot for a label) and e the smoothing:
 
     tau = w * ((1 - e) * q + e / K)        cross_entropy = -sum(tau * log_softmax(z))
@@ -61,6 +64,7 @@ class LossOptions(NamedTuple):
     backend: str = "auto"
     class_dim: int | None = None
     draws: int | None = None
+    may_fall_back: bool = False  # the back end was "auto", so one that fails its self-check is passed over
 
     def checked(self) -> LossOptions:
         """These options, as a user gave them, in plain Python values."""
@@ -144,8 +148,8 @@ class Coefficients(NamedTuple):
             + of_z * z + of_s * s + of_tau * tau + constant
         dx = W.T g + downward * d(upward)/dx + of_x * x
 
-    where shift is `named_shift` or `others_shift` alike, which is at least the greatest such z. All
-    factors are in them, the mean's and the upstream one too. An ignored row gets zeros. `of_z`, `of_s`,
+    where shift is `named_shift` or `others_shift` alike, which is at least the greatest such z. The
+    term weights are in them. An ignored row gets zeros. `of_z`, `of_s`,
     `of_tau` and `of_x` are the same in all parts of a row.
     """
 
@@ -159,6 +163,25 @@ class Coefficients(NamedTuple):
     constant: Tensor
     downward: Tensor
     of_x: Tensor
+
+
+class RowFacts(NamedTuple):
+    """What the top of the tree knows of a row's target, stacked as float64 [rows, 3]."""
+
+    counted: Tensor  # 0 for an ignored row, and else 1
+    own: Tensor  # (1 - e) * w[label]; 0 for probabilities
+    target_norms: Tensor  # sum(w * q * |S[k]|^2) for probabilities; unused for labels
+
+
+class TopInput(NamedTuple):
+    """All parts of some rows of a sharded tree, in float64 and contiguous."""
+
+    summaries: Tensor  # [parts, rows, 12]
+    offsets: Tensor  # [parts, rows], what the top adds to a part's z
+    similarities: Tensor  # [parts, rows], what it adds to a part's s
+    sizes: Tensor  # [parts], the leaves of each
+    facts: Tensor  # [rows, 3]
+    term_weights: Tensor  # [2]
 
 
 class Backend(Protocol):
@@ -196,6 +219,13 @@ class Backend(Protocol):
         leaves ``begin:end``, which are none, one leaf, those of a node, or one or more whole parts.
         Its kind is `IGNORED`, `CLASS` or `ANCESTOR`. An ignored row's summaries may hold anything. Of
         the options only `label_smoothing` counts, whose K is ``shard.total_classes``.
+        """
+
+    def shard_top(self, top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
+        """Between the passes: the rows' losses and [parts, rows, 10] `Coefficients`; zeros if ignored.
+
+        `downward` holds the sum of g over the part, from which the caller works out the real one.
+        `soft` says that the targets are probabilities. The CUDA C++ back end leaves this step to Triton.
         """
 
     def shard_gradient(

@@ -20,7 +20,7 @@ def mean_divisor(target: Tensor, weight: Tensor | None, ignore_index: int, dtype
 
 
 def grad_factor(divisor: Tensor) -> Tensor:
-    return torch.where(divisor == 0, 0, 1 / divisor)
+    return divisor.reciprocal().nan_to_num_(torch.nan, 0.0, 0.0)  # 0 where nothing counts
 
 
 def reduce_terms(
@@ -30,8 +30,8 @@ def reduce_terms(
     terms = row_terms if options.reduction == "none" else row_terms.sum(1)
     if divisor is not None:
         terms = terms / divisor
-    alpha, beta = term_weights.to(terms.dtype)
-    return beta * terms[0] + alpha * terms[1], terms
+    (alpha, beta), (cross_entropy, cosine) = term_weights.unbind(), terms.unbind()
+    return torch.addcmul(beta * cross_entropy, alpha, cosine).to(terms.dtype), terms
 
 
 def store_grad(exact: Tensor, out: Tensor, out_scale: Tensor | None) -> None:

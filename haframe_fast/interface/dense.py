@@ -41,60 +41,6 @@ class Chunk(NamedTuple):
     grad: Tensor | None  # [rows, D]
 
 
-class Reducer:
-    """What spans the batch: the gradient's `factor` before the chunks, and the loss after them."""
-
-    def __init__(
-        self,
-        target: Tensor,
-        weight: Tensor | None,
-        term_weights: Tensor,
-        options: LossOptions,
-        dtype: torch.dtype,
-    ) -> None:
-        self.term_weights, self.options = term_weights, options
-        mean = options.reduction == "mean"
-        self.divisor = common.mean_divisor(target, weight, options.ignore_index, dtype) if mean else None
-        self.factor = (
-            term_weights.new_ones((), dtype=dtype)
-            if self.divisor is None
-            else common.grad_factor(self.divisor)
-        )
-
-    def reduce(self, row_terms: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss and its two terms, from [rows, 2] terms."""
-        return common.reduce_terms(row_terms.T.contiguous(), self.term_weights, self.divisor, self.options)
-
-
-class HostReducer:
-    """A `Reducer` for "mean" and "sum" on the CPU, in Python floats.
-
-    It saves a dozen small torch operators, which show in the time of a small batch.
-    """
-
-    def __init__(
-        self,
-        target: Tensor,
-        weight: Tensor | None,
-        term_weights: Tensor,
-        options: LossOptions,
-        dtype: torch.dtype,
-    ) -> None:
-        self.term_weights = term_weights
-        if options.reduction != "mean":
-            self.divisor = 1.0
-        elif weight is None and not target.is_floating_point():
-            self.divisor = float(len(target) - target.tolist().count(options.ignore_index))
-        else:
-            self.divisor = common.mean_divisor(target, weight, options.ignore_index, dtype).item()
-        self.factor = term_weights.new_full((), 1 / self.divisor if self.divisor else 0.0, dtype=dtype)
-
-    def reduce(self, row_terms: Tensor) -> tuple[Tensor, Tensor]:
-        terms = [total / self.divisor if self.divisor else math.nan for total in row_terms.sum(0).tolist()]
-        alpha, beta = self.term_weights.tolist()
-        return row_terms.new_tensor(beta * terms[0] + alpha * terms[1]), row_terms.new_tensor(terms)
-
-
 def chunked_loss(
     row_kernel: Callable[[Chunk, LossOptions], None],
     tables: DenseTables,
@@ -103,12 +49,13 @@ def chunked_loss(
     weight: Tensor | None,
     term_weights: Tensor,
     options: LossOptions,
-    reducer_type: type[Reducer | HostReducer] = Reducer,
     out: Tensor | None = None,
 ) -> LossResult:
     vectors, count, device = tables.vectors, len(features), features.device
     num_classes, dtype = len(vectors), vectors.dtype
-    reducer = reducer_type(target, weight, term_weights, options, dtype)
+    mean = options.reduction == "mean"
+    divisor = common.mean_divisor(target, weight, options.ignore_index, dtype) if mean else None
+    factor = vectors.new_ones(()) if divisor is None else common.grad_factor(divisor)
     row_terms = vectors.new_empty(count, 2)
     grad, grad_scale = common.empty_grad(features, options, out)
     logits = features.new_empty(count, num_classes) if options.need_logits else None
@@ -136,20 +83,25 @@ def chunked_loss(
             else:
                 cosines = tables.similarity_rows(labels.clamp(0, num_classes - 1))
             dx = None if grad is None else grad[rows] if grad.dtype == dtype else torch.empty_like(x)
-            given = z, x, labels, cosines, cosines is tables.similarity, tables.inv_norms, weight
-            row_kernel(Chunk(*given, term_weights, reducer.factor, row_terms[rows], dx), options)
+            by_label, terms = cosines is tables.similarity, row_terms[rows]
+            row_kernel(
+                Chunk(
+                    z, x, labels, cosines, by_label, tables.inv_norms, weight, term_weights, factor, terms, dx
+                ),
+                options,
+            )
             if spread is not None:
-                row_terms[rows, 1] += spread
+                terms[:, 1] += spread
             if ancestors is not None:
-                row_terms[rows, 0][ancestors.rows] += ancestors.cross_entropy
+                terms[ancestors.rows, 0] += ancestors.cross_entropy
                 if dx is not None:
-                    z[ancestors.rows] += ancestors.logit_grad.mul_(term_weights[1] * reducer.factor)
+                    z[ancestors.rows] += ancestors.logit_grad.mul_(term_weights[1] * factor)
             if grad is not None and dx is not None:
                 frame.add_transposed(z, dx)
                 if grad.dtype != dtype:
                     common.store_grad(dx, grad[rows], None if grad_scale is None else grad_scale[rows])
 
-    loss, terms = reducer.reduce(row_terms)
+    loss, terms = common.reduce_terms(row_terms.T.contiguous(), term_weights, divisor, options)
     return LossResult(loss, terms, grad, grad_scale, logits)
 
 

@@ -136,6 +136,7 @@ def prepare(features: Tensor, given: Call, device: torch.device, details: bool =
         need_logits=details,
         partial_labels=options.partial_labels and target.dim() == 1,
         backend=backend_for(options.backend, tables, features),
+        may_fall_back=options.backend == "auto",
     )
     return Call(tables, target, weight, term_weights, options)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,11 +11,10 @@ from torch import Tensor
 from .._core import private
 from .._core.tensors import no_autocast, packed, sum_type
 from ..backends import load
-from ..interface.backend import LossResult
 from ..interface.common import grad_factor, mean_divisor
 from ..tables.tree import TreeTables
 from .ancestors import label_weights
-from .loss import Call, launch
+from .loss import Call, launch, takes_padded_rows, with_sound_backend
 
 # Each chunk reads the weight twice and rewrites its gradient, so chunks of few rows wait for memory.
 CHUNK_BYTES = 2**26
@@ -22,6 +22,8 @@ LEAST_BYTES_A_FEATURE = 384
 # A GPU needs about a thousand rows to hide that. The features of a chunk get a share of its memory.
 GPU_ROWS = 4096
 GPU_MEMORY_SHARE = 1 / 32
+# cuBLAS has its fast kernels only for rows of a multiple of 16 bytes.
+ROW_ALIGNMENT = {"cuda": 16}
 
 
 class Linear(NamedTuple):
@@ -41,10 +43,10 @@ class Wanted(NamedTuple):
 class Team(Protocol):
     """The ranks among which the features are split. It stands where the loop would launch a kernel."""
 
-    def chunk_loss(self, features: Tensor, rows: slice, out: Tensor | None) -> LossResult:
-        """The losses of these rows, and in `out` the gradient in this rank's features."""
+    def run_chunk(self, features: Tensor, rows: slice, need_grad: bool) -> Tensor | None:
+        """Note these rows' losses, and give their gradient in `features`; in float32 for float16."""
 
-    def reduce(self, losses: Tensor) -> tuple[Tensor, Tensor]:
+    def reduce(self) -> tuple[Tensor, Tensor]:
         """`Totals.loss` and `Totals.factor` for the rows of all ranks."""
 
     def join_upstream(self, upstream: Tensor) -> Tensor:
@@ -92,6 +94,11 @@ def even_chunks(rows: int, chunk_size: int) -> list[slice]:
     return [slice(-(-rows * index // count), -(-rows * (index + 1) // count)) for index in range(count)]
 
 
+def row_padding(matrix: Tensor, dtype: torch.dtype) -> int:
+    """How many values to add to each row of features."""
+    return -matrix.shape[0] % max(1, ROW_ALIGNMENT.get(matrix.device.type, 0) // dtype.itemsize)
+
+
 def zero_gradients(linear: Linear, wanted: Wanted, dtype: torch.dtype) -> list[Tensor]:
     return [
         linear.hidden.new_zeros(leaf.shape if leaf is not None and is_wanted else 0, dtype=dtype)
@@ -101,40 +108,40 @@ def zero_gradients(linear: Linear, wanted: Wanted, dtype: torch.dtype) -> list[T
 
 def run_chunks(linear: Linear, job: Job, wanted: Wanted, row_factors: Tensor | None) -> Totals:
     """The loss and its gradients, without autograd. `row_factors` weigh the rows in the gradients."""
-    call, dtype, team, need_grad = job.call, job.dtype, job.team, any(wanted)
-    if call.weight is not None and call.options.partial_labels:
-        call = call._replace(weight=label_weights(call.weight, call.tables))
-    of_rows = call._replace(options=call.options._replace(reduction="none", need_grad=need_grad))
-    hidden, matrix = linear.hidden.to(dtype), linear.matrix.to(dtype)
-    bias = None if linear.bias is None else linear.bias.to(dtype)
-    sums = _Sums(Linear(hidden, matrix, bias), wanted)
-    losses = hidden.new_empty(len(hidden), dtype=sum_type(dtype))
-    chunks = even_chunks(len(hidden), job.chunk_size)
-    features_buffer = hidden.new_empty(chunks[0].stop if chunks else 0, len(matrix))
-    in_place = call.options.backend == "cpu" and isinstance(call.tables, TreeTables) and team is None
-    grad_buffer = torch.empty_like(features_buffer) if need_grad and not in_place else features_buffer
+    call, team, need_grad = job.call, job.team, any(wanted)
+    products = _Products(linear, job, wanted)
+    losses = products.hidden.new_empty(len(linear.hidden), dtype=sum_type(job.dtype))
+    options, padded = call.options._replace(reduction="none", need_grad=need_grad), False
+    if team is None:
+        if call.weight is not None and options.partial_labels:
+            call = call._replace(weight=label_weights(call.weight, call.tables))
+        options = with_sound_backend(
+            products.hidden, call._replace(options=options), products.padding
+        ).options
+        padded = products.padding > 0 and takes_padded_rows(call._replace(options=options))
+    in_place = options.backend == "cpu" and isinstance(call.tables, TreeTables) and not products.padding
+    fills_buffer = need_grad and (padded or not products.padding)
 
-    with no_autocast(hidden.device):
-        for rows in chunks:
-            inputs = hidden[rows]
-            features = features_buffer[: len(inputs)]
-            out = grad_buffer[: len(inputs)] if need_grad else None
-            if bias is None:
-                torch.mm(inputs, matrix.T, out=features)
+    with no_autocast(losses.device):
+        for rows in products.chunks:
+            features = products.features(rows)
+            factors = None if row_factors is None else row_factors[rows]
+            if team is not None:
+                grad = team.run_chunk(features, rows, need_grad)
             else:
-                torch.addmm(bias, inputs, matrix.T, out=features)
-            if team is None:
-                result = launch(features, of_rows._replace(target=call.target[rows]), out)
-            else:
-                result = team.chunk_loss(features, rows, out)
-            losses[rows] = result.loss
-            if need_grad:
-                sums.add(
-                    rows, result, None if row_factors is None else row_factors[rows], call.options.backend
+                out = None if not fills_buffer else features if in_place else products.grad_room(rows)
+                result = launch(
+                    features, call._replace(target=call.target[rows], options=options), out, padded
                 )
+                losses[rows], grad = result.loss, result.grad
+                if result.grad_scale is not None:
+                    factors = result.grad_scale if factors is None else factors * result.grad_scale
+            if grad is not None:
+                products.add_gradient(rows, grad, factors, options.backend if team is None else None)
+            del grad  # before the next is made
 
-    loss, factor = _reduce(losses, call) if team is None else team.reduce(losses)
-    return Totals(loss, factor, *sums.finish())
+    loss, factor = _reduce(losses, call) if team is None else team.reduce()
+    return Totals(loss, factor, *products.gradients())
 
 
 def _reduce(losses: Tensor, call: Call) -> tuple[Tensor, Tensor]:
@@ -144,57 +151,116 @@ def _reduce(losses: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     return losses if call.options.reduction == "none" else losses.sum(), losses.new_ones(())
 
 
-class _Sums:
-    """The gradients of a `Linear`, added up over the chunks in float32 or wider.
+class _Products:
+    """The matrix products of a `Linear`, a chunk at a time. Its gradients add up in float32 or wider.
 
-    float16 cannot hold a chunk's gradient as it is. So that and the sums are multiples of `unit`, a power
-    of two that keeps the greatest value so far near 2^14.
+    Where rows are padded, the matrix gets as many rows of zeros, and the buffers hold zeros there.
+
+    float16 cannot hold a chunk's gradient as it is. So that and the sums are kept times `scale`, which
+    brings the greatest value so far to 2^14.
     """
 
-    def __init__(self, linear: Linear, wanted: Wanted) -> None:
-        self.hidden, self.matrix, self.wanted = linear.hidden, linear.matrix, wanted
-        dtype = sum_type(linear.hidden.dtype)
-        self.hidden_grad, self.matrix_grad, self.bias_grad = zero_gradients(linear, wanted, dtype)
-        self.unit: Tensor | None = None
-        if wanted.hidden and self.matrix.dtype == torch.float16 and not self.matrix.is_cuda:
-            self.matrix = self.matrix.float()  # once, where `add_product` would for each chunk
+    def __init__(self, linear: Linear, job: Job, wanted: Wanted) -> None:
+        self.dim, self.padding, self.wanted = (
+            len(linear.matrix),
+            row_padding(linear.matrix, job.dtype),
+            wanted,
+        )
+        self.hidden, matrix = linear.hidden.to(job.dtype), self._padded(linear.matrix, job.dtype)
+        self.bias = None if linear.bias is None else self._padded(linear.bias, job.dtype)
+        self.hidden_grad, self.matrix_grad, self.bias_grad = zero_gradients(
+            Linear(self.hidden, matrix, self.bias), wanted, sum_type(job.dtype)
+        )
+        self.transposed = matrix.T
+        self.chunks = even_chunks(len(self.hidden), job.chunk_size)
+        self.features_buffer = matrix.new_empty(self.chunks[0].stop if self.chunks else 0, len(matrix))
+        # Only a GPU multiplies float16 into float32. Elsewhere the products back run in float32.
+        self.widens = job.dtype == torch.float16 and not matrix.is_cuda and any(wanted)
+        self.inputs, self.matrix = (
+            (self.hidden.float(), matrix.float()) if self.widens else (self.hidden, matrix)
+        )
+        self.scale = matrix.new_full((), 2.0**80, dtype=torch.float32) if job.dtype == torch.float16 else None
 
-    def add(self, rows: slice, result: LossResult, factors: Tensor | None, backend: str) -> None:
-        grad = result.grad
-        assert grad is not None
-        if result.grad_scale is not None:
-            factors = result.grad_scale if factors is None else factors * result.grad_scale
-        if factors is not None:
-            if grad.dtype == torch.float16:
-                factors = factors / self._raise_unit(grad, factors)
-            grad = load(backend).scale_grad(grad, None, packed(factors), True) if grad.numel() else grad
+    def _padded(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        if not self.padding:
+            return values.to(dtype)
+        padded = values.new_empty(self.dim + self.padding, *values.shape[1:], dtype=dtype)
+        padded[: self.dim], padded[self.dim :] = values, 0
+        return padded
+
+    @cached_property
+    def grad_buffer(self) -> Tensor:
+        buffer = torch.empty_like(self.features_buffer)
+        buffer[:, self.dim :] = 0
+        return buffer
+
+    def grad_room(self, rows: slice) -> Tensor:
+        room = self.grad_buffer[: rows.stop - rows.start]
+        return room[:, : self.dim] if self.padding else room
+
+    def features(self, rows: slice) -> Tensor:
+        features = self.features_buffer[: rows.stop - rows.start]
+        if self.bias is None:
+            torch.mm(self.hidden[rows], self.transposed, out=features)
+        else:
+            torch.addmm(self.bias, self.hidden[rows], self.transposed, out=features)
+        return features[:, : self.dim] if self.padding else features
+
+    def add_gradient(self, rows: slice, grad: Tensor, factors: Tensor | None, backend: str | None) -> None:
+        """Take in the gradient in these rows' features. `backend` may apply the rows' `factors`, in place."""
+        if not self.dim:
+            return
+        if self.scale is not None:
+            self.scale = scale = self._lower_scale(self.scale, grad, factors)
+            factors = scale if factors is None else factors * scale
+        if self.padding or backend is None:
+            grad = self._into_buffer(grad, factors)
+        elif factors is not None:
+            grad = load(backend).scale_grad(grad, None, packed(factors), True)
+        if self.widens:
+            grad = grad.float()
+
         if self.wanted.hidden:
             hidden_grad = self.hidden_grad[rows]
             add_product(hidden_grad, grad, self.matrix)
-            if self.unit is not None:
-                hidden_grad.mul_(self.unit)
+            if self.scale is not None:
+                hidden_grad.div_(self.scale)
         if self.wanted.matrix:
-            add_product(self.matrix_grad, grad.T, self.hidden[rows])
+            add_product(self.matrix_grad, grad.T, self.inputs[rows])
         if self.wanted.bias:
             self.bias_grad.add_(grad.sum(0, dtype=self.bias_grad.dtype))
 
-    def _raise_unit(self, grad: Tensor, factors: Tensor) -> Tensor:
-        peaks = torch.linalg.vector_norm(grad, torch.inf, dim=1) * factors.abs()
-        unit = torch.exp2((peaks.nan_to_num(0.0, 0.0).amax().log2().floor() - 14).clamp_min(-80))
-        if self.unit is not None:
-            unit = torch.maximum(unit, self.unit)
-            self._scale_parameters(self.unit / unit)
-        self.unit = unit
-        return unit
+    def _into_buffer(self, grad: Tensor, factors: Tensor | None) -> Tensor:
+        """``grad * factors``, with the padding and in the products' type."""
+        if factors is None and not self.padding:
+            return grad
+        whole = self.grad_buffer[: len(grad)]
+        room = whole[:, : self.dim] if self.padding else whole
+        if factors is not None:
+            torch.mul(grad, factors[:, None] if factors.dim() else factors, out=room)
+        elif grad.data_ptr() != room.data_ptr():
+            room.copy_(grad)
+        return whole
 
-    def _scale_parameters(self, factor: Tensor) -> None:
+    def _lower_scale(self, previous: Tensor, grad: Tensor, factors: Tensor | None) -> Tensor:
+        """A scale that suits this chunk too, to which the sums so far are converted."""
+        peaks = torch.linalg.vector_norm(grad, torch.inf, dim=1)
+        peaks = peaks if factors is None else peaks * factors.abs()
+        scale = torch.div(2.0**14, peaks.nan_to_num_(0.0, 0.0).amax())
+        if grad.dtype == torch.float16:  # a power of two does not round it again
+            scale = scale.log2().floor().exp2()
+        scale = torch.minimum(scale, previous)
+        self._scale_sums(scale / previous)
+        return scale
+
+    def _scale_sums(self, factor: Tensor) -> None:
         self.matrix_grad.mul_(factor)
         self.bias_grad.mul_(factor)
 
-    def finish(self) -> tuple[Tensor, Tensor, Tensor]:
-        if self.unit is not None:
-            self._scale_parameters(self.unit)
-        return self.hidden_grad, self.matrix_grad, self.bias_grad
+    def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
+        if self.scale is not None:
+            self._scale_sums(1 / self.scale)
+        return self.hidden_grad, self.matrix_grad[: self.dim], self.bias_grad[: self.dim]
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

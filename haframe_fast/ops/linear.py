@@ -11,7 +11,7 @@ from torch import Tensor
 from .._core import private
 from .._core.tensors import sum_type
 from . import dispatch
-from .chunks import Job, Linear, Totals, Wanted, run_chunks, zero_gradients
+from .chunks import Job, Linear, Totals, Wanted, row_padding, run_chunks, zero_gradients
 from .drawn import draw_keys, drawn_loss
 from .loss import (
     CALL_SCHEMA,
@@ -22,6 +22,9 @@ from .loss import (
     unflatten_call,
 )
 
+# From so many multiplications on, padded rows repay the launches of the loop for a single chunk.
+PADDING_PAYS = 2**32
+
 
 def linear_loss(linear: Linear, job: Job) -> Tensor:
     """The loss of the features ``F.linear(*linear)``."""
@@ -29,7 +32,8 @@ def linear_loss(linear: Linear, job: Job) -> Tensor:
     wanted = Wanted(*[enabled and leaf is not None and leaf.requires_grad for leaf in linear])
     keys = draw_keys(linear, job)
     is_drawn = keys is not None and any(wanted)
-    if job.team is None and linear.hidden.shape[0] <= job.chunk_size and not is_drawn:
+    is_whole = job.team is None and linear.hidden.shape[0] <= job.chunk_size
+    if is_whole and not is_drawn and not _gains_from_padding(linear, job):
         return fused_loss(F.linear(*linear), call).loss  # it holds no more, and saves passes over the matrix
     refuse_export()
     dispatch.refuse_dtensors(linear.hidden, linear.matrix, call.target)
@@ -44,6 +48,12 @@ def linear_loss(linear: Linear, job: Job) -> Tensor:
     if not torch.compiler.is_compiling() and _is_direct(job, *linear):
         return _apply(*linear, job, wanted)
     return _through_operator(linear, job, wanted, None).loss
+
+
+def _gains_from_padding(linear: Linear, job: Job) -> bool:
+    if job.dtype.itemsize > 2 or not row_padding(linear.matrix, job.dtype):
+        return False
+    return linear.hidden.shape[0] * linear.matrix.numel() >= PADDING_PAYS
 
 
 def _is_direct(job: Job, *tensors: Tensor | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
@@ -14,8 +15,8 @@ from ..interface import common
 from ..interface.backend import LossOptions, LossResult
 from ..tables.dense import DenseTables
 from ..tables.tree import TreeTables
-from . import dispatch, ontology
-from .ancestors import explain_label_error, label_weights
+from . import dispatch, ontology, self_check
+from .ancestors import explain_label_error, label_weights, num_labels
 from .dispatch import Tables
 
 _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", int | None: "int?", float: "float", str: "str"}
@@ -56,6 +57,7 @@ def fused_loss(features: Tensor, call: Call) -> LossResult:
     if not dispatch.is_direct(features, *call.tensors()):
         dispatch.refuse_dtensors(features, *call.tensors())
         return _through_operator(features, call)
+    call = with_sound_backend(features, call)
     if not need_grad:
         return launch(features, call)
     results: list[LossResult] = []
@@ -88,19 +90,24 @@ def refuse_second_derivative() -> None:
         )
 
 
-def launch(features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
-    """The loss without autograd, of tensors with memory. `out` is a buffer for the gradient."""
+def launch(features: Tensor, call: Call, out: Tensor | None = None, padded: bool = False) -> LossResult:
+    """The loss without autograd, of tensors with memory. `out` is a buffer for the gradient.
+
+    With `padded`, which is for a back end with `STRIDED_ROWS`, the rows are handed over as they lie.
+    """
     tables, target, weight, term_weights, options = call
     if not features.shape[0]:
         return _empty_batch(features, call)
     backend = load(options.backend)
-    features, target = packed(features), packed(target)
+    features, target = features if padded else packed(features), packed(target)
     if weight is not None:
         weight = packed(label_weights(weight, tables) if options.partial_labels else weight)
     if options.partial_labels and tables.ancestor_runs is not None:
         call = call._replace(target=target, weight=weight)
         if len(rows := ontology.scattered_rows(call)):
-            return ontology.loss_with_scattered_rows(launch, features, call, rows, out)
+            return ontology.loss_with_scattered_rows(
+                partial(launch, padded=padded), features, call, rows, out
+            )
     try:
         if isinstance(tables, TreeTables):
             layout = tables.layout(backend.prepare_tree, features.device)
@@ -111,6 +118,62 @@ def launch(features: Tensor, call: Call, out: Tensor | None = None) -> LossResul
         if not options.partial_labels:
             explain_label_error(error, target, tables, frame_shape(tables)[0])
         raise
+
+
+def with_sound_backend(features: Tensor, call: Call, padding: int = 0) -> Call:
+    """`call`, with a back end whose kernel for such features has passed its self-check."""
+    device, dtype, tables, options = features.device, features.dtype, call.tables, call.options
+    if device.type not in self_check.CHECKED_DEVICES:
+        return call
+    frame = (
+        tables.key if isinstance(tables, TreeTables) else tuple(getattr(part, "ndim", 0) for part in tables)
+    )
+    _, floor = options.target_shares(1)
+    target = (call.target.dim(), call.weight is None, floor > 0, options.partial_labels)
+    results = (options.reduction, options.need_grad, options.need_logits)
+    variant = ("loss", frame, frame_shape(tables), padding, target, results)
+    trial = partial(_trial, call, device, dtype, padding)
+    name = self_check.sound_backend(variant, options.backend, options.may_fall_back, device, dtype, trial)
+    return call if name == options.backend else call._replace(options=options._replace(backend=name))
+
+
+def _trial(
+    like: Call, device: torch.device, dtype: torch.dtype, padding: int, name: str
+) -> dict[str, Tensor]:
+    """The results of a call of the same kind, on made-up rows."""
+    tables, options, backend = like.tables, like.options._replace(backend=name, ignore_index=-100), load(name)
+    (classes, dim), sum_dtype = frame_shape(tables), sum_type(dtype)
+    labels = None
+    if not like.target.is_floating_point():
+        labels = num_labels(tables) if options.partial_labels else classes
+    weight = (
+        None if like.weight is None else torch.linspace(0.5, 1.5, classes, dtype=sum_dtype, device=device)
+    )
+    term_weights = torch.tensor([0.4, 0.6], dtype=torch.float64, device=device)
+    results = {}
+    for rows in self_check.trial_rows(max(classes, dim), device):
+        values = self_check.noise((rows, dim + padding), device)
+        if isinstance(tables, DenseTables):
+            values *= tables.inv_norms.min()  # so that the logits are as small as with unit vectors
+            if tables.cosine_targets is not None:
+                tables = tables._replace(cosine_targets=self_check.noise((rows, classes), device, 2).tanh())
+        values, target = values.to(dtype), self_check.made_up_target(rows, classes, labels, device)
+        call = Call(tables, target.to(sum_dtype) if labels is None else target, weight, term_weights, options)
+        padded = padding > 0 and takes_padded_rows(call)
+        out = torch.zeros_like(values)[:, :dim] if padded and options.need_grad else None
+        result = launch(values[:, :dim], call, out, padded)
+        results[f"loss of {rows} rows"] = result.loss
+        if result.logits is not None:
+            results[f"logits of {rows} rows"] = result.logits
+        if result.grad is not None:
+            upstream = torch.full_like(result.loss, rows if options.reduction == "mean" else 2)
+            grad = backend.scale_grad(packed(result.grad), result.grad_scale, upstream, True)
+            results[f"gradient of {rows} rows"] = grad
+    return results
+
+
+def takes_padded_rows(call: Call) -> bool:
+    return isinstance(call.tables, TreeTables) and getattr(load(call.options.backend), "STRIDED_ROWS", False)
 
 
 def _packed_tables(tables: DenseTables, sum_dtype: torch.dtype) -> DenseTables:
@@ -179,7 +242,8 @@ def _through_operator(features: Tensor, call: Call) -> LossResult:
 
 def _operator(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """An output that was not asked for is empty."""
-    loss, terms, grad, grad_scale, logits = launch(features, unflatten_call(*arguments))
+    call = with_sound_backend(features, unflatten_call(*arguments))
+    loss, terms, grad, grad_scale, logits = launch(features, call)
     if grad_scale is None:
         grad_scale = loss.new_ones(0 if grad is None else len(grad))
     grad, logits = (features.new_empty(0) if part is None else part for part in (grad, logits))

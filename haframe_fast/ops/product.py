@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .._core import private
 from .._core.tensors import packed
 from ..backends import load, reference
 from ..tables.tree import TreeTables
-from . import dispatch
+from . import dispatch, self_check
 
 
 def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:
@@ -20,10 +21,11 @@ def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: s
     if dispatch.is_exporting():
         result = reference.tree_product(_reference_layout(tables, rows.device), rows, transpose)
     elif torch.compiler.is_compiling():
-        result = _through_operator(rows, tables, transpose, dispatch.backend_for(backend, tables, rows))
+        dispatch.backend_for(backend, tables, rows)  # an error comes now, and not when the graph runs
+        result = _through_operator(rows, tables, transpose, backend)
     else:
         apply = _Transformable.apply if private.under_torch_func() else _apply
-        result = apply(rows, tables, transpose, dispatch.backend_for(backend, tables, rows))
+        result = apply(rows, tables, transpose, backend)
     return result if values.dim() == 2 else result.reshape(values.shape)
 
 
@@ -40,18 +42,35 @@ def _reference_layout(tables: TreeTables, device: torch.device) -> Any:
 
 
 def run(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
-    """The product of [rows, K] values without autograd, on a back end that is already chosen."""
+    """The product of [rows, K] values without autograd."""
     if dispatch.is_direct(rows):
         return _launch(rows, tables, transpose, backend)
     dispatch.refuse_dtensors(rows)
     return _through_operator(rows, tables, transpose, backend)
 
 
-def _launch(rows: Tensor, tables: TreeTables, transpose: bool, name: str) -> Tensor:
+def _launch(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
+    name, device, dtype = dispatch.backend_for(backend, tables, rows), rows.device, rows.dtype
     if not rows.shape[0]:
         return rows.new_empty(rows.shape)
+    variant, trial = ("product", tables.key, transpose), partial(_trial, tables, transpose, device, dtype)
+    name = self_check.sound_backend(variant, name, backend == "auto", device, dtype, trial)
+    return _product(name, tables, packed(rows), transpose)
+
+
+def _product(name: str, tables: TreeTables, rows: Tensor, transpose: bool) -> Tensor:
     backend = load(name)
-    return backend.tree_product(tables.layout(backend.prepare_tree, rows.device), packed(rows), transpose)
+    return backend.tree_product(tables.layout(backend.prepare_tree, rows.device), rows, transpose)
+
+
+def _trial(
+    tables: TreeTables, transpose: bool, device: torch.device, dtype: torch.dtype, name: str
+) -> dict[str, Tensor]:
+    results = {}
+    for rows in self_check.trial_rows(tables.num_classes, device):
+        values = self_check.noise((rows, tables.num_classes), device).to(dtype)
+        results[f"product of {rows} rows"] = _product(name, tables, values, transpose)
+    return results
 
 
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
@@ -83,13 +102,14 @@ class _Transformable(_TreeProduct):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.product = inputs[1:]
+        _, *ctx.product = inputs
 
     @staticmethod
     def vmap(
         info: Any, dims: tuple[Any, ...], rows: Tensor, tables: TreeTables, transpose: bool, backend: str
     ) -> tuple[Tensor, int]:
-        return tree_product(tables, rows.movedim(dims[0], 0), transpose, backend), 0
+        batch_dim, *_ = dims
+        return tree_product(tables, rows.movedim(batch_dim, 0), transpose, backend), 0
 
 
 def _through_operator(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
@@ -105,7 +125,8 @@ def _fake(rows: Tensor, key: str, transpose: bool, backend: str) -> Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.product = (TreeTables.find(inputs[1]), *inputs[2:])
+    _, key, transpose, backend = inputs
+    ctx.product = (TreeTables.find(key), transpose, backend)
 
 
 dispatch.define_operator(

@@ -44,7 +44,7 @@ def test_checks_every_back_end_that_can_run(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert f"haframe-fast {hf.__version__}" in output
     assert f"torch {torch.__version__}" in output
-    for name in backends.NAMES:
+    for name in ("reference", "cpu", "triton", "cuda"):
         assert f"\n  {name}: " in output
     for name in check.FUSED:
         assert (f"  {name}: available" in output) == (f"\n{name} on " in output)

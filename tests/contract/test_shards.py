@@ -8,7 +8,8 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.distributed.shard import Shard, sharded_in_one_process, split_positions
+from haframe_fast.distributed import top
+from haframe_fast.distributed.shard import Shard, Steps, sharded_in_one_process, split_positions
 from haframe_fast.interface.backend import LossOptions
 from tests.contract.test_ancestors import ancestor_loss, label_weights
 from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
@@ -39,8 +40,8 @@ def sharded(case, frame, ranks, features, target, weight=None, smoothing=0.0, up
         LossOptions(-100, "none", smoothing, True, False),
     )
     batch = features.to(device), target.to(device), None if weight is None else weight.to(device)
-    loss, grad = sharded_in_one_process(case.backend, frame.tables, ranks, *batch, options, upstream)
-    return loss.float(), grad
+    loss, grad = sharded_in_one_process(case.backend, frame.tables, ranks, *batch, options)
+    return loss.float(), grad if upstream is None else grad * upstream.to(grad)[:, None]
 
 
 @pytest.mark.parametrize("options", [False, True], ids=["plain", "options"])
@@ -96,6 +97,7 @@ def test_shards_give_log_probabilities(case):
     frame, vectors = frame_and_vectors("ragged")
     features, messages = torch.randn(5, 37, device=case.device), []
     shards = [Shard(frame.tables, split_positions(37, 3), index, features.device) for index in range(3)]
+    steps = [Steps(shard, None, LossOptions(backend=case.backend), False) for shard in shards]
 
     class Sent(Exception):
         pass
@@ -105,13 +107,35 @@ def test_shards_give_log_probabilities(case):
         raise Sent
 
     runs = [features[:, shard.begin : shard.end].contiguous() for shard in shards]
-    for shard, run in zip(shards, runs):
+    for each, run in zip(steps, runs):
         with pytest.raises(Sent):
-            shard.log_probabilities(case.backend, run, send)
+            each.log_probabilities(run, send)
     expected = (features.cpu().double() @ vectors.T).log_softmax(1)
-    for shard, run in zip(shards, runs):
-        actual = shard.log_probabilities(case.backend, run, lambda _: torch.stack(messages))
-        assert_within_contract(actual, expected[:, shard.labels.cpu()], torch.float32)
+    for each, run in zip(steps, runs):
+        actual = each.log_probabilities(run, lambda _: torch.cat(messages))
+        assert_within_contract(actual, expected[:, each.shard.labels.cpu()], torch.float32)
+
+
+@pytest.mark.parametrize("dense_parts", [0, top.DENSE_PARTS], ids=["jumps", "matrices"])
+def test_shards_with_more_parts_than_a_block_holds(case, dense_parts, monkeypatch):
+    monkeypatch.setattr(top, "DENSE_PARTS", dense_parts)
+    frame = hf.build_frame(synthetic.chain_taxonomy(300), gamma=2.0)
+    vectors = frame(torch.eye(frame.dim, dtype=torch.float64), backend="reference").T
+    features, target = torch.randn(3, frame.dim), torch.tensor([0, 150, 299])
+    assert len(top.Top(frame.tables, split_positions(frame.dim, 2), features.device).sizes) > 128
+    exact = loss_and_grad(lambda x: dense_loss(x, target, vectors, reduction="none"), features.double())
+    for actual, expected in zip(sharded(case, frame, 2, features, target), exact):
+        assert_within_contract(actual, expected, torch.float32)
+
+
+@pytest.mark.parametrize(("classes", "ranks"), [(2, 1), (2, 2), (3, 2)])
+def test_shards_give_each_rows_loss_for_blends_of_few_classes(case, classes, ranks):
+    frame = hf.build_frame(synthetic.flat_taxonomy(classes), gamma=2.0)
+    vectors = frame(torch.eye(classes, dtype=torch.float64), backend="reference").T
+    features, target = 2 * torch.randn(40, classes), torch.randn(40, classes).softmax(1)
+    expected = dense_loss(features.double(), target, vectors, reduction="none")
+    loss, _ = sharded(case, frame, ranks, features, target)
+    torch.testing.assert_close(loss.cpu().double(), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_shards_near_collapse(case):

@@ -1,6 +1,8 @@
 """A sharded layer on real gloo processes, compared with one process. Each world size starts once."""
 
 import copy
+import math
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -14,9 +16,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import haframe_fast as hf
-from haframe_fast import synthetic
+from haframe_fast import backends, synthetic
+from haframe_fast.ops import chunks
 from tests.distributed.launch import launch
 from tests.support import assert_within_contract, relative_error
 
@@ -39,6 +43,9 @@ RUNS = {
     "logits": {"targets": "logits"},
     "reference": {"backend": "reference"},
     "frozen": {"frozen": True},
+    "foreach": {"form": {"foreach": True}, "norm_type": 2.0},
+    "fused": {"form": {"fused": True}, "norm_type": math.inf},
+    "meshes": {"form": {"foreach": True}, "norm_type": 2.0, "wrap": "fully_shard", "tree": "five"},
 }
 
 
@@ -76,16 +83,24 @@ def loss_of(model, mesh, step, targets="labels"):
     return loss if loss.dim() == 0 else loss @ torch.rand(ROWS, generator=generator)
 
 
-def train(mesh, targets="labels", frozen=False, **options):
+def train(mesh, targets="labels", frozen=False, form=None, norm_type=None, **options):
     """The losses and gradients of three steps, and the parameters after them."""
     model, seen = make(mesh, **options), []
     model["layer"].requires_grad_(not frozen)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
+    if form is None:
+        optimizer = torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
+    else:
+        optimizer = torch.optim.AdamW(hf.distributed.parameter_groups(parameters), lr=0.05, eps=1e-3, **form)
+    clip = torch.nn.utils.clip_grad_norm_ if mesh is None else hf.distributed.clip_grad_norm_
     for step in range(3):
         optimizer.zero_grad()
         (loss := loss_of(model, mesh, step, targets)).backward()
-        seen += [loss.detach()] * (targets != "logits") + [whole(parameter.grad) for parameter in parameters]
+        if targets != "logits":
+            seen.append(loss.detach())
+        if norm_type is not None:
+            seen.append(clip(parameters, 0.01, norm_type))
+        seen += [whole(parameter.grad) for parameter in parameters]
         optimizer.step()
     return seen + [whole(parameter) for parameter in parameters]
 
@@ -142,6 +157,8 @@ def failures(mesh):
     dense = hf.FrameLinear(WIDTH, hf.simplex_etf(5))
     other = copy.deepcopy(layer)
     other.alpha = 0.1 + 0.1 * last
+    drawing = copy.deepcopy(layer)
+    drawing.criterion.options = drawing.criterion.options._replace(draws=8)
     return {
         "frames": error_of(lambda: make(mesh, seed=int(last))),
         "dense": error_of(lambda: shard(dense, mesh)),
@@ -150,6 +167,7 @@ def failures(mesh):
         "shape": error_of(lambda: layer.top_k(hidden[:, int(last) :])),
         "calls": error_of(lambda: layer(hidden, None if last else labels)),
         "alpha": error_of(lambda: other(hidden, labels)),
+        "draws": error_of(lambda: drawing(hidden, labels)),
         "afterwards": float(layer(hidden, labels).detach()),
         "empty": layer(hidden[:0], labels[:0]).detach(),
     }
@@ -176,6 +194,52 @@ def collectives(mesh):
     return counts
 
 
+class Operations(TorchDispatchMode):
+    """Counts all that reaches torch's dispatcher: views, allocations and collectives too."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += 1
+        return operator(*args, **kwargs or {})
+
+
+def operations_a_chunk(mesh, soft=False, dtype=torch.float32, **options):
+    """The growth from one chunk to three. A chunk's rows do not divide by the ranks, nor do the classes."""
+    layer, counts = (
+        make(mesh, weight=WEIGHT, label_smoothing=0.1, partial_labels=True, **options)["layer"],
+        [],
+    )
+    layer.to(dtype)
+    for rows in (2, 2, 7):  # the first call makes the tables
+        hidden = torch.randn(rows, WIDTH, dtype=dtype, requires_grad=True)
+        target = torch.rand(rows, 37) if soft else torch.arange(rows)
+        layer.zero_grad()
+        with Operations() as operations:
+            layer(hidden, target).backward()
+        counts.append(operations.count)
+    return (counts[2] - counts[1]) / 2
+
+
+def all_operations(mesh):
+    """For Triton as on a GPU: rows are padded, and the interpreter's own use of torch is left out."""
+    results = {}
+    for backend in ("cpu", "triton"):
+        if reason := backends.load(backend).why_not(torch.device("cpu"), torch.float32, False):
+            results[backend] = reason
+            continue
+        with ExitStack() as patches:
+            if backend == "triton":
+                patches.enter_context(mock.patch("haframe_fast.kernels.launch.Kernel.launch"))
+                patches.enter_context(mock.patch.dict(chunks.ROW_ALIGNMENT, cpu=16))
+            results[backend] = {
+                (soft, str(dtype)): operations_a_chunk(mesh, soft, dtype, backend=backend)
+                for soft in (False, True)
+                for dtype in (torch.float32, torch.bfloat16, torch.float16)
+            }
+    return results
+
+
 def scenarios(mesh):
     results = {name: train(mesh, **run) for name, run in RUNS.items()}
     results |= {f"predict {tree}": predict(mesh, tree) for tree in TREES}
@@ -190,6 +254,8 @@ def worker(rank, folder):
         "collectives": collectives(mesh),
         "resumed": resume(mesh, folder, size == 2),
     }
+    if size == 2:
+        results["operations"] = all_operations(mesh)
     if size == 4:
         results["grid"] = scenarios(init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "classes")))
     return results
@@ -252,6 +318,7 @@ def test_a_fault_on_one_rank_raises_on_all_and_the_next_call_works(ranks):
         assert errors["shape"].startswith("ValueError") and "(2, 5)" in errors["shape"]
         assert f"rank {len(ranks) - 1} has logits" in errors["calls"]
         assert "alpha=0.1" in errors["alpha"] and "alpha=0.2" in errors["alpha"]
+        assert "only the exact gradient" in errors["draws"]
         assert errors["afterwards"] == ranks[0]["failures"]["afterwards"] > 0
         assert errors["empty"].isnan()
     assert f"on rank {len(ranks) - 1}" in ranks[0]["failures"]["label"]
@@ -265,8 +332,16 @@ def test_from_the_meta_device_each_rank_draws_its_own_shard(ranks):
 
 
 def test_a_chunk_takes_two_collectives(world):
-    # Beside it: the row counts, the rows, the labels, the upstream factor and the rows' gradient.
-    assert world(2)[0]["collectives"] == [5 + 2, 5 + 8]
+    # Beside it: the row counts, the rows, the labels, the loss, the upstream factor and the rows' gradient.
+    assert world(2)[0]["collectives"] == [6 + 2, 6 + 8]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_a_chunk_takes_at_most_60_torch_operations(world, backend):
+    for counts in (results["operations"][backend] for results in world(2)):
+        if isinstance(counts, str):
+            pytest.skip(counts)
+        assert 20 < min(counts.values()) <= max(counts.values()) <= 60, counts
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

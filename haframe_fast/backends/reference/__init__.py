@@ -4,7 +4,7 @@ import torch
 
 from ...interface.common import scale_grad
 from .loss import dense_loss, tree_loss
-from .shard import prepare_shard, shard_gradient, shard_summaries
+from .shard import prepare_shard, shard_gradient, shard_summaries, shard_top
 from .tree import prepare_tree, tree_inverse, tree_product
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "scale_grad",
     "shard_gradient",
     "shard_summaries",
+    "shard_top",
     "tree_inverse",
     "tree_loss",
     "tree_product",

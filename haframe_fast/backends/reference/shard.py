@@ -1,4 +1,4 @@
-"""A shard's two passes, as `Summary` and `Coefficients` define them."""
+"""A shard's two passes and the step between them, as `Summary` and `Coefficients` define them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.backend import CLASS, IGNORED, Coefficients, LossOptions, Summary
+from ...interface.backend import CLASS, IGNORED, Coefficients, LossOptions, RowFacts, Summary, TopInput
+from ...tables.dense import TINY_NORM
 from ...tables.shard import ShardTables
 from .tree import CHUNK, Levels, add_at, prepare_tree
 
@@ -92,6 +93,50 @@ def shard_summaries(
         )
         results.append(torch.stack(summary, 2))
     return torch.cat(results)
+
+
+def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
+    part, row = Summary(*top.summaries.unbind(2)), RowFacts(*top.facts.unbind(1))
+    a, sigma, n = top.offsets, top.similarities, top.sizes[:, None]
+    alpha, beta = top.term_weights
+
+    # The named leaves stay apart from the others, so that a confident row keeps its digits.
+    log_others, log_named = a + part.log_others, a + part.log_named
+    all_others, all_named = log_others.logsumexp(0), log_named.logsumexp(0)
+    log_total, tau = torch.logaddexp(all_others, all_named), part.tau.sum(0)
+    all_named = torch.where(all_named == -torch.inf, log_total, all_named)
+    own_loss = torch.logaddexp(torch.zeros_like(tau), all_others - all_named)
+    # Only the sum over all parts, each of whose terms is tau * -log(p), is known to be at least 0.
+    cross_entropy = row.own * own_loss + (part.tau * (log_total - a) - part.tau_z).sum(0).clamp_min(0)
+
+    norm, mass = part.norm_squared.sum(0).sqrt(), part.mass.sum(0)
+    i = torch.where(norm < TINY_NORM, 0, 1 / norm)
+    zz = mass * i * i * (part.zz + a * (2 * part.z + n * a)).sum(0)
+    zs = i * (part.zs + a * part.s + sigma * (part.z + n * a)).sum(0)
+    ss = (part.ss + sigma * (2 * part.s + n * sigma)).sum(0) / torch.where(mass == 0, 1, mass)
+    cosine = (zz - 2 * zs + (row.target_norms if soft else ss)).clamp_min(0)
+
+    others = beta * (row.own + tau) * (log_others - log_total).exp()
+    named = (
+        beta * (tau * (-own_loss).exp() + row.own * torch.expm1(-own_loss)) * (log_named - all_named).exp()
+    )
+    of_z, of_s = 2 * alpha * mass * i * i, -2 * alpha * i
+    constant = of_z * a + of_s * sigma
+    either = torch.maximum(part.log_others, part.log_named)  # a finite shift for an empty set of leaves
+    coefficients = Coefficients(
+        others=others,
+        others_shift=torch.where(part.log_others == -torch.inf, either, part.log_others),
+        named=named,
+        named_shift=torch.where(part.log_named == -torch.inf, either, part.log_named),
+        of_z=of_z,
+        of_s=of_s,
+        of_tau=-beta,
+        constant=constant,
+        downward=others + named + of_z * part.z + of_s * part.s - beta * part.tau + n * constant,
+        of_x=-2 * alpha * i * i * (zz - zs),
+    )
+    counted, stacked = row.counted != 0, torch.stack(torch.broadcast_tensors(*coefficients), 2)
+    return (alpha * cosine + beta * cross_entropy).where(counted, 0), stacked.where(counted[:, None], 0)
 
 
 def shard_gradient(
