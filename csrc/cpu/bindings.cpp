@@ -180,15 +180,16 @@ void gram(const Kernels& kernels, const AffineArguments& values, Address sums, i
   kernels.gram({affine(values), required<float>(sums), slices, threads});
 }
 
-// strata, rows, keys, label_places, shifts, sums, picks
-using StateArguments = std::tuple<int64_t, int64_t, Address, Address, Address, Address, Address>;
+// strata, rows, keys, begins, ends, inside, shifts, sums, picks
+using StateArguments =
+    std::tuple<int64_t, int64_t, Address, Address, Address, bool, Address, Address, Address>;
 
 void draw(const Kernels& kernels, const AffineArguments& classes, int64_t first_place, int64_t first_row,
           int64_t packs, Address hidden, Address logits, const StateArguments& state, int threads) {
-  const auto [strata, rows, keys, label_places, shifts, sums, picks] = state;
+  const auto [strata, rows, keys, begins, ends, inside, shifts, sums, picks] = state;
   kernels.draw({affine(classes), first_place, first_row, packs, pointer(hidden), pointer(logits), strata,
-                rows, required<int32_t>(keys), required<int32_t>(label_places), required(shifts),
-                required(sums), required<int32_t>(picks), threads});
+                rows, required<int32_t>(keys), required<int32_t>(begins), required<int32_t>(ends), inside,
+                required(shifts), required(sums), required<int32_t>(picks), threads});
 }
 
 }  // namespace

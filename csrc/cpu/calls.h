@@ -131,9 +131,10 @@ struct DrawCall {
   void* logits;        // [classes, packs * panel width] without the bias, of the classes' type
   int64_t strata, rows;
   const int32_t* keys;
-  const int32_t* label_places;  // -1 in all strata but the label's
-  void *shifts, *sums;          // real; so far, the stratum's exponentials add up to exp(shift) * sum
-  int32_t* picks;               // the place of the candidate
+  const int32_t *begins, *ends;  // the places of the row's span
+  bool inside;                   // whether the classes that count lie inside the span, or outside
+  void *shifts, *sums;           // real; so far, the stratum's exponentials add up to exp(shift) * sum
+  int32_t* picks;                // the place of the candidate
   int threads;
 };
 

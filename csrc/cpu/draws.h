@@ -26,11 +26,13 @@ class Candidates {
         sums_(static_cast<Real*>(call.sums) + stratum * call.rows + row),
         picks_(call.picks + stratum * call.rows + row),
         keys_(call.keys + stratum * call.rows + row),
-        label_places_(call.label_places + stratum * call.rows + row) {}
+        begins_(call.begins + stratum * call.rows + row),
+        ends_(call.ends + stratum * call.rows + row),
+        inside_(call.inside) {}
 
   // `tile` holds the logits of the stratum's places from `first` on, as [count][P]. It is overwritten.
   HAFRAME_WHOLE void add(Real* tile, int32_t first, int count) const {
-    leave_out_labels(tile, first, count);
+    leave_out(tile, first, count);
     V shift[N], kept[N], sum[N] = {};
     unrolled<N>([&](int v) { kept[v] = shift[v] = read<V>(shifts_ + v * L); });
     for (int i = 0; i < count; ++i)
@@ -54,25 +56,32 @@ class Candidates {
       if (!any(point < sum[v])) continue;
       Ints place = splat<Ints>(IntLike<Real>(first));
       for (int i = 0; i < count - 1; ++i) place = read<V>(tile + i * P + v * L) <= point ? place + 1 : place;
-      const Ints before = convert<Ints>(read<Vec<int32_t, L>>(picks_ + v * L));
-      write(picks_ + v * L, convert<Vec<int32_t, L>>(point < sum[v] ? place : before));
+      write(picks_ + v * L, convert<Vec<int32_t, L>>(point < sum[v] ? place : read_ints(picks_ + v * L)));
     }
   }
 
  private:
-  HAFRAME_INLINE void leave_out_labels(Real* tile, int32_t first, int count) const {
+  static HAFRAME_INLINE Ints read_ints(const int32_t* source) {
+    return convert<Ints>(read<Vec<int32_t, L>>(source));
+  }
+
+  HAFRAME_INLINE void leave_out(Real* tile, IntLike<Real> first, IntLike<Real> count) const {
+    const V nothing = splat<V>(-kInfinity<Real>);
     for (int v = 0; v < N; ++v) {
-      const auto places = read<Vec<uint32_t, L>>(label_places_ + v * L) - uint32_t(first);
-      if (!any(places < uint32_t(count))) continue;
-      for (int l = 0; l < L; ++l) {
-        if (places[l] < uint32_t(count)) tile[places[l] * P + v * L + l] = -kInfinity<Real>;
+      const Ints begin = read_ints(begins_ + v * L) - first, end = read_ints(ends_ + v * L) - first;
+      if (!inside_ && !any((begin < count) & (end > larger(begin, Ints{})))) continue;
+      for (IntLike<Real> i = 0; i < count; ++i) {
+        const V z = read<V>(tile + i * P + v * L), in_span = inside_ ? z : nothing,
+                elsewhere = inside_ ? nothing : z;
+        write(tile + i * P + v * L, ((begin <= i) & (end > i)) ? in_span : elsewhere);
       }
     }
   }
 
   Real *shifts_, *sums_;
   int32_t* picks_;
-  const int32_t *keys_, *label_places_;
+  const int32_t *keys_, *begins_, *ends_;
+  bool inside_;
 };
 
 template <class Real>

@@ -6,8 +6,9 @@
 // A strip of 6 rows by one panel leaves just enough registers for the operands.
 constexpr int kStrip = 6;
 constexpr int kPanelVectors = HAFRAME_VECTOR_BYTES == 64 ? 4 : 2;
+constexpr int kPanelBytes = kPanelVectors * HAFRAME_VECTOR_BYTES;
 template <class Real>
-constexpr int kPanel = kPanelVectors * kLanes<Real>;
+constexpr int kPanel = kPanelBytes / sizeof(Real);
 constexpr int kTileRows = 8 * kStrip;
 constexpr int kDepthAtOnce = 144;  // so much of a panel stays in the first cache level
 

@@ -51,18 +51,20 @@ class Links(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """Both are [strata, rows], and leave out each row's label."""
+    """Both are [strata, rows]."""
 
-    log_sums: Tensor  # real: the log-sum-exp of the stratum's logits, -inf where it has no class
-    rivals: Tensor  # int64: one class of the stratum, drawn from the softmax of those logits
+    log_sums: Tensor  # real: the log-sum-exp of the stratum's logits that count, or -inf for none
+    classes: Tensor  # int64: one class of the stratum, drawn from the softmax of those logits
 
 
 class DrawnBackend(Protocol):
-    def draw(self, hidden: Tensor, classes: Affine, labels: Tensor, keys: Tensor) -> Draws:
+    def draw(self, hidden: Tensor, classes: Affine, spans: Tensor, inside: bool, keys: Tensor) -> Draws:
         """Draw from the logits ``hidden @ classes.matrix.T + classes.bias``, both matrices of one type.
 
-        `keys` is int32 [strata, rows], uniform from 0 to 2^31 - 1, and the only source of chance. There are
-        at most as many strata as classes. A row with a NaN still gets rivals that are in range.
+        `spans` is int64 [rows, 2]. A row counts only the classes ``begin:end`` if `inside`, and else only the
+        others. `keys` is int32 [strata, rows], uniform from 0 to 2^31 - 1, and the only source of chance.
+        There are at most as many strata as classes. The classes are in range even where a row has a NaN, or
+        no class that counts.
         """
 
     def gather(

@@ -10,13 +10,12 @@ from torch import Tensor
 from .._core import private
 from .._core.tensors import no_autocast, sum_type
 from ..backends import drawn
-from ..interface.common import grad_factor, mean_divisor
-from ..interface.products import full_float32
+from ..interface.common import grad_factor
 from ..tables.tree import TreeTables
 from . import dispatch
 from .chunks import Job, Linear, Wanted
 from .drawn_costs import draws_are_faster
-from .drawn_step import DrawnStep, Saved, Slopes
+from .drawn_step import DrawnStep, Forward, Saved, Slopes
 from .loss import CALL_SCHEMA, flatten_call, refuse_second_derivative, unflatten_call
 from .tree_maps import node_depths
 
@@ -31,9 +30,12 @@ def draw_keys(linear: Linear, job: Job) -> Tensor | None:
     draws, tables = call.options.draws, call.tables
     if draws is None or job.team is not None or not isinstance(tables, TreeTables):
         return None
-    if call.target.is_floating_point() or call.options.partial_labels:
+    if call.target.is_floating_point():
         return None
-    if not draws_are_faster(rows, linear.matrix, job.dtype, draws, _levels(tables.key)):
+    has_ancestors = call.options.partial_labels
+    if has_ancestors and tables.ancestor_runs is not None:
+        return None
+    if not draws_are_faster(rows, linear.matrix, job.dtype, draws, _levels(tables.key), has_ancestors):
         return None
     if _backend(call.options.backend, device, job.dtype) is None:
         return None
@@ -45,9 +47,9 @@ def drawn_loss(linear: Linear, job: Job, keys: Tensor) -> Tensor:
     call, options = job.call, job.call.options
     backend = _backend(options.backend, keys.device, job.dtype)
     arguments = flatten_call(call._replace(options=options._replace(backend=backend)))
-    losses, *_ = torch.ops.haframe_fast.drawn_loss(*linear, keys, job.dtype, *arguments)
+    losses, row_weights, *_ = torch.ops.haframe_fast.drawn_loss(*linear, keys, job.dtype, *arguments)
     if options.reduction == "mean":
-        divisor = mean_divisor(call.target, call.weight, options.ignore_index, losses.dtype)
+        divisor = row_weights.sum()
         return losses.sum() * grad_factor(divisor) + torch.where(divisor == 0, torch.nan, 0)
     return losses if options.reduction == "none" else losses.sum()
 
@@ -69,18 +71,17 @@ def _backend(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 def _losses(
     hidden: Tensor, matrix: Tensor, bias: Tensor | None, keys: Tensor, dtype: torch.dtype, *call: Any
 ) -> tuple[Tensor, ...]:
-    """Each row's loss, its gradient in `hidden`, and the fields of `Saved`."""
-    with no_autocast(hidden.device), full_float32(hidden.device):
-        losses, hidden_grad, saved = DrawnStep(matrix, bias, dtype, unflatten_call(*call)).forward(
-            hidden, keys
-        )
-    return losses, hidden_grad, *saved
+    """The fields of `Forward` and of `Saved`."""
+    with no_autocast(hidden.device):
+        forward, saved = DrawnStep(matrix, bias, dtype, unflatten_call(*call)).forward(hidden, keys)
+    return *forward, *saved
 
 
 def _fake_losses(
     hidden: Tensor, matrix: Tensor, bias: Tensor | None, keys: Tensor, dtype: torch.dtype, *call: Any
 ) -> tuple[Tensor, ...]:
-    (rows, width), classes, links = hidden.shape, matrix.shape[0], keys.shape[0] + 1
+    (rows, width), classes = hidden.shape, matrix.shape[0]
+    links = 1 + keys.shape[0] * (2 if unflatten_call(*call).options.partial_labels else 1)
     losses = hidden.new_empty(rows, dtype=sum_type(dtype))
     saved = Saved(
         folded_matrix=matrix.new_empty(classes, width, dtype=dtype),
@@ -90,13 +91,13 @@ def _fake_losses(
         logit_grads=losses.new_empty(rows, links),
         slopes=losses.new_empty(len(Slopes._fields), rows),
     )
-    return losses, losses.new_empty(rows, width), *saved
+    return *Forward(losses, torch.empty_like(losses), losses.new_empty(rows, width)), *saved
 
 
 def _parameter_grads(
     upstream: Tensor, matrix: Tensor, bias: Tensor | None, saved: list[Tensor], dtype: torch.dtype, *call: Any
 ) -> tuple[Tensor, ...]:
-    with no_autocast(matrix.device), full_float32(matrix.device):
+    with no_autocast(matrix.device):
         return tuple(DrawnStep(matrix, bias, dtype, unflatten_call(*call)).backward(Saved(*saved), upstream))
 
 
@@ -106,8 +107,8 @@ def _fake_parameter_grads(upstream: Tensor, matrix: Tensor, *unused: Any) -> tup
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     _, matrix, bias, _, ctx.dtype, *call = inputs
-    _, hidden_grad, *saved = output
-    ctx.mark_non_differentiable(hidden_grad, *saved)
+    _, row_weights, hidden_grad, *saved = output
+    ctx.mark_non_differentiable(row_weights, hidden_grad, *saved)
     ctx.set_materialize_grads(False)
     ctx.call = unflatten_call(*call)
     ctx.save_for_backward(hidden_grad, matrix, bias, ctx.call.weight, *saved)
@@ -129,7 +130,7 @@ def _backward(ctx: Any, upstream: Tensor, *unused: Tensor | None) -> tuple[Tenso
 dispatch.define_operator(
     "drawn_loss",
     f"(Tensor hidden, Tensor matrix, Tensor? bias, Tensor keys, ScalarType dtype, {CALL_SCHEMA}) -> "
-    f"({', '.join(['Tensor'] * (2 + len(Saved._fields)))})",
+    f"({', '.join(['Tensor'] * len(Forward._fields + Saved._fields))})",
     _losses,
     _fake_losses,
     _remember,

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .._core.tensors import check_label_range, packed, sum_type
 from ..backends import drawn
-from ..interface.drawn import Affine, Links
+from ..interface.drawn import Affine, Draws, Links
 from ..tables.dense import TINY_NORM
 from ..tables.tree import TreeTables
-from .ancestors import explain_label_error
+from .ancestors import explain_label_error, label_weights
 from .loss import Call
 from .tree_maps import prepare_maps
 
@@ -39,9 +39,15 @@ class Saved(NamedTuple):
     folded_matrix: Tensor
     folded_bias: Tensor
     rows: Tensor  # h, [rows, width + 1]; zeros where a row is ignored
-    classes: Tensor  # [rows, 1 + draws]: the positions of the label and of its rivals
+    classes: Tensor  # [rows, links]: the positions of the label, and of the classes that were drawn
     logit_grads: Tensor  # the sparse gradient in their logits
     slopes: Tensor
+
+
+class Forward(NamedTuple):
+    losses: Tensor
+    row_weights: Tensor  # of the labels; "mean" divides by their sum
+    hidden_grad: Tensor  # each row's, of its own loss
 
 
 class DrawnStep:
@@ -57,45 +63,54 @@ class DrawnStep:
         self.parameters = Affine(packed(matrix), packed(bias.to(self.real)))
         self.kept, self.floor = call.options.target_shares(self.num_classes)
 
-    def forward(self, hidden: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Saved]:
-        """Each row's loss, its gradient in `hidden`, and what `backward` needs."""
+    def forward(self, hidden: Tensor, keys: Tensor) -> tuple[Forward, Saved]:
         backend, call = self.backend, self.call
         is_counted = call.target != call.options.ignore_index
         labels, counted = self._checked(call.target * is_counted), is_counted.to(self.real)
-        positions = self.maps.positions[labels]
-        row_weight = counted if call.weight is None else call.weight[labels] * counted
+        spans, is_class = self.maps.spans[labels], labels < self.num_classes
+        positions = spans[:, 0].contiguous()  # for an ancestor label, a class that gets factors of 0
+        row_weights = counted
+        if call.weight is not None:
+            weight = label_weights(call.weight, call.tables) if call.options.partial_labels else call.weight
+            row_weights = counted * weight[labels]
         alpha, beta = call.term_weights.to(self.real)
         hidden = packed(torch.where(is_counted[:, None], hidden, 0).to(self.dtype))
         h = F.pad(hidden.to(self.real), (0, 1), value=1.0)
 
         folded = self.parameters.new_empty(self.num_classes, self.dtype)
         self.maps.fold.apply(backend, self.parameters, folded)
-        log_sums, rivals = backend.draw(hidden, folded, positions, packed(keys))
+        rivals = backend.draw(hidden, folded, spans, False, packed(keys))
         label_vector = self._gathered(Links(positions[:, None], torch.ones_like(h[:, :1])), folded)
-        label_logit = _dot(label_vector, h)
+        named = Draws(torch.where(is_class, _dot(label_vector, h), -torch.inf)[None], positions[None])
+        if call.options.partial_labels:
+            named = Draws(
+                *map(torch.cat, zip(named, self._draw_below(hidden, folded, spans, is_class, keys)))
+            )
+        (log_named, named_shares), (log_rivals, rival_shares) = _shares(named), _shares(rivals)
 
-        # With `mass` the sum of the target, its gradient is mass * softmax(z) less the target.
-        log_odds = log_sums.logsumexp(0) - label_logit  # against the label
-        spread = self.floor * (self.num_classes if call.weight is None else call.weight.sum())
-        label_factor, mass = beta * spread * counted, beta * (self.kept * row_weight + spread * counted)
-        losses = mass * torch.logaddexp(log_odds, torch.zeros_like(log_odds)) + label_factor * label_logit
+        # `mass` is the sum of the target, and `spread` the part of it that smoothing gives to all classes.
+        spread = (
+            beta * self.floor * counted * (self.num_classes if call.weight is None else call.weight.sum())
+        )
+        mass, log_odds = beta * self.kept * row_weights + spread, log_rivals - log_named
+        losses = mass * torch.logaddexp(log_odds, torch.zeros_like(log_odds)) + spread * log_named
         rival_mass = mass * log_odds.sigmoid()
-        logit_grads = torch.cat([(label_factor - rival_mass)[None], rival_mass * log_sums.softmax(0)]).T
-        logit_grads, classes = logit_grads.contiguous(), torch.cat([positions[None], rivals]).T.contiguous()
+        logit_grads = torch.cat([(spread - rival_mass) * named_shares, rival_mass * rival_shares])
+        links = Links(torch.cat([named.classes, rivals.classes]).T.contiguous(), logit_grads.T.contiguous())
 
         slopes = Slopes(*(stacked := h.new_zeros(len(Slopes._fields), len(h))))
-        h_grad = self._gathered(Links(classes, logit_grads), folded)
+        h_grad = self._gathered(links, folded)
         if self.floor:
             slopes.zw.copy_(-beta * self.floor * counted)
             weighted_sum = self._weighted_sum(folded)
             losses += slopes.zw * (h @ weighted_sum)
             h_grad.addr_(slopes.zw, weighted_sum)
         if not alpha.is_cpu or alpha != 0:  # a GPU is not asked
-            cosine, grad = self._cosine(h, positions, folded, label_vector, alpha * row_weight, slopes)
+            factors = alpha * row_weights * is_class
+            cosine, grad = self._cosine(h, positions, folded, label_vector, factors, slopes)
             losses += cosine
             h_grad += grad
-        saved = Saved(*folded, h, classes, logit_grads, stacked)
-        return losses, h_grad[:, :-1].contiguous(), saved
+        return Forward(losses, row_weights, h_grad[:, :-1].contiguous()), Saved(*folded, h, *links, stacked)
 
     def backward(self, saved: Saved, upstream: Tensor) -> Affine:
         """The gradient in the parameters of the rows' losses times `upstream`."""
@@ -153,7 +168,23 @@ class DrawnStep:
         )
         return factor * (squares - 2 * products + self.maps.similarity_norms[positions]).clamp_min(0), grad
 
+    def _draw_below(
+        self, hidden: Tensor, folded: Affine, spans: Tensor, is_class: Tensor, keys: Tensor
+    ) -> Draws:
+        """Draws from the classes below each ancestor label, and none for the other rows."""
+        draws = Draws(folded.bias.new_full(keys.shape, -torch.inf), spans.new_zeros(keys.shape))
+        spans = torch.where(is_class[:, None], self.num_classes, spans)
+        # A GPU cannot count those rows for the host. It sorts them, and its kernel skips what no span meets.
+        rows = (~is_class).nonzero()[:, 0] if hidden.is_cpu else spans[:, 0].argsort()
+        if len(rows):
+            below = self.backend.draw(hidden[rows], folded, spans[rows], True, packed(keys[:, rows]))
+            draws.log_sums[:, rows], draws.classes[:, rows] = below
+        return draws
+
     def _checked(self, labels: Tensor) -> Tensor:
+        if self.call.options.partial_labels:
+            check_label_range(labels, len(self.maps.spans))
+            return labels
         try:
             check_label_range(labels, self.num_classes)
         except IndexError as error:
@@ -177,6 +208,12 @@ class DrawnStep:
         sums = folded.new_zeros(1 + self.num_classes // CLASSES_A_SUM)
         self.backend.scatter(sums, Links(runs[:, None], self._weights()[:, None]), folded)
         return sums.joined().sum(0)
+
+
+def _shares(draws: Draws) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp of all strata, and each one's share of it. Without any class, the shares are 0."""
+    log_sum = draws.log_sums.logsumexp(0)
+    return log_sum, torch.where(log_sum.isneginf(), 0, draws.log_sums.softmax(0))
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class TreeMaps:
     fold: TreeMap  # W
     unfold: TreeMap  # W.T
     similarity: TreeMap  # S
-    positions: Tensor  # of each label
+    spans: Tensor  # the positions begin:end that each label names, ancestor labels included
     labels: Tensor  # at each position
     similarity_norms: Tensor  # |S[k]|^2, by position
 
@@ -93,7 +93,11 @@ def prepare_maps(tables: TreeTables, device: torch.device, dtype: torch.dtype) -
         fold=tree_map(rho, theta, ones),
         unfold=tree_map(ones, theta, rho),
         similarity=tree_map(ones, on_device(tables.weight, leaf_weight), ones),
-        positions=torch.tensor(tables.positions, dtype=torch.int64, device=device),
+        spans=torch.tensor(
+            np.vstack([tables.positions[:, None] + [0, 1], tables.ancestor_spans]),
+            dtype=torch.int64,
+            device=device,
+        ),
         labels=torch.tensor(tables.labels, dtype=torch.int64, device=device),
         similarity_norms=torch.tensor(tables.similarity_norms, dtype=dtype, device=device),
     )

@@ -46,15 +46,16 @@ def _panels(columns: Tensor) -> Tensor:
     return F.pad(columns, (0, 0, 0, -len(columns) % width)).unflatten(0, (-1, width)).mT.contiguous()
 
 
-def draw(hidden: Tensor, classes: Affine, labels: Tensor, keys: Tensor) -> Draws:
+def draw(hidden: Tensor, classes: Affine, spans: Tensor, inside: bool, keys: Tensor) -> Draws:
     strata, rows = keys.shape
     padding = (0, -rows % _panel_width(classes.bias.dtype))
-    stratum = torch.arange(strata, device=labels.device)[:, None]
-    label_places = F.pad(torch.where(labels % strata == stratum, labels // strata, -1), padding).int()
+    stratum = torch.arange(strata, device=keys.device)[:, None]
+    begins, ends = (F.pad((bound + strata - 1 - stratum).int() // strata, padding) for bound in spans.T)
     keys = F.pad(keys, padding)
     shifts, sums = classes.bias.new_full(keys.shape, NO_LOGIT), classes.bias.new_zeros(keys.shape)
     picks = torch.zeros_like(keys)
-    state = (*keys.shape, *(each.data_ptr() for each in (keys, label_places, shifts, sums, picks)))
+    given = keys.data_ptr(), begins.data_ptr(), ends.data_ptr(), inside
+    state = *keys.shape, *given, shifts.data_ptr(), sums.data_ptr(), picks.data_ptr()
     if _has_own_product(hidden.dtype):
         packs = _panels(F.pad(hidden, (0, 1), value=1.0))
         threads = torch.get_num_threads()

@@ -14,17 +14,19 @@ __all__ = ["add_product", "draw", "gather", "gram", "scatter"]
 LOGITS_AT_ONCE = 2**24
 
 
-def draw(hidden: Tensor, classes: Affine, labels: Tensor, keys: Tensor) -> Draws:
+def draw(hidden: Tensor, classes: Affine, spans: Tensor, inside: bool, keys: Tensor) -> Draws:
     (strata, count), num_classes = keys.shape, len(classes.bias)
-    log_sums, places = classes.bias.new_empty(count, strata), labels.new_empty(count, strata)
+    log_sums, places = classes.bias.new_empty(count, strata), spans.new_empty(count, strata)
     uniform = ((keys.T >> 8).to(log_sums.dtype) + 0.5) * 2.0**-23
+    positions = torch.arange(num_classes, device=keys.device)
     for rows in row_chunks(count, num_classes, LOGITS_AT_ONCE):
-        z = (hidden[rows] @ classes.matrix.T + classes.bias).scatter(1, labels[rows, None], -torch.inf)
+        in_span = (spans[rows, :1] <= positions) & (positions < spans[rows, 1:])
+        z = torch.where(in_span == inside, hidden[rows] @ classes.matrix.T + classes.bias, -torch.inf)
         z = F.pad(z, (0, -num_classes % strata), value=-torch.inf).unflatten(1, (-1, strata))
         log_sums[rows] = z.logsumexp(1)
         cumulative = z.softmax(1).cumsum(1)
         places[rows] = (cumulative <= uniform[rows, None] * cumulative[:, -1:]).sum(1)
-    rivals = places * strata + torch.arange(strata, device=keys.device)
+    rivals = places * strata + positions[:strata]
     return Draws(log_sums.T, rivals.T)
 
 
