@@ -26,6 +26,15 @@ TINY_NORM = tl.constexpr(dense.TINY_NORM)
 NONE = tl.constexpr(float("-inf"))  # the log of an empty sum
 
 
+class Arrays(NamedTuple):
+    """Those of a `TopInput` that have a value for each part."""
+
+    summaries: tl.tensor
+    offsets: tl.tensor
+    similarities: tl.tensor
+    sizes: tl.tensor
+
+
 class Parts(NamedTuple):
     """A block of parts, each field [ROWS, COLUMNS]. One beyond the last has no leaves."""
 
@@ -38,7 +47,7 @@ class Parts(NamedTuple):
 
 
 @triton.jit
-def _load_parts(arrays: tuple, row: tl.tensor, rows: tl.tensor, part: tl.tensor, parts: tl.tensor) -> Parts:
+def _load_parts(arrays: Arrays, row: tl.tensor, rows: tl.tensor, part: tl.tensor, parts: tl.tensor) -> Parts:
     summaries, offsets, similarities, sizes = arrays
     at = part[None, :].to(tl.int64) * rows + row[:, None]
     valid = (part < parts)[None, :] & (row < rows)[:, None]
@@ -93,7 +102,7 @@ def shard_top_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    arrays, lanes = (summaries, offsets, similarities, sizes), tl.arange(0, COLUMNS)
+    arrays, lanes = Arrays(summaries, offsets, similarities, sizes), tl.arange(0, COLUMNS)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     counted = tl.load(facts + row * FACT_FIELDS, row < rows, 0.0) != 0
     own = tl.load(facts + row * FACT_FIELDS + 1, row < rows, 0.0)

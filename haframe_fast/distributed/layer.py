@@ -179,7 +179,7 @@ class ShardedFrameLinear(FrameLinear):
         dtype, ranks, shard = self._product_type(rows), self._ranks, self._shard(rows.device)
         wide = sum_type(dtype)
         backend = backends.choose(self.backend, rows.device, wide, False)
-        options = LossOptions(backend=backend, may_fall_back=self.backend == "auto")
+        options = LossOptions(need_logits=True, backend=backend, may_fall_back=self.backend == "auto")
         steps = Steps(shard, None, options, False).checked(wide)
         hidden, weight, bias = self._start(rows, f"top_k (k={k})", shard, wide)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)

@@ -91,7 +91,14 @@ class Steps:
         """These steps, on back ends that have passed their self-checks for features of `dtype`."""
         shard, auto, (_, floor) = self.shard, self.options.may_fall_back, self.options.target_shares(1)
         if shard.size:
-            variant = ("shard", shard.key, self.soft, self.weight is None, floor > 0)
+            variant = (
+                "shard",
+                shard.key,
+                self.soft,
+                self.weight is None,
+                floor > 0,
+                self.options.need_logits,
+            )
             trial = partial(self._trial, dtype, top_backend="reference")
             self.backend = self_check.sound_backend(variant, self.backend, auto, shard.device, dtype, trial)
             auto = auto or self.top_backend != self.options.backend
@@ -175,7 +182,7 @@ class Steps:
             own = coefficients[shard.parts].transpose(0, 1).contiguous()
             results[f"loss of {rows} rows"] = losses
             results[f"gradient of {rows} rows"] = steps.gradient(features, local, own)
-            if not self.soft:
+            if options.need_logits:
                 product = backends.load(backend).tree_product(steps._layout(), features, False)
                 results[f"product of {rows} rows"] = product
         return results

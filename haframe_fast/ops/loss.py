@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple, get_type_hints
 
@@ -125,41 +126,42 @@ def with_sound_backend(features: Tensor, call: Call, padding: int = 0) -> Call:
     device, dtype, tables, options = features.device, features.dtype, call.tables, call.options
     if device.type not in self_check.CHECKED_DEVICES:
         return call
-    frame = (
-        tables.key if isinstance(tables, TreeTables) else tuple(getattr(part, "ndim", 0) for part in tables)
-    )
+    if isinstance(tables, TreeTables):
+        frame: Hashable = tables.key
+    else:
+        frame = (tables.vectors.shape, tables.similarity is None, tables.cosine_targets is None)
     _, floor = options.target_shares(1)
     target = (call.target.dim(), call.weight is None, floor > 0, options.partial_labels)
     results = (options.reduction, options.need_grad, options.need_logits)
-    variant = ("loss", frame, frame_shape(tables), padding, target, results)
+    variant = ("loss", frame, padding, target, results)
     trial = partial(_trial, call, device, dtype, padding)
     name = self_check.sound_backend(variant, options.backend, options.may_fall_back, device, dtype, trial)
     return call if name == options.backend else call._replace(options=options._replace(backend=name))
 
 
+def _made_up_call(like: Call, rows: int, device: torch.device, dtype: torch.dtype) -> Call:
+    """A call of the same kind. `dtype` is that of its sums."""
+    tables, options = like.tables, like.options._replace(ignore_index=-100)
+    if isinstance(tables, DenseTables):
+        tables = self_check.made_up_frame(tables, rows, dtype)
+    classes, _ = frame_shape(tables)
+    if like.target.is_floating_point():
+        target = self_check.made_up_target(rows, classes, None, device).to(dtype)
+    else:
+        labels = num_labels(tables) if options.partial_labels else classes
+        target = self_check.made_up_target(rows, classes, labels, device)
+    weight = None if like.weight is None else torch.linspace(0.5, 1.5, classes, dtype=dtype, device=device)
+    return Call(tables, target, weight, torch.tensor([0.4, 0.6], dtype=torch.float64, device=device), options)
+
+
 def _trial(
     like: Call, device: torch.device, dtype: torch.dtype, padding: int, name: str
 ) -> dict[str, Tensor]:
-    """The results of a call of the same kind, on made-up rows."""
-    tables, options, backend = like.tables, like.options._replace(backend=name, ignore_index=-100), load(name)
-    (classes, dim), sum_dtype = frame_shape(tables), sum_type(dtype)
-    labels = None
-    if not like.target.is_floating_point():
-        labels = num_labels(tables) if options.partial_labels else classes
-    weight = (
-        None if like.weight is None else torch.linspace(0.5, 1.5, classes, dtype=sum_dtype, device=device)
-    )
-    term_weights = torch.tensor([0.4, 0.6], dtype=torch.float64, device=device)
-    results = {}
-    for rows in self_check.trial_rows(max(classes, dim), device):
-        values = self_check.noise((rows, dim + padding), device)
-        if isinstance(tables, DenseTables):
-            values *= tables.inv_norms.min()  # so that the logits are as small as with unit vectors
-            if tables.cosine_targets is not None:
-                tables = tables._replace(cosine_targets=self_check.noise((rows, classes), device, 2).tanh())
-        values, target = values.to(dtype), self_check.made_up_target(rows, classes, labels, device)
-        call = Call(tables, target.to(sum_dtype) if labels is None else target, weight, term_weights, options)
-        padded = padding > 0 and takes_padded_rows(call)
+    options, results = like.options._replace(backend=name), {}
+    for rows in self_check.trial_rows(max(frame_shape(like.tables)), device):
+        call = _made_up_call(like._replace(options=options), rows, device, sum_type(dtype))
+        (_, dim), padded = frame_shape(call.tables), padding > 0 and takes_padded_rows(call)
+        values = self_check.noise((rows, dim + padding), device).to(dtype)
         out = torch.zeros_like(values)[:, :dim] if padded and options.need_grad else None
         result = launch(values[:, :dim], call, out, padded)
         results[f"loss of {rows} rows"] = result.loss
@@ -167,7 +169,7 @@ def _trial(
             results[f"logits of {rows} rows"] = result.logits
         if result.grad is not None:
             upstream = torch.full_like(result.loss, rows if options.reduction == "mean" else 2)
-            grad = backend.scale_grad(packed(result.grad), result.grad_scale, upstream, True)
+            grad = load(name).scale_grad(packed(result.grad), result.grad_scale, upstream, True)
             results[f"gradient of {rows} rows"] = grad
     return results
 

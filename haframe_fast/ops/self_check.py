@@ -11,10 +11,12 @@ from .. import backends
 from .._core import private
 from .._core.tensors import no_autocast
 from ..errors import BackendError
+from ..tables.dense import DenseTables
 
 CHECKED_DEVICES = {"cuda"}
 TRIAL_ELEMENTS = 2**23
 FEWEST_ROWS = 5
+LARGEST_DENSE = 1536  # classes and features; a larger dense frame runs the same kernels
 TOLERANCE = 1e-4  # of a row's norm; for a half type, its own precision
 
 # Runs the back end of that name on seeded input, and gives named results whose first dimension is the rows.
@@ -56,9 +58,9 @@ def _find_fault(trial: Trial, name: str, tolerance: float) -> str | None:
         exact = torch.atleast_1d(expected).double()
         errors = (actual[part].reshape(exact.shape) - exact).reshape(len(exact), -1).norm(dim=1)
         sizes = exact.reshape(len(exact), -1).norm(dim=1)
-        # A row that is small by chance is held against the mean. A frame with NaNs proves nothing.
+        # A row that is small by chance is held against the mean.
         error = float((errors / sizes.clamp_min(sizes.mean() + torch.finfo(torch.float32).tiny)).max())
-        if not error <= tolerance and sizes.isfinite().all():
+        if not error <= tolerance:
             return f"its {part} differs from the reference's by {error:.1e} of a row's norm"
     return None
 
@@ -83,3 +85,18 @@ def made_up_target(rows: int, classes: int, labels: int | None, device: torch.de
     target = torch.randint(labels, (rows,), generator=torch.Generator("cpu").manual_seed(1), device="cpu")
     target[1], target[2] = -100, labels - 1
     return target.to(device)
+
+
+def made_up_frame(like: DenseTables, rows: int, dtype: torch.dtype) -> DenseTables:
+    """Tables with the same parts. The user's may be too large for the reference, or may change each call."""
+    classes, dim = (min(size, LARGEST_DENSE) for size in like.vectors.shape)
+    device = like.vectors.device
+    tables = DenseTables.of(noise((classes, dim), device, 2).to(dtype) / dim**0.5)
+    positions = torch.arange(classes, device=device)
+    if like.similarity is not None:
+        wide = DenseTables.of(tables.vectors.double())  # a float32 product may be set to run in TF32
+        tables = tables._replace(similarity=wide.similarity_rows(positions).to(dtype))
+    if like.cosine_targets is not None:
+        tables = tables._replace(cosine_targets=noise((rows, classes), device, 3).tanh().to(dtype))
+    spans = torch.tensor([[0, classes], [0, (classes + 1) // 2]], device=device)
+    return tables._replace(positions=positions, ancestor_spans=spans)

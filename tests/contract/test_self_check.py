@@ -129,11 +129,12 @@ def test_a_right_kernel_passes(case, classes, dtype):
     assert len(self_check._faults) >= 3 and not any(self_check._faults.values())
 
 
-@pytest.mark.parametrize("scale", [1e-4, 1e4, torch.nan])
-def test_odd_class_vectors_raise_no_alarm(scale):
+def test_a_dense_frames_own_values_and_size_do_not_count(monkeypatch):
+    monkeypatch.setattr(self_check, "LARGEST_DENSE", 9)
+    calls = spoil(monkeypatch, "dense_loss", lambda result: result, reference)
     features, labels = DENSE.batch()
-    hf.fixed_frame_loss(features.requires_grad_(), labels, scale * DENSE.vectors().float(), backend="cpu")
-    assert list(self_check._faults.values()) == [None]
+    loss = hf.fixed_frame_loss(features, labels, torch.nan * DENSE.vectors().float(), backend="cpu")
+    assert loss.isnan() and {tables.vectors.shape for tables, *_ in calls} == {(9, 9)}
 
 
 def test_it_runs_once_and_leaves_random_states_alone(monkeypatch):
@@ -167,3 +168,12 @@ def test_on_a_gpu_triton_follows_cuda(monkeypatch):
     monkeypatch.setattr(backends.load("triton"), "why_not", lambda *given: None)
     with pytest.warns(SlowPathWarning, match="slower 'triton' kernels"):
         assert backends.fall_back("cuda", torch.device("cuda", 0), torch.float32, "wrong") == "triton"
+
+
+def test_given_cosine_targets_are_checked(monkeypatch):
+    criterion, given = hf.compat.GeneralSquareCosineSimilarityLoss(3, backend="cpu"), torch.randn(3, 3, 3)
+    assert criterion(*given) > 0
+    self_check._faults.clear()
+    spoil(monkeypatch, "dense_loss", FAULTS["loss"])
+    with pytest.raises(BackendError, match="self-check"):
+        criterion(*given)
