@@ -16,6 +16,7 @@ from ._core.tensors import no_autocast, sum_type
 from .frame import arguments, build_frame
 from .frame.dense import check_vectors
 from .frame.limits import HOST
+from .frame.marks import refuse_logits
 from .frame.matrix import matrix_floor
 from .interface.backend import LossOptions
 from .loss import checks
@@ -62,6 +63,7 @@ class _GivenTargetsLoss(nn.Module):
         if count != self.num_classes:
             raise ValueError(f"expected fixed_cls of shape ({self.num_classes}, dim), got {(count, dim)}")
         check_rows("x", x, dim, fixed_cls.device)
+        refuse_logits("x", x)
         if x.dim() != 2:
             raise ValueError(f"expected x of shape (rows, {dim}), got {tuple(x.shape)}")
         checks.check_constant(name, cosine_targets, x.device)
@@ -118,9 +120,7 @@ class MixedLoss_CEandGeneralSCSL(_GivenTargetsLoss):
         self, beta: float, alpha: float, fixed_cls: Tensor, x: Tensor, y_scaler: Tensor, y_simlabel: Tensor
     ) -> Tensor:
         """``beta * cross_entropy(x @ fixed_cls.T, y_scaler) + alpha * GSCSL(fixed_cls, x, y_simlabel)``."""
-        alpha, beta = checks.resolve_term_weights(
-            checks.as_number("alpha", alpha), checks.as_number("beta", beta)
-        )
+        alpha, beta = checks.resolve_term_weights(alpha, as_real("beta", beta))
         tables = self._tables(fixed_cls, x, "y_simlabel", y_simlabel)
         target = checks.flat_target(y_scaler, x, self.num_classes)
         if self._one_pass_is_exact(target):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .frame import Frame
 from .loss import FrameLinear
-from .loss.folding import CONVOLUTIONS, fold, plain_linear, with_parameters
+from .loss.folding import CONVOLUTIONS, fold, plain_layer, plain_linear, with_parameters
 
 DEFAULT_WIDTH = 512
 
@@ -124,7 +124,9 @@ def fold_frame(model: nn.Module, frame: Frame | None = None) -> nn.Module:
     if frame is not None:
         folded = _fold_last_layer(model, frame)
     else:
-        folded = {id(layer): layer.to_linear() for layer in model.modules() if isinstance(layer, FrameLinear)}
+        folded = {
+            id(layer): plain_layer(layer) for layer in model.modules() if isinstance(layer, FrameLinear)
+        }
     if not folded:
         raise ValueError(
             "the model holds no FrameLinear: if it gives a frame's features, call fold_frame(model, frame)"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,12 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .private import constant_while_tracing
 from .tensors import FLOAT_TYPES
 
 
 def as_real(name: str, value: Any) -> float:
     """From a Python or NumPy number, or a tensor that holds one."""
+    if type(value) is float:
+        return value
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise ValueError(f"there is no gradient for {name}, but it requires grad: detach it")
     return float(_scalar(name, value, Real, "a number"))
 
 
@@ -53,8 +55,8 @@ def check_rows(name: str, rows: Any, width: int, device: torch.device) -> None:
 def classes_last(name: str, values: Any, width: int, class_dim: int | None) -> Any:
     """A view of `values` in which dimension `class_dim`, of length `width`, comes last.
 
-    None means the last dimension. Since `F.cross_entropy` takes dimension 1, it warns where that fits
-    as well, and raises where only that fits. All else about `values` is left to `check_rows`.
+    None means the last dimension. Since `F.cross_entropy` takes dimension 1, it is an error
+    where that has the length too. All else about `values` is left to `check_rows`.
     """
     if not isinstance(values, Tensor):
         return values
@@ -65,7 +67,11 @@ def classes_last(name: str, values: Any, width: int, class_dim: int | None) -> A
                     f"expected {name} of shape (..., {width}), got {tuple(values.shape)}: "
                     "pass class_dim=1 if the classes lie in dimension 1"
                 )
-            _warn_of_two_class_dims(name)
+            raise ValueError(
+                f"the classes of {name} could lie in dimension 1 or in the last, since its shape is "
+                f"{tuple(values.shape)}: pass class_dim=-1 for the last, or class_dim=1 for (N, C, H, W) as "
+                "in F.cross_entropy"
+            )
         return values
     if type(class_dim) is not int:
         class_dim = as_integer("class_dim", class_dim)
@@ -80,12 +86,3 @@ def classes_last(name: str, values: Any, width: int, class_dim: int | None) -> A
 def classes_back(values: Tensor, class_dim: int | None) -> Tensor:
     """Undo `classes_last` on a result."""
     return values if class_dim is None else values.movedim(-1, int(class_dim))
-
-
-@constant_while_tracing
-def _warn_of_two_class_dims(name: str) -> None:
-    warnings.warn(
-        f"the classes of {name} could lie in dimension 1 or in the last, which have one length. The last is "
-        "taken: pass class_dim=-1 to confirm that, or class_dim=1 for (N, C, H, W) as in F.cross_entropy",
-        stacklevel=4,
-    )

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,11 +22,6 @@ assert_async = torch._assert_async
 def current_stream(index: int) -> int:
     """The handle of that GPU's current stream."""
     return torch._C._cuda_getCurrentRawStream(index)
-
-
-def change_mark(tensor: Tensor) -> int:
-    """A number that differs after `tensor` was changed in place."""
-    return tensor._version
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

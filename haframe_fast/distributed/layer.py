@@ -54,7 +54,6 @@ def shard_layer(layer: FrameLinear, mesh: DeviceMesh, mesh_dim: int | str) -> Fr
         setattr(layer, name, nn.Parameter(shard, parameter.requires_grad))
     layer.__class__ = ShardedFrameLinear
     device = layer.feature_weight.device
-    layer.weight = torch.zeros_like(layer.weight, device=device)
     layer.frame.to_empty(device=device)  # which loses nothing, and also serves a frame on the meta device
     layer.criterion.to(device)
     if on_meta:

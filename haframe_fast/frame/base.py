@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx import Proxy
 
 from .._core.blocks import row_chunks
 from .._core.checks import check_rows, classes_back, classes_last
+from .._core.symbolic import LeafModule
 from .._core.tensors import FLOAT_TYPES, as_labels
 from ..errors import FrameError
 from ..tables.mapping import Mapping
 from ..taxonomy import Name, Taxonomy
 from . import storage
+from .checkpoints import load_is_failing, record_to_load
+from .marks import mark_logits, refuse_logits
+from .replicas import compare_with_other_ranks
 from .storage import Record
 
 
-class Frame(nn.Module):
+class Frame(LeafModule):
     """K fixed class vectors of length D: a `TreeFrame` or a `DenseFrame`.
 
     A frame has no parameters and no buffers, so optimisers, `DistributedDataParallel` and mixed
@@ -128,6 +131,16 @@ class Frame(nn.Module):
         check_rows(name, values, width, self.device_for(values))
         return classes_back(linear(values), class_dim)
 
+    def _logits(self, product: Callable[[Tensor], Tensor], features: Tensor, **options: Any) -> Tensor:
+        """`forward` with these `options`, given its product."""
+        if isinstance(features, Proxy):
+            return self._traced_call(features, **options)
+        refuse_logits("features", features)
+        compare_with_other_ranks(self)
+        logits = self._map(product, "features", features, self.dim, options["class_dim"])
+        mark_logits(logits, features)
+        return logits
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the frame, its taxonomy and its class names as safetensors, atomically."""
         storage.write(path, self._record, self.dtype)
@@ -138,20 +151,42 @@ class Frame(nn.Module):
         return self._record.as_tensor(ranks)
 
     def set_extra_state(self, state: Tensor) -> None:
-        own, record = self._record, storage.from_tensor(state)
-        if record.kind != own.kind or record.shape != own.shape:
-            raise FrameError(
-                f"expected a {own.kind} frame of shape {own.shape} in the state_dict, "
-                f"got a {record.kind} frame of shape {record.shape}"
-            )
-        _warn_of_other_classes(own.names, record.names)
-        if record.method == own.method == "vectors" and record.names is None:
-            record = replace(record, taxonomy=own.taxonomy, classes=own.classes)
-        elif record.taxonomy == own.taxonomy:
-            record = replace(record, taxonomy=own.taxonomy)  # with its rank names
+        record = record_to_load(self._record, state)
         if self.device.type == "meta":  # as with load_state_dict(assign=True)
             self.device = state.device
-        self._restore(record)
+            self._place()
+        if record is not self._record:
+            self._restore(record)
+
+    def _is_replaced_by(self, state: Tensor | None) -> bool:
+        """Whether loading `state` would give another frame. One that cannot be loaded is an error."""
+        return state is not None and record_to_load(self._record, state) is not self._record
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        is_failing = load_is_failing(missing_keys + unexpected_keys, error_msgs)
+        if is_failing and self._is_replaced_by(state_dict.get(f"{prefix}_extra_state")):
+            error_msgs.append(f"The frame in {prefix}_extra_state was not loaded, since the load failed.")
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def __copy__(self) -> Frame:
+        """An equal frame that is loaded and moved apart from this one. Tables never change, so are shared."""
+        twin = object.__new__(type(self))
+        LeafModule.__init__(twin)
+        own = {name: value for name, value in vars(self).items() if name in _OWN}
+        vars(twin).update(own, training=self.training)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
@@ -196,22 +231,10 @@ class Frame(nn.Module):
 
 
 _DERIVED = ("tables", "_derived")
+_OWN = ("_record", "method", "num_classes", "dim", "device", "dtype", *_DERIVED)
 
 
 def _checked(record: Any) -> Record:
     if not isinstance(record, Record):
         raise TypeError(f"expected a stored frame, got {type(record).__name__}: make one with build_frame")
     return record
-
-
-def _warn_of_other_classes(own: list[Name] | None, loaded: list[Name] | None) -> None:
-    if own is None or loaded is None or own == loaded:
-        return
-    labels = [label for label, pair in enumerate(zip(own, loaded)) if pair[0] != pair[1]]
-    shown = ", ".join(f"{label} was {own[label]!r} and is now {loaded[label]!r}" for label in labels[:3])
-    warnings.warn(
-        f"the state_dict's frame has other classes than the module's, and replaces it: {len(labels):,} of "
-        f"{len(own):,} labels change their meaning (label {shown}). Take labels from frame.classes, or "
-        "carry a trained FrameLinear to the new taxonomy with with_frame",
-        stacklevel=2,
-    )

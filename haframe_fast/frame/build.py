@@ -149,8 +149,10 @@ def simplex_etf(
     return DenseFrame(Record("etf", s_min=-1 / (count - 1), seed=seed, vectors=vectors), place, dtype)
 
 
-def load_frame(path: str | os.PathLike[str], *, device: torch.device | str | None = None) -> Frame:
+def load_frame(path: str | os.PathLike[str] | Tensor, *, device: torch.device | str | None = None) -> Frame:
     """Open a file that `Frame.save` wrote, onto `device`, which is torch's default unless given.
+
+    In place of a path it takes a frame's entry in a `state_dict`, whose key ends in ``_extra_state``.
 
     Raises:
         FrameError: The file is damaged, holds something else, or is from a newer release.
@@ -161,7 +163,9 @@ def load_frame(path: str | os.PathLike[str], *, device: torch.device | str | Non
         >>> hf.load_frame("frame.safetensors")
         DenseFrame(num_classes=3, dim=3, s_min=-0.5)
     """
-    record, dtype = storage.read(path)
+    record, dtype = (
+        (storage.from_tensor(path), torch.float32) if isinstance(path, Tensor) else storage.read(path)
+    )
     return (TreeFrame if record.kind == "tree" else DenseFrame)(record, device, dtype)
 
 

@@ -118,13 +118,10 @@ class DenseFrame(Frame):
         return result
 
     def forward(self, features: Tensor, *, class_dim: int | None = None) -> Tensor:
-        return self._map(
-            lambda rows: _product(rows, self.tables_for(rows.dtype).vectors.T),
-            "features",
-            features,
-            self.dim,
-            class_dim,
-        )
+        def product(rows: Tensor) -> Tensor:
+            return _product(rows, self.tables_for(rows.dtype).vectors.T)
+
+        return self._logits(product, features, class_dim=class_dim)
 
     def transpose(self, values: Tensor, *, class_dim: int | None = None) -> Tensor:
         return self._map(

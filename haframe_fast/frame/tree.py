@@ -22,7 +22,8 @@ class TreeFrame(Frame):
     """A frame whose rotation follows the tree, with D = K. Make one with `build_frame`.
 
     Its coefficients stay in float64 whatever `dtype` is; that sets only the type of `vectors`
-    and `similarity`. `forward` and `transpose` also take the loss's ``backend=``.
+    and `similarity`. It works on its input's device, wherever `device` says that it is. `forward` and
+    `transpose` also take the loss's ``backend=``.
 
     Examples:
         >>> import torch, haframe_fast as hf
@@ -45,19 +46,14 @@ class TreeFrame(Frame):
         self._record = replace(record, s_min=self.tables.s_min)
 
     def device_for(self, rows: Any) -> torch.device:
-        """Where `rows` must be. For a frame on a GPU any GPU will do, as `nn.DataParallel` needs."""
-        if isinstance(rows, Tensor) and rows.is_cuda and self.device.type == "cuda":
-            return rows.device
-        return self.device
+        """A tree frame follows its input: its tables are made on each device at their first use there."""
+        return rows.device if isinstance(rows, Tensor) else self.device
 
     def forward(self, features: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
-        return self._map(
-            lambda rows: tree_product(self.tables, rows, False, backend),
-            "features",
-            features,
-            self.dim,
-            class_dim,
-        )
+        def product(rows: Tensor) -> Tensor:
+            return tree_product(self.tables, rows, False, backend)
+
+        return self._logits(product, features, class_dim=class_dim, backend=backend)
 
     def transpose(self, values: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
         return self._map(

@@ -10,18 +10,17 @@ from torch import Tensor
 
 from .._core.checks import as_real
 from .._core.tensors import INTEGER_TYPES, sum_type
-from ..ops.dispatch import Tables
+from ..frame import Frame
 
 
-def as_number(name: str, value: Any) -> float:
-    """A plain float, from any number or one-element tensor that needs no gradient."""
-    if isinstance(value, Tensor) and value.requires_grad:
-        raise ValueError(f"the loss gives no gradient for {name}, but it requires grad: detach it")
-    return value if type(value) is float else as_real(name, value)
+def default_alpha(num_classes: int) -> float:
+    """The cosine term sums over the classes, so its weight falls as they grow."""
+    return float(f"{min(0.5, 50 / num_classes):.2g}")
 
 
-def resolve_term_weights(alpha: float, beta: float | None) -> tuple[float, float]:
+def resolve_term_weights(alpha: Any, beta: Any) -> tuple[float, float]:
     """Check alpha and beta, and fill in the default beta."""
+    alpha, beta = as_real("alpha", alpha), None if beta is None else as_real("beta", beta)
     if not 0 <= alpha < math.inf:
         raise ValueError(f"expected alpha to be finite and at least 0, got {alpha}")
     if beta is None:
@@ -62,11 +61,18 @@ def flat_target(target: Tensor, features: Tensor, num_classes: int) -> Tensor:
     return target.reshape(-1, num_classes).to(sum_type(features.dtype))
 
 
-def check_partial_labels(tables: Tables) -> None:
-    if tables.ancestor_spans is None:
+def check_partial_labels(frame: Frame | Tensor, ignore_index: int) -> None:
+    if not isinstance(frame, Frame) or frame.tables.ancestor_spans is None:
         raise ValueError(
             "partial_labels=True needs a frame whose taxonomy is a tree: use build_frame, or "
             "DenseFrame.from_vectors(vectors, taxonomy=taxonomy)"
+        )
+    taxonomy: Any = frame.taxonomy
+    if ignore_index >= frame.num_classes and ignore_index < (labels := taxonomy.num_nodes):
+        raise ValueError(
+            f"ignore_index={ignore_index} is also the label of the inner node "
+            f"{taxonomy.decode(ignore_index)!r}, whose rows would be dropped: mark the rows to ignore "
+            f"with -100, or another number outside 0 to {labels - 1}"
         )
 
 

@@ -34,6 +34,16 @@ def plain_linear(weight: Tensor, bias: Tensor | None, class_dim: int | None = No
     return with_parameters(linear, weight, bias)
 
 
+def plain_layer(layer: Any) -> nn.Module:
+    """A `FrameLinear` as a Linear, or as the 1 x 1 convolution that it replaced."""
+    linear = layer.to_linear()
+    if not layer.kernel_size or layer.class_dim != 1:
+        return linear
+    kind = CONVOLUTIONS[len(layer.kernel_size) - 1]
+    empty = kind(layer.in_features, layer.out_features, 1, device="meta")
+    return with_parameters(empty, linear.weight.reshape(empty.weight.shape), linear.bias)
+
+
 def with_parameters(module: Any, weight: Tensor, bias: Tensor | None) -> Any:
     module.weight, module.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
     return module
@@ -50,46 +60,71 @@ def map_columns(function: Callable[[Tensor], Tensor], values: Tensor, size: int)
     return result.reshape(size, *values.shape[1:])
 
 
+def is_pointwise(convolution: Any) -> bool:
+    """Whether it is a Linear along dimension 1."""
+    padding = () if isinstance(convolution.padding, str) else convolution.padding
+    return {*convolution.kernel_size, *convolution.stride, convolution.groups} == {1} and not any(padding)
+
+
 def fold(frame: Frame, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The weight and bias that give the logits of the features that these give."""
-    if len(weight) != frame.dim:
-        raise ValueError(f"expected a model with the frame's {frame.dim} features, got {len(weight)}")
-
-    def to_classes(values: Tensor) -> Tensor:
-        dtype = sum_type(values.dtype)
-        return map_columns(lambda rows: frame(rows.to(frame.device, dtype)), values, frame.num_classes)
-
-    return to_classes(weight), None if bias is None else to_classes(bias)
+    return to_classes(frame, weight), None if bias is None else to_classes(frame, bias)
 
 
 def unfold(frame: Frame, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The inverse of `fold`."""
-    if len(weight) != frame.num_classes:
-        raise ValueError(f"expected a layer with the frame's {frame.num_classes} classes, got {len(weight)}")
+    """The inverse of `fold`, but for a shift of all logits, which a simplex drops."""
+    return to_features(frame, weight), None if bias is None else to_features(frame, bias)
 
-    def to_features(values: Tensor) -> Tensor:
-        dtype = widest_float(frame.device)
-        features = map_columns(lambda rows: frame.inverse(rows.to(frame.device, dtype)), values, frame.dim)
-        _check_logits(frame, features, values)
-        return features
 
-    return to_features(weight), None if bias is None else to_features(bias)
+def to_classes(frame: Frame, values: Tensor) -> Tensor:
+    """From a weight or bias with one row for each feature, that with one for each class."""
+    if len(values) != frame.dim:
+        raise ValueError(f"expected a model with the frame's {frame.dim} features, got {len(values)}")
+    if values.is_meta:
+        return values.new_empty(frame.num_classes, *values.shape[1:])
+    device, dtype = frame.device_for(values), sum_type(values.dtype)
+    return map_columns(lambda rows: frame(rows.to(device, dtype)), values, frame.num_classes)
+
+
+def to_features(frame: Frame, values: Tensor, *, keep_shift: bool = False) -> Tensor:
+    """The inverse of `to_classes`. It raises an error where the result would not give `values` back."""
+    if len(values) != frame.num_classes:
+        raise ValueError(f"expected a layer with the frame's {frame.num_classes} classes, got {len(values)}")
+    if values.is_meta:
+        return values.new_empty(frame.dim, *values.shape[1:])
+    if not values.isfinite().all():
+        raise ValueError(
+            "expected a finite weight and bias, since a frame mixes the classes: mask the logits instead"
+        )
+    device = frame.device_for(values)
+    features = map_columns(
+        lambda rows: frame.inverse(rows.to(device, widest_float(device))), values, frame.dim
+    )
+    _check_logits(frame, features, values, keep_shift)
+    return features
 
 
 @torch.no_grad()
-def _check_logits(frame: Frame, features: Tensor, logits: Tensor) -> None:
-    """Compare the two weights on one input. A shift of all logits, which a simplex drops, is no loss."""
-    if logits.is_meta:
-        return
+def _check_logits(frame: Frame, features: Tensor, logits: Tensor, keep_shift: bool) -> None:
+    """Compare the two weights on one input."""
     dtype = sum_type(logits.dtype)
     probe = torch.arange(logits[0].numel(), dtype=dtype, device=logits.device).cos()
     with no_autocast(logits.device):
         wanted, given = (values.reshape(len(values), -1).to(dtype) @ probe for values in (logits, features))
-        error = (frame(given.to(frame.device)).to(wanted) - wanted).std() / wanted.square().mean().sqrt()
-    if error > max(1e-3, 8 * torch.finfo(logits.dtype).eps):
-        cause = (
-            f"its {frame.dim} features are too few for {frame.num_classes} classes"
-            if frame.dim < frame.num_classes - 1
-            else f"its class vectors are too alike for {logits.dtype}: raise gamma, or use a wider type"
-        )
-        raise ValueError(f"through this frame the logits would change by {float(error):.1%}, since {cause}")
+    errors = to_classes(frame, given) - wanted
+    if not keep_shift:
+        errors -= errors.mean()
+    # Each class is held to its own size or a typical one, so that one huge value excuses no other's error.
+    typical = torch.maximum(wanted.abs().median(), wanted.square().mean().sqrt().clamp(1e-30, 1))
+    error = float((errors / torch.maximum(wanted.abs(), typical)).square().mean().sqrt())
+    if error <= max(1e-3, 8 * torch.finfo(logits.dtype).eps):
+        return
+    if frame.method == "etf":
+        cause = "a simplex's logits add up to 0: subtract the mean over the classes"
+    elif frame.dim < frame.num_classes - 1:
+        cause = f"its {frame.dim} features are too few for {frame.num_classes} classes"
+    elif wanted.abs().max() > 100 * typical:
+        cause = f"a few classes' values are too large beside the others' for {logits.dtype}"
+    else:
+        cause = f"its class vectors are too alike for {logits.dtype}: raise gamma, or use a wider type"
+    raise ValueError(f"through this frame the logits would change by {error:.1%}, since {cause}")

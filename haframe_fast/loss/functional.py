@@ -11,6 +11,7 @@ from .._core.checks import check_rows, classes_back, classes_last
 from .._core.tensors import sum_type, widest_float
 from ..frame import DenseFrame, Frame, TreeFrame
 from ..frame.dense import check_vectors
+from ..frame.marks import mark_logits, refuse_logits
 from ..interface.backend import LossOptions
 from ..ops.dispatch import Tables, backend_for
 from ..ops.loss import Call, frame_shape, fused_loss
@@ -44,23 +45,23 @@ class LossDetails(NamedTuple):
 
 @overload
 def fixed_frame_loss(
-    features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float = ..., *, beta: float | None = ...,
-    weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ..., label_smoothing: float = ...,
-    partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
+    features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float | None = ..., *,
+    beta: float | None = ..., weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ...,
+    label_smoothing: float = ..., partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
     details: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def fixed_frame_loss(
-    features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float = ..., *, beta: float | None = ...,
-    weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ..., label_smoothing: float = ...,
-    partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
+    features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float | None = ..., *,
+    beta: float | None = ..., weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ...,
+    label_smoothing: float = ..., partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
     details: Literal[True],
 ) -> LossDetails: ...  # fmt: skip
 def fixed_frame_loss(
     features: Tensor,
     target: Tensor,
     frame: Frame | Tensor,
-    alpha: float = 0.4,
+    alpha: float | None = None,
     *,
     beta: float | None = None,
     weight: Tensor | None = None,
@@ -84,9 +85,8 @@ def fixed_frame_loss(
         tensor(1.0986)
     """
     tables, device = tables_of(frame, features)
-    term_weights = term_weights_tensor(
-        checks.as_number("alpha", alpha), None if beta is None else checks.as_number("beta", beta), device
-    )
+    if alpha is None:
+        alpha = checks.default_alpha(int(frame_shape(tables)[0]))
     options = LossOptions(
         ignore_index=ignore_index,
         reduction=reduction,
@@ -94,8 +94,12 @@ def fixed_frame_loss(
         partial_labels=partial_labels,
         class_dim=class_dim,
         backend=backend,
-    )
-    return evaluate(features, Call(tables, target, weight, term_weights, options.checked()), device, details)
+    ).checked()
+    if partial_labels:
+        checks.check_partial_labels(frame, options.ignore_index)
+    refuse_logits("features", features)
+    given = Call(tables, target, weight, term_weights_tensor(alpha, beta, device), options)
+    return evaluate(features, given, device, details)
 
 
 def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[Tables, torch.device]:
@@ -126,8 +130,6 @@ def prepare(features: Tensor, given: Call, device: torch.device, details: bool =
     classes, dim = frame_shape(tables)
     check_rows("features", features, dim, device)
     target = checks.flat_target(target, features, classes)
-    if options.partial_labels:
-        checks.check_partial_labels(tables)
     if weight is not None:
         checks.check_weight(weight, classes, device)
         weight = weight.to(sum_type(features.dtype))
@@ -161,5 +163,6 @@ def evaluate(features: Tensor, given: Call, device: torch.device, details: bool)
     if result.logits is None:
         return loss
     cross_entropy, cosine = result.terms.reshape((2, *shape))
-    logits = result.logits.reshape(*features.shape[:-1], classes)
-    return LossDetails(loss, cross_entropy, cosine, classes_back(logits, class_dim))
+    logits = classes_back(result.logits.reshape(*features.shape[:-1], classes), class_dim)
+    mark_logits(logits, classes_back(features, class_dim))
+    return LossDetails(loss, cross_entropy, cosine, logits)

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._core.checks import as_integer, check_rows, classes_back, classes_last
+from .._core.symbolic import LeafModule
 from .._core.tensors import sum_type
 from ..frame import Frame, TreeFrame
+from ..frame.marks import mark_logits
+from ..frame.replicas import compare_with_other_ranks
 from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.linear import linear_loss
 from ..ops.loss import Call
-from .folding import CONVOLUTIONS, fold, plain_linear, unfold
-from .module import FixedFrameLoss
+from . import class_view, state
+from .checks import default_alpha
+from .folding import CONVOLUTIONS, fold, is_pointwise, plain_linear, unfold
+from .from_logits import loss_from_logits
+from .module import FixedFrameLoss, is_traced
 from .relatives import ClassChanges, Relatives
-
-_OPTIONS = (
-    "alpha",
-    "beta",
-    "ignore_index",
-    "reduction",
-    "label_smoothing",
-    "partial_labels",
-    "class_dim",
-    "backend",
-)
 
 
 class TopK(NamedTuple):
@@ -38,16 +35,16 @@ class TopK(NamedTuple):
     probabilities: Tensor
 
 
-def default_alpha(num_classes: int) -> float:
-    """The cosine term sums over the classes, so its weight falls as they grow."""
-    return float(f"{min(0.5, 50 / num_classes):.2g}")
+_OPTIONS: list[str] = []
 
 
 def _option(name: str) -> Any:
+    """An attribute that stands for the criterion's."""
+    _OPTIONS.append(name)
     return property(lambda self: getattr(self.criterion, name))
 
 
-class FrameLinear(nn.Module):
+class FrameLinear(LeafModule):
     """A classifier's last layer: a Linear into a fixed frame, with the HAFrame loss fused in.
 
     It replaces ``nn.Linear(in_features, frame.num_classes)``. The options from `alpha` to `backend` are
@@ -55,7 +52,7 @@ class FrameLinear(nn.Module):
 
     Args:
         in_features: The width of the input.
-        frame: The frame, which the layer keeps and moves to its own device.
+        frame: The frame. The layer takes a copy, which shares its memory and is loaded and moved apart.
         bias: Whether the Linear has a bias.
         alpha: The weight of the cosine term; by default ``50 / classes``, at most 0.5.
         beta: The weight of cross-entropy; by default ``1 - alpha``, or 1 where alpha > 1.
@@ -67,13 +64,18 @@ class FrameLinear(nn.Module):
         class_dim: The dimension of the input's width and of the classes, such as 1 for (N, C, H, W).
             By default the last.
         backend: "auto", "reference", "cpu", "triton" or "cuda".
+        draws: Train with a gradient from this many rival classes a row, drawn from the exact softmax; 32
+            suits most. The loss stays exact, and the gradient unbiased. By default the gradient is exact.
         chunk_size: The most rows that the loss and `top_k` work on at once; by default it follows K.
         device: Of the parameters; by default the frame's, unless torch's default device was changed.
         dtype: Of the parameters.
 
     Attributes:
-        feature_weight: (frame.dim, in_features). Its rows are features, not classes.
-        feature_bias: (frame.dim,), or None.
+        weight: (classes, in_features), as of a Linear with these logits. It can be read, assigned and
+            written in place, each of which passes through the frame. It is no parameter.
+        bias: (classes,) likewise, or None.
+        feature_weight: The parameter, (frame.dim, in_features). Its rows are features, not classes.
+        feature_bias: The other parameter, (frame.dim,), or None.
         class_changes: For a result of `with_frame`, the names that were `kept`, `added` and `dropped`.
 
     Examples:
@@ -85,11 +87,17 @@ class FrameLinear(nn.Module):
         (torch.Size([4, 3]), torch.Size([4, 2]))
     """
 
-    alpha, beta, ignore_index, reduction, label_smoothing, partial_labels, class_dim, backend = map(
-        _option, _OPTIONS
-    )
+    alpha = _option("alpha")
+    beta = _option("beta")
+    ignore_index = _option("ignore_index")
+    reduction = _option("reduction")
+    label_smoothing = _option("label_smoothing")
+    partial_labels = _option("partial_labels")
+    class_dim = _option("class_dim")
+    backend = _option("backend")
+    draws = _option("draws")
     class_changes: ClassChanges | None = None
-    weight: Tensor
+    kernel_size: tuple[int, ...] = ()  # of the 1 x 1 convolution that the layer replaced
 
     def __init__(
         self,
@@ -106,6 +114,7 @@ class FrameLinear(nn.Module):
         partial_labels: bool = False,
         class_dim: int | None = None,
         backend: str = "auto",
+        draws: int | None = None,
         chunk_size: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -114,8 +123,8 @@ class FrameLinear(nn.Module):
         _check_frame(frame)
         self.in_features, self.chunk_size = _at_least_one("in_features", in_features), chunk_size
         self.criterion = FixedFrameLoss(
-            frame,
-            default_alpha(frame.num_classes) if alpha is None else alpha,
+            copy.copy(frame),
+            alpha,
             beta=beta,
             weight=weight,
             ignore_index=ignore_index,
@@ -125,13 +134,12 @@ class FrameLinear(nn.Module):
             class_dim=class_dim,
             backend=backend,
         )
+        self.draws = draws
         if device is None:
             device = frame.device if torch.get_default_device().type == "cpu" else torch.get_default_device()
         values = torch.empty(frame.dim, self.in_features, device=device, dtype=dtype)
         self.feature_weight = nn.Parameter(values)
         self.feature_bias = nn.Parameter(values.new_empty(frame.dim)) if bias else None
-        # A Linear's key with a shape that no Linear has: loading one into the other fails at any `strict`.
-        self.register_buffer("weight", values.new_zeros(()))
         # On the meta device the frame keeps its place until `to_empty`, which wipes the class weights.
         self._class_weights = weight.detach() if values.is_meta and weight is not None else None
         if not values.is_meta:
@@ -145,7 +153,7 @@ class FrameLinear(nn.Module):
         Args:
             linear: A Linear, or a 1 x 1 convolution, whose outputs are `frame.classes` in order.
             frame: The frame.
-            **options: The layer's, such as `alpha`. A convolution sets ``class_dim=1``.
+            **options: The layer's, such as `alpha`. A convolution sets ``class_dim=1``, and a Linear -1.
 
         Examples:
             >>> import torch, haframe_fast as hf
@@ -156,19 +164,21 @@ class FrameLinear(nn.Module):
         """
         _check_frame(frame)
         if isinstance(linear, nn.Linear):
-            class_dim = getattr(linear, "class_dim", None)
-        elif isinstance(linear, CONVOLUTIONS) and _is_pointwise(linear):
+            class_dim = getattr(linear, "class_dim", -1)
+        elif isinstance(linear, CONVOLUTIONS) and is_pointwise(linear):
             class_dim = 1
         else:
             raise TypeError(f"expected a Linear or a 1 x 1 convolution, got {linear!r:.100}")
         weight, bias = unfold(frame, linear.weight.flatten(1), linear.bias)
-        return cls._around(weight, bias, frame, **{"class_dim": class_dim} | options)
+        layer = cls._around(weight, bias, frame, **{"class_dim": class_dim} | options)
+        layer.kernel_size = getattr(linear, "kernel_size", ())
+        return layer
 
     @classmethod
     def _around(cls, matrix: Tensor, bias: Tensor | None, frame: Frame, /, **options: Any) -> FrameLinear:
         """A layer that shares the weight and bias of a Linear that gives this frame's features."""
         layer = cls(matrix.shape[1], frame, bias=False, device="meta", **options)
-        layer.weight, layer._class_weights = matrix.new_zeros(()), None
+        layer._class_weights = None
         for name, values in {"feature_weight": matrix, "feature_bias": bias}.items():
             is_ready = values is None or isinstance(values, nn.Parameter)
             setattr(layer, name, values if is_ready else nn.Parameter(values))  # type: ignore[arg-type]
@@ -178,9 +188,19 @@ class FrameLinear(nn.Module):
     def reset_parameters(self) -> None:
         """Draw the parameters as `nn.Linear` does."""
         self._draw_parameters()
-        nn.init.zeros_(self.weight)
-        if self._class_weights is not None and not (self.weight.is_meta or self._class_weights.is_meta):
-            self.criterion.weight, self._class_weights = self._class_weights.to(self.weight.device), None
+        if self._class_weights is not None and not (
+            self.feature_weight.is_meta or self._class_weights.is_meta
+        ):
+            self.criterion.weight = self._class_weights.to(self.feature_weight.device)
+            self._class_weights = None
+
+    @property
+    def weight(self) -> Any:
+        return class_view.class_view(self, "weight")
+
+    @property
+    def bias(self) -> Any:
+        return class_view.class_view(self, "bias")
 
     @property
     def frame(self) -> Frame:
@@ -200,9 +220,13 @@ class FrameLinear(nn.Module):
         Returns:
             Logits (..., K); or the loss in float32 or wider, a scalar or (...) with ``reduction="none"``.
         """
+        if isinstance(hidden, Proxy):
+            return self._traced_call(hidden) if target is None else self._traced_call(hidden, target)
         hidden, class_dim = self._width_last(hidden), self.criterion.class_dim
         if target is None:
-            return classes_back(self._logits(hidden), class_dim)
+            logits = classes_back(self._logits(hidden), class_dim)
+            mark_logits(logits, hidden)  # as the frame did, but these are another view or a graph's result
+            return logits
         if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
             target = classes_last("probabilities", target, self.out_features, class_dim)
         linear, job = self._job(hidden, target)
@@ -212,6 +236,25 @@ class FrameLinear(nn.Module):
 
     if TYPE_CHECKING:
         __call__ = forward
+
+    def loss_from_logits(self, logits: Tensor, target: Tensor, *, reduction: str | None = None) -> Tensor:
+        """The loss that ``layer(hidden, target)`` gives, from ``layer(hidden)``, for a loop that has logits.
+
+        It reads only the logits' values, so they may have been cast, reshaped or averaged on the way.
+
+        Args:
+            logits: (..., K), or with the classes in the layer's `class_dim`.
+            target: Integer labels (...), or probabilities in the shape of `logits`.
+            reduction: In place of the layer's.
+
+        Examples:
+            >>> import torch, haframe_fast as hf
+            >>> frame = hf.build_frame(hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "oak"]), gamma=2.0)
+            >>> layer, hidden, labels = hf.FrameLinear(8, frame), torch.randn(3, 8), torch.arange(3)
+            >>> torch.allclose(layer.loss_from_logits(layer(hidden), labels), layer(hidden, labels))
+            True
+        """
+        return loss_from_logits(self.criterion, logits, target, reduction)
 
     @torch.no_grad()
     def top_k(self, hidden: Tensor, k: int = 1) -> TopK:
@@ -240,7 +283,7 @@ class FrameLinear(nn.Module):
         """A new layer for another taxonomy, class order, gamma or seed, matched by class name.
 
         Kept classes keep their logits. An added class starts from the mean of its nearest relatives, and
-        where there is a bias, at half their probability.
+        where there is a bias, at half their probability. A default alpha follows the new class count.
 
         Args:
             frame: The new frame.
@@ -261,44 +304,58 @@ class FrameLinear(nn.Module):
         weight, bias = relatives.carry(old.weight), None if old.bias is None else relatives.carry(old.bias)
         if bias is not None:
             bias[relatives.added] -= math.log(2)  # so that none ties with a class that it starts from
-        kept = {name: getattr(self, name) for name in (*_OPTIONS, "chunk_size")} | {
-            "beta": self.criterion._beta
-        }
+        kept = {name: getattr(self, name) for name in (*_OPTIONS, "chunk_size")}
+        kept["alpha"], kept["beta"] = self.criterion._alpha, self.criterion._beta  # a default stays one
         if self.criterion.weight is not None:
             kept["weight"] = relatives.carry(self.criterion.weight)
         layer = FrameLinear._around(*unfold(frame, weight, bias), frame, **kept | options)
         for new, previous in zip(layer.parameters(), self.parameters()):
             new.requires_grad_(previous.requires_grad)
-        layer.class_changes = relatives.changes
+        layer.class_changes, layer.kernel_size = relatives.changes, self.kernel_size
         return layer.train(self.training)
 
     def extra_repr(self) -> str:
         has_bias = self.feature_bias is not None
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={has_bias}"
+        text = f"in_features={self.in_features}, out_features={self.out_features}, bias={has_bias}"
+        return text if self.draws is None else f"{text}, draws={self.draws}"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _OPTIONS:
             setattr(self.criterion, name, value)
         elif name == "frame":
             raise AttributeError("the weights belong to this frame: use layer.with_frame(frame)")
-        elif name == "weight" and getattr(value, "shape", ()) != ():
-            raise AttributeError(
-                "a FrameLinear has no weight by class: take one over with from_linear(linear, frame), "
-                "or set the loss's class weights as layer.criterion.weight"
-            )
+        elif name in ("weight", "bias"):
+            class_view.assign(self, name, value)
         else:
             value = _at_least_one(name, value) if name == "chunk_size" and value is not None else value
             super().__setattr__(name, value)
 
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        super().__setstate__(pickled)
+        is_old = self._buffers.pop("weight", None) is not None
+        if is_old and self.alpha == default_alpha(self.out_features):  # it held the default as a value
+            self.alpha = None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state.add_guard(self, destination, prefix)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if getattr(state_dict.get(f"{prefix}weight"), "ndim", 0):
-            raise RuntimeError(
-                f"{prefix}weight in the state_dict is that of a plain Linear: load it into one, and then "
-                "call FrameLinear.from_linear(linear, frame)"
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        state_dict = state.without_guard(state_dict, prefix)
+        if state.may_load(self, state_dict, prefix, *rest):
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _settle_frame(self) -> None:
+        """Bring the frame to the parameters, which FSDP moves alone, and compare it with other ranks."""
+        frame, device = self.frame, self.feature_weight.device
+        if frame.device != device and device.type != "meta" and not is_traced():
+            with torch.inference_mode(False):
+                frame.to_empty(device=device)  # which loses nothing, and also leaves the meta device
+                self.criterion.to(device)
+        compare_with_other_ranks(frame, self)
 
     def _width_last(self, hidden: Tensor) -> Tensor:
+        self._settle_frame()
         hidden = classes_last("hidden", hidden, self.in_features, self.criterion.class_dim)
         check_rows("hidden", hidden, self.in_features, self.feature_weight.device)
         return hidden
@@ -319,7 +376,10 @@ class FrameLinear(nn.Module):
     def _call(self, hidden: Tensor, target: Tensor) -> Call:
         """The loss's checked arguments, from a stand-in for the features that takes no memory."""
         one = hidden.new_empty((), dtype=self._product_type(hidden))
-        return self.criterion._prepare(one.expand(*hidden.shape[:-1], self.frame.dim), target)
+        call = self.criterion._prepare(one.expand(*hidden.shape[:-1], self.frame.dim), target)
+        if call.options.draws is None or self.training or torch.is_grad_enabled():
+            return call
+        return call._replace(options=call.options._replace(draws=None))  # evaluation takes no random numbers
 
     # The sharded layer overrides these four. Their input is checked, and its width comes last.
 
@@ -332,7 +392,8 @@ class FrameLinear(nn.Module):
         self._product_type(hidden)
         features = F.linear(hidden.reshape(-1, self.in_features), self.feature_weight, self.feature_bias)
         options = {"backend": self.criterion.backend} if isinstance(self.frame, TreeFrame) else {}
-        return self.frame(features, **options).reshape(*hidden.shape[:-1], self.out_features)
+        logits = self.frame(features, **options)
+        return logits if hidden.dim() == 2 else logits.reshape(*hidden.shape[:-1], self.out_features)
 
     def _job(self, hidden: Tensor, target: Tensor) -> tuple[Linear, Job]:
         dtype = self._product_type(hidden)
@@ -355,11 +416,6 @@ class FrameLinear(nn.Module):
 def _check_frame(frame: Any) -> None:
     if not isinstance(frame, Frame):
         raise TypeError(f"expected a frame, got {type(frame).__name__}: make one with build_frame")
-
-
-def _is_pointwise(convolution: Any) -> bool:
-    padding = () if isinstance(convolution.padding, str) else convolution.padding
-    return {*convolution.kernel_size, *convolution.stride, convolution.groups} == {1} and not any(padding)
 
 
 def _at_least_one(name: str, value: Any) -> int:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx import Proxy
 
 from .._core import private
+from .._core.checks import as_real
+from .._core.symbolic import LeafModule
 from ..frame import DenseFrame, Frame
+from ..frame.dense import check_vectors
+from ..frame.marks import refuse_logits
+from ..frame.replicas import compare_with_other_ranks
 from ..interface.backend import LossOptions
 from ..ops.loss import Call
 from . import checks
@@ -25,16 +31,22 @@ def _option(name: str) -> Any:
     return property(lambda self: getattr(self.options, name), assign)
 
 
-class FixedFrameLoss(nn.Module):
+class _Source(NamedTuple):
+    """The tensor that was given for a frame, and its values when the frame was last made from it."""
+
+    tensor: Tensor
+    seen: Tensor
+
+
+class FixedFrameLoss(LeafModule):
     """The HAFrame loss: ``beta * cross_entropy(frame(x), y) + alpha * |cos(x, frame) - S[y]|^2``.
 
     It takes features, which are not logits, although they have their shape: predict from
-    ``frame(features)``.
+    ``frame(features)``. Logits that come out of a frame or a `FrameLinear` are refused.
 
     Args:
-        frame: A frame, or a K x D tensor of class vectors. The tensor is copied, and copied
-            again by the first eager call after it was changed in place, as by loading a checkpoint.
-        alpha: The weight of the cosine term. It can be assigned at any time.
+        frame: A frame, or a K x D tensor of class vectors, whose later changes the loss follows.
+        alpha: The weight of the cosine term; by default ``50 / classes``, at most 0.5. It can be assigned.
         beta: The weight of cross-entropy; by default ``1 - alpha``, or 1 where alpha > 1.
         weight: One weight for each class, applied to both terms.
         ignore_index: Rows with this label count for nothing.
@@ -58,18 +70,21 @@ class FixedFrameLoss(nn.Module):
     """
 
     weight: Tensor | None
+    _alpha: float | None  # None for the default, here and in the next
     _beta: float | None
+    _source: _Source | None = None
     ignore_index: int = _option("ignore_index")
     reduction: str = _option("reduction")
     label_smoothing: float = _option("label_smoothing")
     partial_labels: bool = _option("partial_labels")
     class_dim: int | None = _option("class_dim")
     backend: str = _option("backend")
+    draws: int | None = _option("draws")  # only a layer heeds it
 
     def __init__(
         self,
         frame: Frame | Tensor,
-        alpha: float = 0.4,
+        alpha: float | None = None,
         *,
         beta: float | None = None,
         weight: Tensor | None = None,
@@ -81,8 +96,10 @@ class FixedFrameLoss(nn.Module):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        self.frame = frame if isinstance(frame, Frame) else DenseFrame.from_vectors(frame)
-        self._follow(frame)
+        if isinstance(frame, Frame):
+            self.frame = frame
+        else:
+            self._copy_vectors(frame)
         self.options = LossOptions(
             ignore_index=ignore_index,
             reduction=reduction,
@@ -94,55 +111,94 @@ class FixedFrameLoss(nn.Module):
         if weight is not None:
             checks.check_weight(weight, self.frame.num_classes, getattr(weight, "device", self.frame.device))
         if partial_labels:
-            checks.check_partial_labels(self.frame.tables)
+            checks.check_partial_labels(self.frame, self.ignore_index)
         self.register_buffer("weight", weight)
-        self._alpha, self._beta = 0.0, None
-        self._place_term_weights()
+        self._alpha = self._beta = None
+        self._place_term_weights(self.frame.device)
         self._set_term_weights(alpha, beta)
 
     @property
+    def frame(self) -> Frame:
+        self._follow_source()
+        return self._modules["frame"]  # type: ignore[return-value]
+
+    @frame.setter
+    def frame(self, frame: Frame) -> None:
+        """`nn.Module` takes any module before it gets here."""
+        raise TypeError(f"expected a frame, got {type(frame).__name__}")
+
+    @property
     def alpha(self) -> float:
-        return self._alpha
+        """Assign None for the default."""
+        return checks.default_alpha(self.frame.num_classes) if self._alpha is None else self._alpha
 
     @alpha.setter
-    def alpha(self, alpha: float) -> None:
+    def alpha(self, alpha: float | None) -> None:
         self._set_term_weights(alpha, self._beta)
 
     @property
     def beta(self) -> float:
         """Follows alpha unless it was given; assign None to make it follow again."""
-        return checks.resolve_term_weights(self._alpha, self._beta)[1]
+        return checks.resolve_term_weights(self.alpha, self._beta)[1]
 
     @beta.setter
     def beta(self, beta: float | None) -> None:
         self._set_term_weights(self._alpha, beta)
 
-    def _set_term_weights(self, alpha: float, beta: float | None) -> None:
-        alpha, beta = (
-            checks.as_number("alpha", alpha),
-            None if beta is None else checks.as_number("beta", beta),
-        )
+    def _set_term_weights(self, alpha: float | None, beta: float | None) -> None:
+        alpha = None if alpha is None else as_real("alpha", alpha)
+        beta = None if beta is None else as_real("beta", beta)
+        used = checks.default_alpha(self.frame.num_classes) if alpha is None else alpha
         # In place, for a captured CUDA graph.
-        self._term_weights.copy_(term_weights_tensor(alpha, beta, self._term_weights.device))
+        self._term_weights.copy_(term_weights_tensor(used, beta, self._term_weights.device))
         self._alpha, self._beta = alpha, beta
 
-    def _place_term_weights(self) -> None:
+    def _place_term_weights(self, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self._term_weights = term_weights_tensor(self._alpha, self._beta, self.frame.device)
+            self._term_weights = term_weights_tensor(self.alpha, self._beta, device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> FixedFrameLoss:
         super()._apply(fn, recurse)
         if self._term_weights.device != self.frame.device:
-            self._place_term_weights()
+            self._place_term_weights(self.frame.device)
         return self
 
-    def _follow(self, frame: Frame | Tensor) -> None:
-        self._source: tuple[Tensor, int] | None = None
-        if isinstance(frame, Tensor) and not frame.is_inference():
-            self._source = (frame.detach(), private.change_mark(frame))
+    def _copy_vectors(self, vectors: Tensor) -> None:
+        frame = DenseFrame.from_vectors(vectors)
+        if (old := self._modules.get("frame")) is not None:
+            frame.to(old.device, old.dtype)  # type: ignore[arg-type]
+        with torch.inference_mode(False):
+            self._modules["frame"], self._source = frame, _Source(vectors, vectors.clone())
+
+    def _follow_source(self) -> None:
+        """Make the frame anew if its tensor has changed. A write through `.data` shows only in the values."""
+        if self._source is None or is_traced() or self._source.tensor.is_meta:
+            return
+        tensor, seen = self._source
+        if tensor.device != seen.device or not torch.equal(tensor, seen):
+            self._copy_vectors(tensor)
+
+    def _current_frame(self) -> Frame | Tensor:
+        """The frame for a call. A GPU or a graph must not wait for a comparison, so they take vectors."""
+        frame: Any = self._modules["frame"]
+        if self._source is None:
+            return frame
+        tensor, seen = self._source
+        check_vectors(tensor)
+        if tensor.device != seen.device or (tensor.is_cpu and not is_traced()):
+            return self.frame
+        return torch.where((tensor != seen).any(), tensor.to(frame.device), frame.tables.vectors)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._follow_source()
+        super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._follow_source()  # so that only a later change of the tensor replaces what is loaded
+        super()._load_from_state_dict(*arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_source": None}
+        state = super().__getstate__()
         options = state.pop("options")
         return state | options._asdict()  # by name, so that the record may change
 
@@ -151,7 +207,7 @@ class FixedFrameLoss(nn.Module):
         dropped = {*options, "_mix"}  # older pickles hold `_mix`
         super().__setstate__({name: value for name, value in state.items() if name not in dropped})
         self.options = LossOptions(**options).checked()
-        self._place_term_weights()  # a shallow copy must not share it
+        self._place_term_weights(self.frame.device)  # a shallow copy must not share it
 
     @overload
     def forward(self, features: Tensor, target: Tensor, *, details: Literal[False] = ...) -> Tensor: ...
@@ -170,6 +226,10 @@ class FixedFrameLoss(nn.Module):
         Returns:
             A scalar, or (...) with ``reduction="none"``.
         """
+        if isinstance(features, Proxy):
+            return self._traced_call(features, target, details=details)
+        refuse_logits("features", features)
+        compare_with_other_ranks(self._modules["frame"])
         return evaluate(features, *self._given(features, target), details)
 
     if TYPE_CHECKING:
@@ -181,19 +241,21 @@ class FixedFrameLoss(nn.Module):
 
     def _given(self, features: Tensor, target: Tensor) -> tuple[Call, torch.device]:
         """The call, whose tensors are not checked yet, and the device that they must be on."""
-        if self._source and not torch.compiler.is_compiling():
-            source, mark = self._source
-            if private.change_mark(source) != mark:
-                self.frame = DenseFrame.from_vectors(source).to(self.frame.device, self.frame.dtype)
-                self._follow(source)
-        # `self.frame` and `self.weight` would each be a failed look-up first, which shows at small K.
-        frame: Any = self._modules["frame"]
+        frame = self._current_frame()
+        if self.options.partial_labels:
+            checks.check_partial_labels(frame, self.options.ignore_index)
         (tables, device), term_weights = tables_of(frame, features), self._term_weights
-        if term_weights.device != device:  # the frame is shared, and was moved with a model
-            if not (torch.compiler.is_compiling() or private.dispatch_modes()):
-                self._place_term_weights()
-            term_weights = self._term_weights.to(device)
+        if term_weights.device != device:  # a tree frame follows its input, and a shared one its other owner
+            if not is_traced():
+                self._place_term_weights(device)
+            term_weights = term_weights_tensor(self.alpha, self._beta, device)
+        # `self.weight` would be a failed look-up first, which shows at small K.
         return Call(tables, target, self._buffers["weight"], term_weights, self.options), device
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha:g}, beta={self.beta:g}, reduction={self.reduction!r}"
+
+
+def is_traced() -> bool:
+    """Whether tensors may be stand-ins, so that none may be read or kept."""
+    return torch.compiler.is_compiling() or bool(private.dispatch_modes())

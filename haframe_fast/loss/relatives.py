@@ -27,8 +27,8 @@ class ClassChanges(NamedTuple):
 
     def __repr__(self) -> str:
         def listed(names: list[Name]) -> str:
-            shown = [*map(repr, names[:3]), *["..."][: len(names) > 3]]
-            return f"{len(names)} ({', '.join(shown)})" if names else "0"
+            shown = ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
+            return f"{len(names)} ({shown})" if names else "0"
 
         return f"kept {len(self.kept)}, added {listed(self.added)}, dropped {listed(self.dropped)}"
 
@@ -75,9 +75,11 @@ class Relatives:
     def _most_similar(self, new: Frame) -> tuple[Ints, Ints]:
         kept = np.flatnonzero(self.sources >= 0)
         nearest = np.zeros(len(self.added), dtype=np.int64)
-        for chunk in row_chunks(len(self.added), new.num_classes) if len(kept) else []:
+        if not len(kept):
+            return kept, np.stack([nearest, nearest], 1)
+        for chunk in row_chunks(len(self.added), new.num_classes):
             nearest[chunk] = new.similarity(self.added[chunk])[:, kept].argmax(1).cpu().numpy()
-        return self.sources[kept], np.stack([nearest, nearest + bool(len(kept))], 1)
+        return self.sources[kept], np.stack([nearest, nearest + 1], 1)
 
     def _nearest_in_tree(self, tree: Tree, old: Tree | None, dropped: Ints) -> tuple[Ints, Ints]:
         members = self.sources[tree.labels]

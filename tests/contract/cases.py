@@ -60,6 +60,7 @@ class Case:
         return dense_vectors(self.kind, num_classes).double()
 
     def criterion(self, num_classes=37, **options):
+        options = {"alpha": 0.4} | options
         return hf.FixedFrameLoss(self.frame(num_classes), backend=self.backend, **options).to(self.device)
 
     def batch(self, rows=11, num_classes=37, dtype=torch.float32, soft=False):

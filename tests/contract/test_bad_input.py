@@ -18,7 +18,7 @@ FEATURES, LABELS = torch.ones(4, 37), torch.arange(4)
         (FEATURES.long(), LABELS, TypeError, "float32.*got torch.int64"),
         (FEATURES.numpy(), LABELS, TypeError, "tensor, got ndarray"),
         (FEATURES.to_sparse(), LABELS, TypeError, "dense tensor"),
-        (FEATURES.to("meta"), LABELS, ValueError, "cpu, got meta"),
+        (FEATURES.to("meta"), LABELS, ValueError, "meta, got cpu"),
         (FEATURES, LABELS.to("meta"), ValueError, "cpu, got meta"),
         (FEATURES, LABELS[:3], ValueError, r"\(4,\), got \(3,\)"),
         (FEATURES, LABELS[:, None], ValueError, r"\(4,\), got \(4, 1\)"),
@@ -56,7 +56,7 @@ def test_a_refused_alpha_changes_nothing():
     before = criterion(FEATURES, LABELS)
     with pytest.raises(ValueError, match="alpha"):
         criterion.alpha = -1
-    assert criterion.alpha == 0.4
+    assert criterion.alpha == 0.5
     assert torch.equal(criterion(FEATURES, LABELS), before)
 
 

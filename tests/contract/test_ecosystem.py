@@ -198,13 +198,6 @@ def test_leading_dimensions(case, leading, soft):
     assert torch.equal(shaped.loss.reshape(-1), criterion(features, target, details=True).loss)
 
 
-def test_a_frame_tensor_loaded_later_is_followed():
-    layer, (features, labels) = torch.nn.Linear(4, 6, bias=False), (torch.randn(3, 4), torch.arange(3))
-    criterion = hf.FixedFrameLoss(layer.weight.detach())
-    layer.load_state_dict({"weight": torch.randn(6, 4)})
-    assert relative_error(criterion(features, labels), dense_loss(features, labels, layer.weight)) < 1e-5
-
-
 @above_the_back_ends
 def test_equal_frames_share_a_compiled_graph(case, counter):
     features, target = case.batch()

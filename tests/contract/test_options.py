@@ -112,7 +112,7 @@ def test_a_doubtful_class_dim_is_named(frame, loss):
         return hf.fixed_frame_loss(x, labels, frame, **options) if loss else frame(x, **options)
 
     width = frame.dim
-    with pytest.warns(UserWarning, match="dimension 1 or in the last.*class_dim=-1"):
+    with pytest.raises(ValueError, match="dimension 1 or in the last.*class_dim=-1"):
         call(2, width, width)
     call(2, width, width, class_dim=-1), call(width, width), call(width, 2, width)
     with pytest.raises(ValueError, match="class_dim=1 if"):
@@ -122,10 +122,3 @@ def test_a_doubtful_class_dim_is_named(frame, loss):
             call(2, width, 3, class_dim=class_dim)
     with pytest.raises(TypeError, match="class_dim to be an integer"):
         call(2, width, 3, class_dim=1.0)
-
-
-def test_the_warning_does_not_break_a_graph():
-    frame, x = FRAMES["tree"](), torch.randn(2, 5, 5)
-    with pytest.warns(UserWarning, match="class_dim"):
-        logits = torch.compile(frame, fullgraph=True, backend="eager")(x)
-    assert torch.equal(logits, frame(x, class_dim=-1))

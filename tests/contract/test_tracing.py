@@ -74,7 +74,7 @@ def test_a_first_use_leaves_only_ordinary_tables_behind(frame, first):
     assert relative_error(vectors @ vectors.T, frame.similarity()) < 1e-6
     expected = loss_and_grad(lambda x: dense_loss(x, LABELS, vectors), x)
     for backend in ("reference", "auto"):
-        criterion = hf.FixedFrameLoss(frame, weight=torch.ones(12), partial_labels=True, backend=backend)
+        criterion = hf.FixedFrameLoss(frame, 0.4, weight=torch.ones(12), partial_labels=True, backend=backend)
         assert_same_results(loss_and_grad(lambda x, loss=criterion: loss(x, LABELS), x), expected)
     assert relative_error(loss_and_grad(lambda x: frame.inverse(frame(x)), x)[0], x) < 1e-9
 

@@ -289,7 +289,9 @@ def test_dense_rows_in_chunks(instruction_set, monkeypatch, dtype, soft):
     target = torch.randn(10, 2100).softmax(1) if soft else torch.randint(2100, (10,))
     options = {"weight": torch.rand(2100), "label_smoothing": 0.1}
     bare = vectors.double() if dtype == torch.float64 else vectors
-    actual = loss_and_grad(lambda x: hf.fixed_frame_loss(x, target, bare, backend="cpu", **options), features)
+    actual = loss_and_grad(
+        lambda x: hf.fixed_frame_loss(x, target, bare, 0.4, backend="cpu", **options), features
+    )
     expected = loss_and_grad(lambda x: dense_loss(x, target, vectors.double(), **options), features.double())
     for ours, theirs in zip(actual, expected):
         assert_within_contract(ours, theirs, dtype)
@@ -323,7 +325,7 @@ def test_dense_rows_with_the_label_in_every_lane(instruction_set, classes, smoot
     vectors, features, labels = torch.randn(classes, 19), torch.randn(classes, 19), torch.arange(classes)
     options = {"label_smoothing": smoothing, "reduction": "sum"}
     actual = loss_and_grad(
-        lambda x: hf.fixed_frame_loss(x, labels, vectors, backend="cpu", **options), features
+        lambda x: hf.fixed_frame_loss(x, labels, vectors, 0.4, backend="cpu", **options), features
     )
     expected = loss_and_grad(lambda x: dense_loss(x, labels, vectors.double(), **options), features.double())
     for ours, theirs in zip(actual, expected):

@@ -37,7 +37,7 @@ def test_the_loss_follows_the_definition(build, dtype, soft):
     frame = build(dtype)
     features = torch.randn(7, frame.dim, dtype=dtype)
     target = torch.randn(7, 30, dtype=dtype).softmax(1) if soft else torch.randint(30, (7,))
-    actual = loss_and_grad(lambda x: hf.FixedFrameLoss(frame)(x, target), features)
+    actual = loss_and_grad(lambda x: hf.FixedFrameLoss(frame, 0.4)(x, target), features)
     expected = loss_and_grad(lambda x: dense_loss(x, target, frame.vectors().double()), features.double())
     for pair in zip(actual, expected):
         assert_within_contract(*pair, dtype)

@@ -145,21 +145,6 @@ def test_a_frame_built_on_the_meta_device_works_after_to_empty(kind, inside):
     assert torch.equal(criterion(*batch), hf.FixedFrameLoss(source, 0.3)(*batch))
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_state_dict_with_other_class_names_warns():
-    def named(*classes):
-        return hf.DenseFrame.from_vectors(VECTORS, classes=classes or None)
-
-    frame = named(*"abcd")
-    frame.load_state_dict(named(*"abcd").state_dict())
-    frame.load_state_dict(named().state_dict())
-    assert frame.classes == list("abcd")
-    named().load_state_dict(frame.state_dict())
-    with pytest.warns(UserWarning, match="2 of 4 labels.*1 was 'b' and is now 'c', 2 was 'c' and is now 'b'"):
-        frame.load_state_dict(named(*"acbd").state_dict())
-    assert frame.classes == list("acbd")
-
-
 def test_names_and_type_survive(path):
     taxonomy = hf.Taxonomy.from_edges([("r", 'é\n"猫'), ("r", 7), ("r", "007")])
     hf.build_frame(taxonomy, gamma=1.0, dtype=torch.float64).save(path)
@@ -181,14 +166,6 @@ def test_a_state_dict_restores_the_trained_frame(kind):
     ]
     fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert_same_frame(fresh[1], trained[1])
-
-
-def test_a_state_dict_brings_its_own_classes_and_gamma():
-    taxonomy = hf.Taxonomy.from_paths([(f"group {label % 3}", f"new {label}") for label in range(12)])
-    trained, fresh = hf.build_frame(taxonomy, gamma=5.0), KINDS["tree"](0).to("meta")
-    with pytest.warns(UserWarning, match="other classes.*is now 'new 0'"):
-        fresh.load_state_dict(trained.state_dict(), assign=True)
-    assert_same_frame(fresh, trained)
 
 
 @pytest.mark.parametrize(

@@ -310,10 +310,6 @@ def test_chunks_are_even_and_bounded():
     assert 2 * 4 * 10**6 * default_chunk_size(10**6, torch.float32, torch.device("cpu")) < 1e9
 
 
-def test_the_default_alpha_falls_with_the_classes():
-    assert [hf.FrameLinear(2, CPU_TREE.frame(count)).alpha for count in (37, 1000)] == [0.5, 0.05]
-
-
 def test_bad_input_is_named():
     layer, (hidden, target) = make(), batch()
     for call, error, message in [

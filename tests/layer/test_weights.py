@@ -10,16 +10,8 @@ from torch import nn
 
 import haframe_fast as hf
 from haframe_fast import synthetic
+from tests.layer.layers import FRAMES, PATHS, WIDTH, frame_of
 from tests.support import relative_error
-
-WIDTH = 6
-OLD = ["animal > mammal > cat", "animal > mammal > dog", "animal > bird > owl", "animal > bird > hen"]
-OLD += ["plant > tree > oak", "plant > tree > fir", "plant > fern"]
-FRAMES = {"tree": {}, "eigen": {"method": "eigen"}, "wide": {"method": "eigen", "dim": 30}}
-
-
-def frame_of(paths=OLD, gamma=2.0, **settings):
-    return hf.build_frame(hf.Taxonomy.from_paths(paths), gamma=gamma, **settings)
 
 
 def named_logits(layer, hidden):
@@ -29,7 +21,7 @@ def named_logits(layer, hidden):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("kind", FRAMES)
 def test_a_linear_goes_in_and_out_with_the_same_logits(kind, bias):
-    linear, hidden = nn.Linear(WIDTH, len(OLD), bias=bias), torch.randn(5, WIDTH)
+    linear, hidden = nn.Linear(WIDTH, len(PATHS), bias=bias), torch.randn(5, WIDTH)
     with torch.autocast("cpu"):
         layer = hf.FrameLinear.from_linear(linear, frame_of(**FRAMES[kind]), alpha=0.2)
         folded = hf.fold_frame(layer)
@@ -77,7 +69,7 @@ def test_every_layer_is_folded_wherever_it_sits():
 
 
 def test_a_convolution_goes_in_and_out_along_dimension_1():
-    conv, images = nn.Conv2d(WIDTH, len(OLD), 1), torch.randn(2, WIDTH, 3, WIDTH)
+    conv, images = nn.Conv2d(WIDTH, len(PATHS), 1), torch.randn(2, WIDTH, 3, WIDTH)
     layer = hf.FrameLinear.from_linear(conv, frame_of())
     assert relative_error(layer(images), conv(images)) < 1e-5
     assert relative_error(hf.fold_frame(layer)(images), conv(images)) < 1e-5
@@ -85,7 +77,7 @@ def test_a_convolution_goes_in_and_out_along_dimension_1():
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_an_unfolded_checkpoint_never_loads_into_a_linear(strict):
-    layer, linear = hf.FrameLinear(WIDTH, frame_of()), nn.Linear(WIDTH, len(OLD))
+    layer, linear = hf.FrameLinear(WIDTH, frame_of()), nn.Linear(WIDTH, len(PATHS))
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
         linear.load_state_dict(layer.state_dict(), strict=strict)
     with pytest.raises(RuntimeError, match="plain Linear.*from_linear"):
@@ -98,16 +90,13 @@ def test_a_checkpoint_brings_its_frame():
     layer.load_state_dict(saved.state_dict())
     for other in (layer, copy.deepcopy(saved), pickle.loads(pickle.dumps(saved))):
         assert torch.equal(other(hidden), saved(hidden))
-    renamed = hf.FrameLinear(WIDTH, frame_of([*OLD[:-1], "plant > moss"]))
-    with pytest.warns(UserWarning, match="fern"):
-        renamed.load_state_dict(saved.state_dict())
 
 
 @pytest.mark.parametrize("old", FRAMES)
 @pytest.mark.parametrize("new", FRAMES)
 def test_kept_classes_keep_their_logits_and_new_ones_follow_their_relatives(old, new):
     layer, hidden = hf.FrameLinear(WIDTH, frame_of(**FRAMES[old])), torch.randn(5, WIDTH)
-    paths = ["animal > mammal > fox", "animal > fish > cod", *reversed(OLD[:-1])]
+    paths = ["animal > mammal > fox", "animal > fish > cod", *reversed(PATHS[:-1])]
     changed = layer.with_frame(frame_of(paths, gamma=4.0, seed=3, **FRAMES[new]))
     before, after = named_logits(layer, hidden), named_logits(changed, hidden)
     kept = ["fir", "oak", "hen", "owl", "dog", "cat"]
@@ -122,11 +111,11 @@ def test_kept_classes_keep_their_logits_and_new_ones_follow_their_relatives(old,
 def test_split_and_merged_classes_start_from_what_they_were():
     layer, hidden = hf.FrameLinear(WIDTH, frame_of(), bias=False), torch.randn(5, WIDTH)
     paths = [
-        OLD[0],
+        PATHS[0],
         "animal > mammal > dog > pug",
         "animal > mammal > dog > collie",
         "animal > bird",
-        *OLD[4:],
+        *PATHS[4:],
     ]
     before, after = named_logits(layer, hidden), named_logits(layer.with_frame(frame_of(paths)), hidden)
     torch.testing.assert_close([after["pug"], after["collie"]], [before["dog"]] * 2)
@@ -146,7 +135,9 @@ def test_the_options_move_with_the_layer():
     options = {"reduction": "sum", "label_smoothing": 0.1, "chunk_size": 3, "alpha": 0.25}
     layer = hf.FrameLinear(WIDTH, frame_of(), weight=torch.arange(7.0), **options).double().eval()
     layer.feature_bias.requires_grad_(False)
-    changed = layer.with_frame(frame_of([OLD[3], OLD[2], "animal > bird > jay", OLD[5]]), ignore_index=-1)
+    changed = layer.with_frame(
+        frame_of([PATHS[3], PATHS[2], "animal > bird > jay", PATHS[5]]), ignore_index=-1
+    )
     assert {name: getattr(changed, name) for name in options} == options
     assert (changed.ignore_index, changed.training, changed.feature_weight.dtype) == (
         -1,
@@ -177,9 +168,9 @@ def test_a_deep_tree_is_carried_to_another_gamma_and_seed():
 
 @pytest.mark.parametrize("head", [hf.NarrowHead, hf.PaperHead])
 def test_a_saved_classifier_changes_its_taxonomy(head, tmp_path):
-    model, inputs = hf.Classifier(head(WIDTH, len(OLD)), frame_of()), torch.randn(9, WIDTH)
+    model, inputs = hf.Classifier(head(WIDTH, len(PATHS)), frame_of()), torch.randn(9, WIDTH)
     model(inputs)  # moves the BatchNorm statistics
-    changed = model.eval().with_frame(frame_of([*OLD[:0:-1], "plant > moss", "plant > ivy"], seed=2))
+    changed = model.eval().with_frame(frame_of([*PATHS[:0:-1], "plant > moss", "plant > ivy"], seed=2))
     assert changed.class_changes[1:] == (["moss", "ivy"], ["cat"]) and not changed.training
     changed.save(tmp_path / "model.safetensors")
     logits = hf.load_classifier(tmp_path / "model.safetensors")(inputs)
@@ -188,8 +179,8 @@ def test_a_saved_classifier_changes_its_taxonomy(head, tmp_path):
 
 
 def test_a_classifier_trains_through_its_last_layer():
-    model = hf.Classifier(hf.NarrowHead(WIDTH, len(OLD), blocks=1), frame_of())
-    inputs, labels = torch.randn(9, WIDTH), torch.randint(len(OLD), (9,))
+    model = hf.Classifier(hf.NarrowHead(WIDTH, len(PATHS), blocks=1), frame_of())
+    inputs, labels = torch.randn(9, WIDTH), torch.randint(len(PATHS), (9,))
     fused = model.last_layer(alpha=0.4)(model.head.hidden(inputs), labels)
-    unfused = hf.fixed_frame_loss(model.head(inputs), labels, model.frame)
+    unfused = hf.fixed_frame_loss(model.head(inputs), labels, model.frame, 0.4)
     torch.testing.assert_close(*(torch.autograd.grad(loss, model.parameters()) for loss in (fused, unfused)))

@@ -124,8 +124,10 @@ def test_metrics_keep_their_sums(release):
     objects, expected = stored(release)
     assert dict(objects["collapse"].compute()) == pytest.approx(expected["collapse"], rel=1e-5)
     for name, metric in torch.load(release / "metrics.pt", weights_only=False).items():
-        metric.update(expected["outputs"]["narrow_classifier"], expected["labels"])  # the same rows again
         torch.testing.assert_close(metric.compute(), expected["metrics"][name], equal_nan=True, msg=name)
+        metric.update(expected["outputs"]["narrow_classifier"], expected["labels"])  # the same rows again
+        if name != "BackOffCurve":  # which counts new rows by nested answers
+            torch.testing.assert_close(metric.compute(), expected["metrics"][name], equal_nan=True, msg=name)
 
 
 @since_the_layer

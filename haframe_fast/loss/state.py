@@ -1,0 +1,59 @@
+"""A `FrameLinear` in a `state_dict`, where its weights and its frame mean nothing without each other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..frame.checkpoints import load_is_failing
+
+FRAME_KEY = "criterion.frame._extra_state"
+
+
+def add_guard(layer: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """Add a Linear's key with a shape that no Linear has, so that none loads this state at any `strict`."""
+    like = layer.feature_weight
+    state_dict[f"{prefix}weight"] = torch.zeros((), dtype=like.dtype, device=like.device)
+
+
+def without_guard(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+    if getattr(state_dict.get(f"{prefix}weight"), "ndim", 0):
+        raise RuntimeError(
+            f"{prefix}weight in the state_dict is that of a plain Linear: load it into one, and then "
+            "call FrameLinear.from_linear(linear, frame)"
+        )
+    return {key: value for key, value in state_dict.items() if key != f"{prefix}weight"}
+
+
+def may_load(
+    layer: Any,
+    state_dict: dict[str, Any],
+    prefix: str,
+    local_metadata: dict[str, Any],
+    strict: bool,
+    missing_keys: list[str],
+    unexpected_keys: list[str],
+    error_msgs: list[str],
+) -> bool:
+    """Whether to load the parameters. With another frame, they and it are loaded together or not at all.
+
+    The frame's turn comes later, and it stays as it is once `error_msgs` holds anything.
+    """
+    if not layer.frame._is_replaced_by(state_dict.get(prefix + FRAME_KEY)):
+        return True
+    own = dict(layer.named_parameters(prefix[:-1])) | dict(layer.named_buffers(prefix[:-1]))
+    causes = []
+    for key, values in own.items():
+        if key not in state_dict:
+            if key != f"{prefix}criterion.weight":  # class weights fit any frame
+                causes.append(f"{key} is missing")
+        elif (shape := getattr(state_dict[key], "shape", None)) != values.shape:
+            causes.append(f"size mismatch for {key}: {shape} in the checkpoint, {values.shape} in the model")
+    stored = {key for key in state_dict if key.startswith(prefix)} - {prefix + FRAME_KEY}
+    wrong_keys = [*missing_keys, *unexpected_keys, *sorted(stored ^ own.keys())]
+    if not causes and not load_is_failing(wrong_keys, error_msgs):
+        return True
+    cause = "; ".join(causes) or f"the load failed{f' on the keys {wrong_keys[:3]}' if wrong_keys else ''}"
+    error_msgs.append(f"The FrameLinear keeps its own weights and frame, since {cause}.")
+    return False
