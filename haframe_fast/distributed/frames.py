@@ -1,8 +1,7 @@
 """Keeping one frame on every rank.
 
-A frame has no parameters and no buffers, so `DistributedDataParallel` neither broadcasts it at
-each step nor makes it equal at the start. Every rank of `group` must call these functions. They
-do nothing where `torch.distributed` is not initialised.
+These serve the frames that no `DistributedDataParallel` holds, and ranks that differ on purpose. Every rank
+of `group` must call them. They do nothing where `torch.distributed` is not initialised.
 """
 
 from __future__ import annotations

@@ -34,6 +34,31 @@ def reduce_terms(
     return torch.addcmul(beta * cross_entropy, alpha, cosine).to(terms.dtype), terms
 
 
+def ancestor_cross_entropy(
+    z: Tensor, inside: Tensor, labels: Tensor, weight: Tensor | None, options: LossOptions
+) -> tuple[Tensor, Tensor]:
+    """For rows whose labels name the classes `inside`: the cross-entropy, and its gradient in the logits."""
+    num_classes = z.shape[1]
+    kept, floor = options.target_shares(num_classes)
+    # Each side has its own shift, so that P and 1 - P both keep their digits.
+    inside_shift = z.where(inside, -torch.inf).amax(1, keepdim=True)
+    outside_shift = z.masked_fill(inside, -torch.inf).amax(1, keepdim=True)
+    exps = (z - torch.where(inside, inside_shift, outside_shift)).exp_()
+    sum_inside = (exps * inside).sum(1, keepdim=True)
+    sum_outside = (exps * ~inside).sum(1, keepdim=True)
+    log_odds = outside_shift - inside_shift + (sum_outside / sum_inside).log()
+    own = kept if weight is None else kept * weight[labels, None]
+    cross_entropy = (own * torch.logaddexp(log_odds, log_odds.new_zeros(())))[:, 0]
+    missed = own * log_odds.sigmoid()
+    grad = exps.mul_(torch.where(inside, -missed / sum_inside, missed / sum_outside))
+    if floor:
+        tau = floor * (z.new_ones(num_classes) if weight is None else weight[:num_classes])
+        log_p = z.log_softmax(1)
+        cross_entropy -= log_p @ tau
+        grad += log_p.exp_().mul_(tau.sum()).sub_(tau)
+    return cross_entropy, grad
+
+
 def store_grad(exact: Tensor, out: Tensor, out_scale: Tensor | None) -> None:
     """Round `exact` into `out`. With `out_scale`, each row is first brought near 2^14."""
     if out_scale is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -118,7 +117,6 @@ def _ancestor_rows(
 ) -> _AncestorRows:
     assert tables.positions is not None and tables.ancestor_spans is not None
     num_classes = z.shape[1]
-    kept, floor = options.target_shares(num_classes)
     labels = labels.masked_fill(labels == options.ignore_index, 0)
     check_label_range(labels, num_classes + len(tables.ancestor_spans))
     # Picking rows would make a GPU wait for the host, so there the other rows get zeros.
@@ -126,25 +124,9 @@ def _ancestor_rows(
     z, labels = z[rows], labels[rows, None]
     begin, end = tables.ancestor_spans[(labels - num_classes).clamp_min(0)].unbind(2)
     inside = (tables.positions >= begin) & (tables.positions < end)
-
-    # Each side has its own maximum, so that P and 1 - P both keep their digits.
-    top_inside = z.where(inside, -math.inf).amax(1, keepdim=True)
-    top_outside = z.masked_fill(inside, -math.inf).amax(1, keepdim=True)
-    exps = (z - torch.where(inside, top_inside, top_outside)).exp_()
-    sum_inside = (exps * inside).sum(1, keepdim=True)
-    sum_outside = (exps * ~inside).sum(1, keepdim=True)
-    log_odds = top_outside - top_inside + (sum_outside / sum_inside).log()
-    scale = kept * (1 if weight is None else weight[labels])
-    cross_entropy = scale * torch.logaddexp(log_odds, log_odds.new_zeros(()))
-    missed = scale * log_odds.sigmoid()
-    grad = exps.mul_(torch.where(inside, -missed / sum_inside, missed / sum_outside))
-    if floor:
-        tau = (z.new_ones(num_classes) if weight is None else weight[:num_classes]) * floor
-        log_p = z.log_softmax(1)
-        cross_entropy -= (log_p @ tau)[:, None]
-        grad += log_p.exp_().mul_(tau.sum()).sub_(tau)
+    cross_entropy, grad = common.ancestor_cross_entropy(z, inside, labels[:, 0], weight, options)
     is_class = labels < num_classes
-    return _AncestorRows(rows, cross_entropy.masked_fill_(is_class, 0)[:, 0], grad.masked_fill_(is_class, 0))
+    return _AncestorRows(rows, cross_entropy.masked_fill_(is_class[:, 0], 0), grad.masked_fill_(is_class, 0))
 
 
 def _similarity_norms(tables: DenseTables) -> Tensor:
