@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torchvision
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 from torchvision.datasets import ImageFolder
@@ -33,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("images", type=Path)
     parser.add_argument("taxonomy", type=Path)
     parser.add_argument("--output", type=Path, required=True, help="the folder for the checkpoint")
-    parser.add_argument("--backbone", default="resnet18", help="a torchvision model that ends in `fc`")
+    parser.add_argument("--backbone", default="resnet18", help="a torchvision model with one head")
     parser.add_argument("--weights", help="such as DEFAULT, which torchvision downloads (default: random)")
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--gamma", type=float, default=3.0)
@@ -68,31 +68,17 @@ def load_images(folder: Path, size: int) -> tuple[ImageFolder, ImageFolder]:
     return train, val
 
 
-class Network(nn.Module):
-    """Gives logits, or with a target the loss. Both pass through `forward`, as DDP needs."""
-
-    def __init__(self, backbone: nn.Module, frame: hf.Frame, alpha: float | None) -> None:
-        super().__init__()
-        width, backbone.fc = backbone.fc.in_features, nn.Identity()
-        self.backbone, self.fc = backbone, hf.FrameLinear(width, frame, alpha=alpha)
-
-    def forward(self, images: Tensor, target: Tensor | None = None) -> Tensor:
-        hidden = self.backbone(images)
-        return self.fc(hidden) if target is None else self.fc(hidden, target)
-
-
 @torch.no_grad()
-def evaluate(model: Network, val: ImageFolder, args: argparse.Namespace) -> dict[str, float]:
+def evaluate(
+    model: nn.Module, val: ImageFolder, frame: hf.Frame, args: argparse.Namespace
+) -> dict[str, float]:
     # Each image counts once: DistributedSampler would repeat some to make the shares equal.
     share = Subset(val, range(RANK, len(val), WORLD_SIZE))
-    frame = model.eval().fc.frame
-    batches = [
-        (
-            model.fc.top_k(model.backbone(images.to(frame.device)), min(20, frame.num_classes)).labels.cpu(),
-            labels,
-        )
-        for images, labels in DataLoader(share, args.batch_size, num_workers=args.workers)
-    ]
+    model.eval()
+    batches = []
+    for images, labels in DataLoader(share, args.batch_size, num_workers=args.workers):
+        best = model(images.to(frame.device)).topk(min(20, frame.num_classes))
+        batches.append((best.indices.cpu(), labels))
     if dist.is_initialized():
         gathered = [[] for _ in range(WORLD_SIZE)]
         dist.all_gather_object(gathered, batches)
@@ -119,11 +105,10 @@ def main() -> None:
 
     train, val = load_images(args.images, args.image_size)
     taxonomy = hf.Taxonomy.read(args.taxonomy, classes=train.classes)  # the labels' own order
-    frame = hf.build_frame(taxonomy, gamma=args.gamma)
 
     torch.manual_seed(0)
-    backbone = torchvision.models.get_model(args.backbone, weights=args.weights)
-    model = Network(backbone, frame, args.alpha).to(device)
+    model = torchvision.models.get_model(args.backbone, weights=args.weights).to(device)
+    layer = hf.replace_head(model, taxonomy, gamma=args.gamma, alpha=args.alpha)
 
     sampler = DistributedSampler(train, WORLD_SIZE, RANK)
     loader = DataLoader(train, args.batch_size, sampler=sampler, num_workers=args.workers, drop_last=True)
@@ -139,10 +124,9 @@ def main() -> None:
         state = torch.load(checkpoint, map_location="cpu", weights_only=True)
         for name, part in parts.items():
             part.load_state_dict(state[name])
-        if frame.classes != taxonomy.classes or schedule.T_max != args.epochs * len(loader):
-            raise SystemExit(f"{checkpoint} is of a run with other classes or another number of steps")
+        if schedule.T_max != args.epochs * len(loader):
+            raise SystemExit(f"{checkpoint} is of a run with another number of steps")
         done = state["epoch"]
-    hf.distributed.check_frame(frame)
     wrapped = DistributedDataParallel(model) if WORLD_SIZE > 1 else model
 
     for epoch in range(done, args.epochs)[: args.stop_after]:
@@ -154,7 +138,7 @@ def main() -> None:
             if mixup:
                 images, target = mixup(images, target)  # the target is now one probability a class
             with torch.autocast(device.type, torch.bfloat16, enabled=args.autocast):
-                loss = wrapped(images.to(device), target.to(device))
+                loss = hf.fused_loss(wrapped, images.to(device), target.to(device))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -163,7 +147,7 @@ def main() -> None:
         if WORLD_SIZE > 1:
             for buffer in model.buffers():  # score the BatchNorm statistics that rank 0 saves
                 dist.broadcast(buffer, 0)
-        scores, done = evaluate(model, val, args), epoch + 1
+        scores, done = evaluate(model, val, layer.frame, args), epoch + 1
         if RANK == 0:
             save({"epoch": done, **{name: part.state_dict() for name, part in parts.items()}}, checkpoint)
             print(json.dumps({"epoch": done, "loss": total.item() / len(loader), **scores}), flush=True)
@@ -174,7 +158,7 @@ def main() -> None:
         batch = {0: torch.export.Dim("batch")}
         program = torch.export.export(hf.fold_frame(model).cpu(), (example,), dynamic_shapes=(batch,))
         torch.export.save(program, args.output / "model.pt2")
-        (args.output / "classes.json").write_text(json.dumps(frame.classes))
+        (args.output / "classes.json").write_text(json.dumps(taxonomy.classes))
     if WORLD_SIZE > 1:
         dist.destroy_process_group()
 

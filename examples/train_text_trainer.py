@@ -1,4 +1,4 @@
-"""Fine-tune a BERT model with Hugging Face's Trainer and the whole HAFrame loss.
+"""Fine-tune a text classifier with Hugging Face's Trainer and the whole HAFrame loss.
 
     python examples/train_text_trainer.py TEXTS.csv TAXONOMY --output runs/text
 
@@ -12,29 +12,10 @@ from __future__ import annotations
 import argparse
 import csv
 from pathlib import Path
-from typing import Any
 
 import transformers
-from torch import Tensor, nn
 
 import haframe_fast as hf
-
-
-class WithFrameLoss(nn.Module):
-    """Hands the labels to the last layer, in place of the model's own cross-entropy."""
-
-    accepts_loss_kwargs = True  # Trainer then passes the number of rows in the whole accumulated batch
-
-    def __init__(self, model: transformers.PreTrainedModel, frame: hf.Frame) -> None:
-        super().__init__()
-        self.model = model
-        model.classifier = hf.FrameLinear(model.config.hidden_size, frame, reduction="sum")
-
-    def forward(self, labels: Tensor, num_items_in_batch: Any = None, **inputs: Tensor) -> dict[str, Tensor]:
-        hidden = self.model.dropout(self.model.base_model(**inputs).pooler_output)
-        rows = len(labels) if num_items_in_batch is None else num_items_in_batch
-        loss = self.model.classifier(hidden, labels) / rows
-        return {"loss": loss} if self.training else {"loss": loss, "logits": self.model.classifier(hidden)}
 
 
 def main(argv: list[str] | None = None) -> transformers.Trainer:
@@ -42,7 +23,7 @@ def main(argv: list[str] | None = None) -> transformers.Trainer:
     parser.add_argument("texts", type=Path)
     parser.add_argument("taxonomy", type=Path)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a BERT model")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--gamma", type=float, default=3.0)
     parser.add_argument("--epochs", type=float, default=3)
     parser.add_argument("--batch-size", type=int, default=8)
@@ -60,24 +41,19 @@ def main(argv: list[str] | None = None) -> transformers.Trainer:
     ]
 
     transformers.set_seed(0)
-    model = transformers.BertForSequenceClassification.from_pretrained(
-        args.model, id2label=dict(enumerate(taxonomy.classes))
-    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(args.model)
+    hf.replace_head(model, taxonomy, gamma=args.gamma)
     settings = transformers.TrainingArguments(
         output_dir=str(args.output),
         num_train_epochs=args.epochs,
         per_device_train_batch_size=args.batch_size,
         gradient_accumulation_steps=args.accumulate,
         learning_rate=args.learning_rate,
-        remove_unused_columns=False,  # `forward` takes the tokenizer's columns as **inputs
         report_to="none",
     )
-    wrapped = WithFrameLoss(model, hf.build_frame(taxonomy, gamma=args.gamma))
-    trainer = transformers.Trainer(wrapped, settings, train_dataset=rows, processing_class=tokenizer)
+    trainer = transformers.Trainer(model, settings, train_dataset=rows, processing_class=tokenizer)
     trainer.train()
-    if trainer.is_world_process_zero():
-        hf.fold_frame(model).save_pretrained(args.output / "model")
-        tokenizer.save_pretrained(args.output / "model")
+    trainer.save_model(str(args.output / "model"))
     return trainer
 
 

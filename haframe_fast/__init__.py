@@ -7,6 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import compat, distributed, metrics, prediction, schedules
 from ._core.version import __version__
+from .adoption import fused_loss, replace_head
 from .classifier import Classifier, load_classifier
 from .collapse import CollapseStats
 from .errors import BackendError, FrameError, SlowPathWarning, TaxonomyError, TaxonomyWarning
@@ -39,10 +40,12 @@ __all__ = [
     "distributed",
     "fixed_frame_loss",
     "fold_frame",
+    "fused_loss",
     "load_classifier",
     "load_frame",
     "metrics",
     "prediction",
+    "replace_head",
     "schedules",
     "simplex_etf",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.examples.libraries import require
 from tests.support import ROOT
 
 COLOURS = {
@@ -29,7 +30,7 @@ runpy.run_path({str(ROOT / "examples/train_image_folder.py")!r}, run_name="__mai
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory, require):
+def data(tmp_path_factory):
     require("torchvision")
     from PIL import Image
 

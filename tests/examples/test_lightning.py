@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import haframe_fast as hf
+from tests.examples.libraries import require
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -19,7 +20,7 @@ print(Model.load_from_checkpoint(sys.argv[1], weights_only=True).classifier.fram
 """
 
 
-def test_it_learns_and_its_checkpoint_opens_in_another_process(require, example, tmp_path):
+def test_it_learns_and_its_checkpoint_opens_in_another_process(example, tmp_path):
     require("lightning")
     classes, rng = ["oak", "cat", "dog"], np.random.default_rng(0)
     for name in ("train", "val"):
@@ -35,7 +36,7 @@ def test_it_learns_and_its_checkpoint_opens_in_another_process(require, example,
 
 
 @pytest.mark.parametrize("method", ["tree", "eigen"])
-def test_a_frame_is_a_hyperparameter(require, method, tmp_path):
+def test_a_frame_is_a_hyperparameter(method, tmp_path):
     lightning = require("lightning")
 
     class Model(lightning.LightningModule):
