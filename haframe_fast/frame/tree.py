@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.tensors import sum_type
 from ..errors import FrameError
-from ..ops.product import tree_inverse, tree_product
+from ..ops.product import INVERSE, tree_product
 from ..tables.mapping import Mapping
 from ..tables.spectrum import eigenvalue_bounds
 from ..tables.tree import TreeTables
@@ -61,7 +61,13 @@ class TreeFrame(Frame):
         )
 
     def inverse(self, logits: Tensor, *, class_dim: int | None = None) -> Tensor:
-        return self._map(lambda rows: tree_inverse(self.tables, rows), "logits", logits, self.dim, class_dim)
+        return self._map(
+            lambda rows: tree_product(self.tables, rows, False, INVERSE),
+            "logits",
+            logits,
+            self.dim,
+            class_dim,
+        )
 
     def vectors(self, labels: Any = None) -> Tensor:
         rows = self._labels(labels)

@@ -11,17 +11,21 @@ from torch import Tensor
 from .._core import private
 from .._core.tensors import packed
 from ..backends import load, reference
+from ..backends.reference import inverse
 from ..tables.tree import TreeTables
 from . import dispatch, self_check
+
+INVERSE = "inverse"  # in place of a back end, it gives the same two maps of the inverse of W
 
 
 def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:
     """``values @ W.T``, or with `transpose`, ``values @ W``, over the last dimension."""
     rows = values if values.dim() == 2 else values.reshape(-1, tables.num_classes)
     if dispatch.is_exporting():
-        result = reference.tree_product(_reference_layout(tables, rows.device), rows, transpose)
+        result = _plain_product(inverse if backend == INVERSE else reference, tables, rows, transpose)
     elif torch.compiler.is_compiling():
-        dispatch.backend_for(backend, tables, rows)  # an error comes now, and not when the graph runs
+        if backend != INVERSE:
+            dispatch.backend_for(backend, tables, rows)  # an error comes now, and not when the graph runs
         result = _through_operator(rows, tables, transpose, backend)
     else:
         apply = _Transformable.apply if private.under_torch_func() else _apply
@@ -29,16 +33,12 @@ def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: s
     return result if values.dim() == 2 else result.reshape(values.shape)
 
 
-def tree_inverse(tables: TreeTables, logits: Tensor) -> Tensor:
-    """The features that give `logits`, in plain PyTorch."""
-    rows = logits.reshape(-1, tables.num_classes)
-    return reference.tree_inverse(_reference_layout(tables, rows.device), rows).reshape(logits.shape)
-
-
-def _reference_layout(tables: TreeTables, device: torch.device) -> Any:
+def _plain_product(module: Any, tables: TreeTables, rows: Tensor, transpose: bool) -> Tensor:
     if not torch.compiler.is_dynamo_compiling() and private.dispatch_modes():
-        return reference.prepare_tree(tables, device)  # a fake mode takes only tensors of its own making
-    return tables.layout(reference.prepare_tree, device)
+        layout = module.prepare_tree(tables, rows.device)  # a fake mode takes only tensors of its own making
+    else:
+        layout = tables.layout(module.prepare_tree, rows.device)
+    return module.tree_product(layout, rows, transpose)
 
 
 def run(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
@@ -50,6 +50,8 @@ def run(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tens
 
 
 def _launch(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
+    if backend == INVERSE:
+        return _plain_product(inverse, tables, rows, transpose)
     name, device, dtype = dispatch.backend_for(backend, tables, rows), rows.device, rows.dtype
     if not rows.shape[0]:
         return rows.new_empty(rows.shape)

@@ -5,7 +5,7 @@ import torch
 from ...interface.common import scale_grad
 from .loss import dense_loss, tree_loss
 from .shard import prepare_shard, shard_gradient, shard_summaries, shard_top
-from .tree import prepare_tree, tree_inverse, tree_product
+from .tree import prepare_tree, tree_product
 
 __all__ = [
     "dense_loss",
@@ -15,7 +15,6 @@ __all__ = [
     "shard_gradient",
     "shard_summaries",
     "shard_top",
-    "tree_inverse",
     "tree_loss",
     "tree_product",
     "why_not",

@@ -17,23 +17,11 @@ CHUNK = 2**21  # elements of a batch in flight at once
 
 
 @dataclass(frozen=True)
-class Levels:
-    """All nodes, leaves included, sorted by depth. Values on them are [nodes, rows]."""
+class Sweeps:
+    """Nodes sorted by depth. Values on them are [nodes, rows]."""
 
     sizes: list[int]  # nodes at each depth
     parents: tuple[Tensor, ...]  # for each depth, every node's parent within the depth above
-    theta: Tensor  # [nodes, 1]
-    rho: Tensor
-    weight: Tensor
-    similarity_norms: Tensor  # [K], |S[k]|^2
-    signs: Tensor  # [K, 1]
-    feature_nodes: Tensor  # the leaf of each feature
-    class_nodes: Tensor  # the leaf of each label
-    positions: Tensor  # of each label
-    ancestor_spans: Tensor | None  # None in a shard
-
-    def place(self, values: Tensor, leaves: Tensor) -> Tensor:
-        return values.new_zeros(len(self.theta), values.shape[1]).index_copy(0, leaves, values)
 
     def up(self, values: Tensor, factor: Tensor | None = None) -> Tensor:
         """``t[v] = values[v] + sum(factor[child] * t[child])``"""
@@ -52,6 +40,34 @@ class Levels:
             above = levels[depth - 1].index_select(0, self.parents[depth])
             levels[depth] = levels[depth] + (above if factors is None else above * factors[depth])
         return torch.cat(levels)
+
+
+def sort_by_depth(
+    parent: np.ndarray, device: torch.device
+) -> tuple[np.ndarray, list[int], tuple[Tensor, ...]]:
+    """The nodes' order, and the fields of `Sweeps`."""
+    depth = path_sums(parent, (parent >= 0).astype(np.int64))
+    order, sizes = np.argsort(depth, kind="stable"), np.bincount(depth)
+    within = np.argsort(order) - (np.cumsum(sizes) - sizes)[depth]
+    return order, sizes.tolist(), torch.tensor(within[parent[order]], device=device).split(sizes.tolist())
+
+
+@dataclass(frozen=True)
+class Levels(Sweeps):
+    """All nodes, leaves included."""
+
+    theta: Tensor  # [nodes, 1]
+    rho: Tensor
+    weight: Tensor
+    similarity_norms: Tensor  # [K], |S[k]|^2
+    signs: Tensor  # [K, 1]
+    feature_nodes: Tensor  # the leaf of each feature
+    class_nodes: Tensor  # the leaf of each label
+    positions: Tensor  # of each label
+    ancestor_spans: Tensor | None  # None in a shard
+
+    def place(self, values: Tensor, leaves: Tensor) -> Tensor:
+        return values.new_zeros(len(self.theta), values.shape[1]).index_copy(0, leaves, values)
 
     def logits(self, x: Tensor) -> Tensor:
         t = self.up(self.place(self.signs * x.T, self.feature_nodes), self.rho)
@@ -75,11 +91,8 @@ def add_at(totals: Tensor, index: Tensor, values: Tensor) -> Tensor:
 def prepare_tree(tables: TreeTables | ShardTables, device: torch.device) -> Levels:
     inner, leaf_weight = len(tables.weight), tables.leaf_weight[tables.leaf_parent]
     parent = np.append(tables.nodes.parent, tables.leaf_parent)
-    depth = path_sums(parent, (parent >= 0).astype(np.int64))
-    order = np.argsort(depth, kind="stable")
+    order, sizes, parents = sort_by_depth(parent, device)
     place = np.argsort(order)
-    sizes = np.bincount(depth)
-    within = place - (np.cumsum(sizes) - sizes)[depth]
 
     # S[k, j]^2 is the sum, over the common ancestors of k and j, of the rise in S^2 that each brings.
     squares = path_sums(parent, np.append(tables.weight, leaf_weight)) ** 2
@@ -94,8 +107,8 @@ def prepare_tree(tables: TreeTables | ShardTables, device: torch.device) -> Leve
 
     with torch.inference_mode(False):
         return Levels(
-            sizes=sizes.tolist(),
-            parents=torch.tensor(within[parent[order]], device=device).split(sizes.tolist()),
+            sizes=sizes,
+            parents=parents,
             theta=on_nodes(tables.theta, leaf_weight**0.5),
             rho=on_nodes(tables.rho, leaf_weight**-0.5),
             weight=on_nodes(tables.weight, leaf_weight),
@@ -114,20 +127,3 @@ def tree_product(layout: Levels, rows: Tensor, transpose: bool) -> Tensor:
     product = layout.transpose if transpose else layout.logits
     chunks = [rows] if torch.compiler.is_compiling() else rows.split(max(1, CHUNK // rows.shape[1]))
     return torch.cat([product(chunk.to(layout.theta.dtype)).to(rows.dtype) for chunk in chunks]).contiguous()
-
-
-def tree_inverse(layout: Levels, logits: Tensor) -> Tensor:
-    """The x with ``W x = logits``.
-
-    With ``p[v] = sum(rho[child] * t[child])`` as it would be if nothing were added above the
-    children, ``t[v] = p[v] - q[v] * a[v]``. Solving that for a[v] gives one sweep each way.
-    """
-    z = layout.place(logits.T.to(layout.theta.dtype), layout.class_nodes)
-    is_leaf = layout.place(torch.ones_like(layout.signs), layout.class_nodes)
-    # For an inner node rho = 1 / (1 + theta q). A leaf starts from p = z, and passes on z / c.
-    p = layout.up(z, layout.rho**2)
-    kept = (1 - is_leaf) * layout.rho
-    # What reaches a leaf from above is a[parent]; the leaf's own equation then gives its feature.
-    above = layout.down(layout.theta * kept * p, kept + is_leaf)
-    x = layout.signs * ((z - above) * layout.rho)[layout.feature_nodes]
-    return x.T.to(logits.dtype).contiguous()
