@@ -126,8 +126,8 @@ def sweep_down(circuit: Circuit, removals: list[Removal], slot: Ints, scale: Flo
 class Schedule(NamedTuple):
     """A circuit as the kernels read it.
 
-    A row is cut into sections, one program each. Its gates fall into ``2 * sections + 1`` segments: for
-    each section, the gates that read it alone; those that join sections; and for each section, the
+    A row is cut into tiles, one program each. Its gates fall into ``2 * tiles + 1`` segments: for
+    each tile, the gates that read it alone; those that join tiles; and for each tile, the
     remaining gates that it alone reads. A segment is a run of stages, whose gates are independent.
     """
 
@@ -138,9 +138,9 @@ class Schedule(NamedTuple):
     outputs: Ints
 
 
-def schedule(circuit: Circuit, sections: Ints, outputs: Ints) -> Schedule:
-    """Order the gates that lead to `outputs`. ``sections[i]`` writes input i and reads ``outputs[i]``."""
-    segment, needed = _segments(circuit, sections, outputs)
+def schedule(circuit: Circuit, tiles: Ints, outputs: Ints) -> Schedule:
+    """Order the gates that lead to `outputs`. ``tiles[i]`` writes input i and reads ``outputs[i]``."""
+    segment, needed = _segments(circuit, tiles, outputs)
     wait = np.zeros(circuit.slots, dtype=np.int64)
     for owner, source, _ in circuit.batches:
         np.maximum.at(wait, owner, np.where(segment[source] == segment[owner], wait[source] + 1, 0))
@@ -158,18 +158,18 @@ def schedule(circuit: Circuit, sections: Ints, outputs: Ints) -> Schedule:
     factors = np.zeros((terms.factor.shape[1], *sources.shape))
     gate, term = place[terms.owner] - circuit.inputs, np.arange(len(which)) - first[which]
     sources[gate, term], factors[:, gate, term] = place[terms.source], terms.factor.T
-    segments = np.searchsorted(stage_keys // circuit.slots, np.arange(2 * sections[-1] + 4))
+    segments = np.searchsorted(stage_keys // circuit.slots, np.arange(2 * tiles[-1] + 4))
     return Schedule(segments, np.append(0, np.cumsum(np.bincount(stage))), sources, factors, place[outputs])
 
 
-def _segments(circuit: Circuit, sections: Ints, outputs: Ints) -> tuple[Ints, np.ndarray]:
+def _segments(circuit: Circuit, tiles: Ints, outputs: Ints) -> tuple[Ints, np.ndarray]:
     """The segment of each slot, and whether an output depends on it."""
-    count = sections[-1] + 1
+    count = tiles[-1] + 1
 
     def spans(slots: Ints, links: list[tuple[Ints, Ints]]) -> tuple[Ints, Ints]:
         low, high = np.full(circuit.slots, count), np.full(circuit.slots, -1)
         for span, extreme in ((low, np.minimum), (high, np.maximum)):
-            extreme.at(span, slots, sections)
+            extreme.at(span, slots, tiles)
             for to, origin in links:
                 extreme.at(span, to, span[origin])
         return low, high

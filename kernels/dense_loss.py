@@ -12,7 +12,7 @@ from haframe_fast.interface.backend import LossOptions, LossResult
 from haframe_fast.interface.dense import Chunk, chunked_loss
 from haframe_fast.tables.dense import DenseTables
 
-from .batch import Batch, call_arguments
+from .batch import Batch, make_call
 from .dense_sums import (
     Totals,
     add_tile,
@@ -28,14 +28,13 @@ from .dense_sums import (
 )
 from .launch import Block, Kernel, Pointer
 from .rows import (
-    NEED_GRAD,
-    NEED_LOGITS,
+    FACTOR_GIVEN,
     Call,
+    Outputs,
     Rows,
     check_labels,
     float16_gain,
     grad_factor,
-    has,
     inverse_norm,
     labelled_rows,
     row_sum,
@@ -56,11 +55,11 @@ BY_ROW, BY_LABEL, BY_PRODUCT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Frame(NamedTuple):
-    vectors: tl.tensor
-    inv_norms: tl.tensor
-    cosines: tl.tensor
-    source: tl.tensor
-    dim: tl.tensor
+    vectors: Pointer
+    inv_norms: Pointer
+    cosines: Pointer
+    source: int
+    dim: int
 
 
 @triton.jit
@@ -80,8 +79,10 @@ def _times_vectors(starts: tl.tensor, frame: Frame, labels: tl.tensor, valid: tl
 
 
 @triton.jit
-def _given_cosines(call: Call, rows: Rows, cosines: tl.tensor, source: tl.tensor) -> tl.tensor:
-    return cosines + tl.where(source == BY_LABEL, rows.label.to(tl.int64), rows.index) * call.classes
+def _given_cosines(call: Call, rows: Rows, frame: Frame) -> tl.tensor:
+    return (
+        frame.cosines + tl.where(frame.source == BY_LABEL, rows.label.to(tl.int64), rows.index) * call.classes
+    )
 
 
 @triton.jit
@@ -93,45 +94,41 @@ def _small_tile(call: Call, rows: Rows, frame: Frame, features: tl.tensor, label
         target = _times_vectors(frame.vectors + rows.label * frame.dim, frame, labels, valid)
         target *= tl.load(frame.inv_norms + rows.label) * inv_norms
     else:
-        target = tl.load(_given_cosines(call, rows, frame.cosines, frame.source) + labels, valid, 0.0)
+        target = tl.load(_given_cosines(call, rows, frame) + labels, valid, 0.0)
     return _times_vectors(features, frame, labels, valid), target, inv_norms
 
 
 @Kernel
 def small_loss_kernel(
-    features: Pointer, grad: Pointer, grad_scale: Pointer, logits: Pointer, terms: Pointer, losses: Pointer,
-    given_factor: Pointer, target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64,
-    classes: tl.int32, valid_labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
-    vectors: Pointer, inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
+    features: Pointer, logits: Pointer, need_logits: tl.int32, outputs: Outputs, call: Call, frame: Frame,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Two passes over the classes: one for the loss, and one that sums the gradient in registers."""
-    call = Call(target, weight, term_weights, count, classes, valid_labels, ignore_index, smoothing, flags)
     check_labels(call, COLUMNS)
-    frame = Frame(vectors, inv_norms, cosines, source, dim)
+    classes, dim, grad = call.classes, frame.dim, outputs.grad
     rows = labelled_rows(call, tl.program_id(0), False, ROWS)
     starts, column = features + rows.index * dim, tl.arange(0, SMALL_DIM)[None, :]
     x = tl.load(starts + column, column < dim, 0.0).to(tl.float32)
     totals = label_totals(call, rows, row_sum(x * x))
-    inv_norm, lanes = inverse_norm(totals.squares), no_sums(ROWS, COLUMNS)
+    inv_norm, lanes = inverse_norm(totals.norm_squared), no_sums(ROWS, COLUMNS)
 
     start = 0
     while start < classes:
         labels = (start + tl.arange(0, COLUMNS))[None, :]
         valid = labels < classes
         z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels)
-        if has(flags, NEED_LOGITS):
+        if need_logits != 0:
             store_rounded(logits + rows.index * classes + labels, z, valid & rows.exists)
         tau, pivot = target_tile(call, rows, totals, labels, valid, False)
         cos = z * inv_lengths * inv_norm
         residual = cos - similarity
         lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
         start += COLUMNS
-    factor = grad_factor(call, given_factor, False, ROWS * COLUMNS)
+    factor = grad_factor(call, ROWS * COLUMNS)
     cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), factor)
-    store_terms(call, rows, terms, losses, cross_entropy, cosine)
+    store_terms(call, outputs, rows, cross_entropy, cosine)
 
-    if has(flags, NEED_GRAD):
+    if call.need_grad != 0:
         dx = tl.full((ROWS, SMALL_DIM), 0, tl.float32)
         start = 0
         while start < classes:
@@ -143,13 +140,13 @@ def small_loss_kernel(
             residual = z * inv_lengths * inv_norm - similarity
             g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
             inside = (vector[:, None] < classes) & (column < dim)
-            right = tl.load(vectors + vector[:, None] * dim + column, inside, 0.0)
+            right = tl.load(frame.vectors + vector[:, None] * dim + column, inside, 0.0)
             dx = tl.dot(g, right, dx, input_precision="ieee")
             start += COLUMNS
         # Loading x again is cheaper than holding it through both loops.
         dx -= slopes.radial * tl.load(starts + column, column < dim, 0.0).to(tl.float32)
         if grad.dtype.element_ty == tl.float16:
-            dx *= float16_gain(rows, tl.max(tl.abs(dx), 1, keep_dims=True), grad_scale, rows.exists)
+            dx *= float16_gain(rows, tl.max(tl.abs(dx), 1, keep_dims=True), outputs.grad_scale, rows.exists)
         store_rounded(
             grad + rows.index * dim + column, tl.where(rows.counted, dx, 0.0), (column < dim) & rows.exists
         )
@@ -171,9 +168,9 @@ def _row_totals(
         start = 0
         while start < call.classes:
             labels = start + tl.arange(0, COLUMNS)
-            share = weighted_target(call, rows, labels, labels < call.classes)[1]
-            mass += fold(share)
-            size += fold(tl.abs(share))
+            _, masses = weighted_target(call, rows, labels, labels < call.classes)
+            mass += fold(masses)
+            size += fold(tl.abs(masses))
             start += COLUMNS
         totals = Totals(row_sum(squares), row_sum(mass), row_sum(size))
     else:
@@ -191,25 +188,21 @@ def _row_tile(
     valid: tl.tensor,
 ) -> tuple:
     z, inv_lengths = tl.load(logits + labels, valid, 0.0), tl.load(inv_norms + labels, valid, 0.0)
-    cos = z * inv_lengths * inverse_norm(totals.squares)
+    cos = z * inv_lengths * inverse_norm(totals.norm_squared)
     return z, cos, cos - tl.load(cosines + labels, valid, 0.0), inv_lengths
 
 
 @Kernel
 def row_loss_kernel(
-    logits: Pointer, features: Pointer, grad: Pointer, terms: Pointer, given_factor: Pointer,
-    target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64, classes: tl.int32,
-    valid_labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
-    inv_norms: Pointer, cosines: Pointer, source: tl.int32, dim: tl.int32,
+    logits: Pointer, features: Pointer, grad: Pointer, terms: Pointer, call: Call, frame: Frame,
     SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Does a `Chunk`: the terms, the gradient in the logits in their place, and the gradient through |x|."""
-    call = Call(target, weight, term_weights, count, classes, valid_labels, ignore_index, smoothing, flags)
-    if not SOFT:
-        check_labels(call, COLUMNS // 4)
+    check_labels(call, COLUMNS // 4)
+    classes, dim, inv_norms = call.classes, frame.dim, frame.inv_norms
     rows = labelled_rows(call, tl.program_id(0), SOFT, ROWS)
     logit_rows, feature_rows = logits + rows.index * classes, features + rows.index * dim
-    cosine_rows = _given_cosines(call, rows, cosines, source)
+    cosine_rows = _given_cosines(call, rows, frame)
     totals = _row_totals(call, rows, feature_rows, dim, SOFT, COLUMNS)
 
     lanes = no_sums(ROWS, COLUMNS)
@@ -221,11 +214,11 @@ def row_loss_kernel(
         tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
         lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
         start += COLUMNS
-    cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), tl.load(given_factor))
+    cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), tl.load(call.factor))
     tl.store(terms + 2 * rows.index, cross_entropy, rows.exists)
     tl.store(terms + 2 * rows.index + 1, cosine, rows.exists)
 
-    if has(flags, NEED_GRAD):
+    if call.need_grad != 0:
         tl.debug_barrier()  # all threads have read the logits
         start = 0
         while start < classes:
@@ -253,14 +246,15 @@ def row_loss_kernel(
 def row_loss(chunk: Chunk, options: LossOptions) -> None:
     (count, classes), dim = chunk.logits.shape, chunk.features.shape[1]
     block = (SHORT_ROWS if max(classes, dim) <= LONGEST_SHORT_ROW else LONG_ROWS).for_batch(count)
-    call = call_arguments(
-        chunk.target, chunk.weight, chunk.term_weights, classes, classes, options, chunk.factor, 0
-    )
+    given = chunk.target, chunk.weight, chunk.term_weights
+    call = make_call(*given, classes, classes, options, chunk.factor, FACTOR_GIVEN)
     grad = chunk.features if chunk.grad is None else chunk.grad
-    tensors = chunk.logits, chunk.features, grad, chunk.terms, chunk.factor
-    frame = chunk.inv_norms, chunk.cosine_targets, (BY_LABEL if chunk.by_label else BY_ROW).value, dim
-    grid = triton.cdiv(count, block.rows), 1
-    row_loss_kernel.launch(grid, block, *tensors, *call, *frame, chunk.target.is_floating_point())
+    source = BY_LABEL if chunk.by_label else BY_ROW
+    frame = Frame(
+        chunk.inv_norms, chunk.inv_norms, chunk.cosine_targets, source.value, dim
+    )  # reads no vector
+    grid, tensors = (triton.cdiv(count, block.rows), 1), (chunk.logits, chunk.features, grad, chunk.terms)
+    row_loss_kernel.launch(grid, block, *tensors, call, frame, bool(call.soft))
 
 
 def dense_loss(
@@ -286,7 +280,12 @@ def dense_loss(
         cosines, source = tables.similarity, BY_LABEL
     else:
         cosines, source = tables.vectors, BY_PRODUCT
-    batch, block = Batch(features, target, weight, term_weights, classes, classes, options, out), SMALL_BLOCK
-    frame = tables.vectors, tables.inv_norms, cosines, source.value, dim
-    small_loss_kernel.launch((triton.cdiv(len(features), block.rows), 1), block, *batch.arguments, *frame)
-    return batch.result()
+    batch = Batch(features, target, weight, term_weights, classes, classes, options, out)
+    frame = Frame(tables.vectors, tables.inv_norms, cosines, source.value, dim)
+    logits = features.new_empty(len(features), classes) if options.need_logits else None
+    tensors = features, features if logits is None else logits
+    grid = triton.cdiv(len(features), SMALL_BLOCK.rows), 1
+    small_loss_kernel.launch(
+        grid, SMALL_BLOCK, *tensors, int(options.need_logits), batch.outputs, batch.call, frame
+    )
+    return batch.result(logits)

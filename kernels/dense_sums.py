@@ -1,4 +1,4 @@
-"""Device functions for the loss of a block of rows from tiles of their logits."""
+"""Device functions for the loss of a pack of rows from tiles of their logits."""
 
 from __future__ import annotations
 
@@ -7,17 +7,29 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .rows import LOWEST, WEIGHTED, Call, Rows, exp, has, inverse_norm, log1p, merge_exps, row_sum
+from .rows import (
+    LOWEST,
+    Call,
+    Rows,
+    class_weight,
+    exp,
+    inverse_norm,
+    log1p,
+    merge_exps,
+    row_sum,
+    term_weights,
+    typed,
+)
 
 PIVOT_SHARE = tl.constexpr(0.75)
 
 
 class Totals(NamedTuple):
-    """What is known of a row before its logits. With w the class weights and q the target:"""
+    """What is known of a row before its logits."""
 
-    squares: tl.tensor  # |x|^2
-    mass: tl.tensor  # sum(w * q)
-    size: tl.tensor  # sum(|w * q|)
+    norm_squared: tl.tensor
+    mass: tl.tensor
+    size: tl.tensor  # sum(|mass|)
 
 
 class Sums(NamedTuple):
@@ -26,8 +38,8 @@ class Sums(NamedTuple):
     That keeps the loss and the gradient of a confident row, which 1 - p would round away.
     """
 
-    top: tl.tensor  # max(z)
-    exps: tl.tensor  # sum(exp(z - top))
+    shift: tl.tensor  # max(z)
+    exps: tl.tensor  # sum(exp(z - shift))
     tau: tl.tensor
     tau_z: tl.tensor
     pivot_tau: tl.tensor  # 0 where there is no pivot
@@ -37,9 +49,9 @@ class Sums(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """The gradient in z is ``softmax * exp(z - top) - target * tau + cosine * r``, and `pivot` there."""
+    """The gradient in z is ``softmax * exp(z - shift) - target * tau + cosine * r``, and `pivot` there."""
 
-    top: tl.tensor
+    shift: tl.tensor
     softmax: tl.tensor
     target: tl.tensor
     pivot: tl.tensor
@@ -69,16 +81,16 @@ def zero_lanes(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def label_totals(call: Call, rows: Rows, squares: tl.tensor) -> Totals:
-    mass = tl.load(call.weight + rows.label, has(call.flags, WEIGHTED), 1.0)
-    return Totals(squares, mass, tl.abs(mass))
+def label_totals(call: Call, rows: Rows, norm_squared: tl.tensor) -> Totals:
+    mass = class_weight(call, rows.label, True)
+    return Totals(norm_squared, mass, tl.abs(mass))
 
 
 @triton.jit
 def weighted_target(call: Call, rows: Rows, labels: tl.tensor, valid: tl.tensor) -> tuple:
-    """w and ``w * q`` at `labels`, for a probability target."""
-    weight = tl.load(call.weight + labels, valid & has(call.flags, WEIGHTED), 1.0)
-    return weight, weight * tl.load(call.target + rows.index * call.classes + labels, valid, 0.0)
+    """The class weights and the masses at `labels`, for a probability target."""
+    weight, probabilities = class_weight(call, labels, valid), typed(call.target, tl.float32)
+    return weight, weight * tl.load(probabilities + rows.index * call.classes + labels, valid, 0.0)
 
 
 @triton.jit
@@ -86,19 +98,18 @@ def target_tile(
     call: Call, rows: Rows, totals: Totals, labels: tl.tensor, valid: tl.tensor, SOFT: tl.constexpr
 ) -> tuple:
     """Tau and the pivot's place, for the classes `labels`."""
-    spread = call.smoothing / call.classes.to(tl.float32)
     if SOFT:
-        weight, share = weighted_target(call, rows, labels, valid)
-        tau = (1 - call.smoothing) * share + tl.where(valid, spread * weight, 0.0)
+        weight, mass = weighted_target(call, rows, labels, valid)
+        tau = mass * call.kept + tl.where(valid, weight * call.floor, 0.0)
         # The tensor comes first: Triton 3.8's interpreter takes a constexpr times a tensor for a constexpr.
-        pivot = (tl.abs(share) > totals.size * PIVOT_SHARE) & (tau != 0)
+        pivot = (tl.abs(mass) > totals.size * PIVOT_SHARE) & (tau != 0)
     else:
         weight = tl.full(labels.shape, 1, tl.float32)
-        if has(call.flags, WEIGHTED) & (spread != 0):
+        if call.weighted != 0 and call.floor != 0:
             weight = tl.load(call.weight + labels, valid, 0.0)
         pivot = valid & (labels == tl.where(totals.mass == 0, -1, rows.label))
         tau = tl.where(
-            pivot, (1 - call.smoothing + spread) * totals.mass, tl.where(valid, spread * weight, 0.0)
+            pivot, totals.mass * (call.kept + call.floor), tl.where(valid, weight * call.floor, 0.0)
         )
     return tau, pivot
 
@@ -120,11 +131,11 @@ def add_tile(
     radial: tl.tensor,
 ) -> Sums:
     others = _by_thread(tl.where(valid & ~pivot, z, float("-inf")))
-    top = tl.maximum(sums.top, tl.max(others, -1))
+    shift = tl.maximum(sums.shift, tl.max(others, -1))
     other_tau = tl.where(pivot, 0.0, tau)
     return Sums(
-        top,
-        sums.exps * exp(sums.top - top) + tl.sum(exp(others - tl.expand_dims(top, -1)), -1),
+        shift,
+        sums.exps * exp(sums.shift - shift) + tl.sum(exp(others - tl.expand_dims(shift, -1)), -1),
         sums.tau + fold(other_tau),
         sums.tau_z + fold(other_tau * z),
         sums.pivot_tau + fold(tl.where(pivot, tau, 0.0)),
@@ -136,9 +147,9 @@ def add_tile(
 
 @triton.jit
 def merge_lanes(sums: Sums) -> Sums:
-    top, exps = merge_exps(sums.top, sums.exps)
+    shift, exps = merge_exps(sums.shift, sums.exps)
     return Sums(
-        top,
+        shift,
         exps,
         row_sum(sums.tau),
         row_sum(sums.tau_z),
@@ -153,22 +164,20 @@ def merge_lanes(sums: Sums) -> Sums:
 def finish_rows(call: Call, rows: Rows, totals: Totals, sums: Sums, factor: tl.tensor) -> tuple:
     """The two terms of each row's loss, and the slopes of its gradient times `factor`."""
     pivot_z = tl.where(sums.pivot_tau != 0, sums.pivot_z, LOWEST)
-    top = tl.maximum(sums.top, pivot_z)
-    rest = sums.exps * exp(sums.top - top)
-    excess = tl.where(pivot_z == top, rest, rest - 1 + exp(pivot_z - top))  # sum(exp(z - top)) - 1
+    shift = tl.maximum(sums.shift, pivot_z)
+    rest = sums.exps * exp(sums.shift - shift)
+    excess = tl.where(pivot_z == shift, rest, rest - 1 + exp(pivot_z - shift))  # sum(exp(z - shift)) - 1
     tau = sums.tau + sums.pivot_tau
-    cross_entropy = sums.pivot_tau * (top - sums.pivot_z) + (sums.tau * top - sums.tau_z)
+    cross_entropy = sums.pivot_tau * (shift - sums.pivot_z) + (sums.tau * shift - sums.tau_z)
     cross_entropy += tau * log1p(excess)
     cosine = totals.mass * sums.squares
 
-    alpha, beta = (
-        tl.load(call.term_weights).to(tl.float32) * factor,
-        tl.load(call.term_weights + 1).to(tl.float32) * factor,
-    )
-    softmax, inv_norm = beta * tau / (1 + excess), inverse_norm(totals.squares)
+    alpha, beta = term_weights(call)
+    alpha, beta = alpha * factor, beta * factor
+    softmax, inv_norm = beta * tau / (1 + excess), inverse_norm(totals.norm_squared)
     slope = 2 * alpha * totals.mass * inv_norm
     slopes = Slopes(
-        top, softmax, beta, beta * sums.tau - softmax * rest, slope, slope * sums.radial * inv_norm
+        shift, softmax, beta, beta * sums.tau - softmax * rest, slope, slope * sums.radial * inv_norm
     )
     return tl.where(rows.counted, cross_entropy, 0.0), tl.where(rows.counted, cosine, 0.0), slopes
 
@@ -177,5 +186,5 @@ def finish_rows(call: Call, rows: Rows, totals: Totals, sums: Sums, factor: tl.t
 def logit_grad(
     slopes: Slopes, z: tl.tensor, tau: tl.tensor, pivot: tl.tensor, valid: tl.tensor, residual: tl.tensor
 ) -> tl.tensor:
-    cross_entropy = slopes.softmax * exp(z - slopes.top) - slopes.target * tau
+    cross_entropy = slopes.softmax * exp(z - slopes.shift) - slopes.target * tau
     return tl.where(valid, tl.where(pivot, slopes.pivot, cross_entropy) + slopes.cosine * residual, 0.0)

@@ -1,11 +1,12 @@
-"""How the kernels are declared and launched, on a GPU or in Triton's interpreter."""
+"""How the kernels are declared, compiled and launched, on a GPU or in Triton's interpreter."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import numpy as np
 import torch
@@ -16,10 +17,36 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 REGISTER_FILE = 65536  # of one multiprocessor, on every supported GPU
 
-Pointer = tl.tensor  # as a kernel's argument: a tensor that is aligned to its element size only
-Scratch = tl.tensor  # float32 and freshly allocated, so aligned to 16 bytes
-
 _interpreter_lock = threading.Lock()  # the interpreter keeps the running program in globals
+
+
+# The annotations of a kernel's parameters, and of the fields of a record that it takes. They are empty
+# named tuples, since Triton lets a kernel name no other class of ours.
+class Pointer(NamedTuple):
+    """A tensor that is aligned to its element size only. Each type has its own binary."""
+
+
+class AlignedPointer(NamedTuple):
+    """A `Pointer` that the launcher has aligned to 16 bytes."""
+
+
+class Untyped(NamedTuple):
+    """A tensor of any type, which the kernel casts. One binary serves all."""
+
+
+class Scratch(NamedTuple):
+    """A tensor that we allocated: it is aligned to 16 bytes, and always has the same type."""
+
+
+class Int64(NamedTuple):
+    """In a record, where `int` means 32 bits."""
+
+
+class MultipleOf16(NamedTuple):
+    """A 32-bit size that the launcher has padded."""
+
+
+TYPED = (Pointer, AlignedPointer)
 
 
 class Block(NamedTuple):
@@ -29,6 +56,7 @@ class Block(NamedTuple):
     columns: int
     warps: int
     registers: int = 128  # a thread's limit; left to choose, the assembler spills to reach a lower one
+    stages: int = 3  # of the pipeline that feeds `tl.dot`
 
     def for_batch(self, rows: int) -> Block:
         """The interpreter pays for each operation and hardly for each element, so it takes more rows."""
@@ -38,41 +66,82 @@ class Block(NamedTuple):
 
 
 class Kernel:
-    """`triton.jit`, but with one binary for all values of the integers and all alignments of a `Pointer`.
+    """`triton.jit`, but the constants and the types of the `Pointer`s alone name a binary.
 
-    So a new batch size compiles nothing, and the constants and the pointers' types name the binary.
-    That makes a launch a look-up, where Triton's own would inspect every argument. The last two
-    parameters are the block's `ROWS` and `COLUMNS`.
+    So a new batch size or option compiles nothing, and a launch is a look-up, where Triton's own would
+    inspect every argument. The last two parameters are the block's `ROWS` and `COLUMNS`.
     """
 
     def __init__(self, function: Callable[..., None], fuse: bool = True) -> None:
-        kinds = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
-        self.function = triton.jit(
-            function,
-            do_not_specialize=[name for name, kind in kinds.items() if kind in ("tl.int32", "tl.int64")],
-            do_not_specialize_on_alignment=[name for name, kind in kinds.items() if kind == "Pointer"],
-        )
-        self.pointers = [index for index, kind in enumerate(kinds.values()) if kind == "Pointer"]
-        self.first_constant = list(kinds.values()).index("tl.constexpr")
+        self.name, self.function = function.__name__, triton.jit(function)
+        annotations = inspect.get_annotations(function, eval_str=True)
+        self.kinds = [kind for name, kind in annotations.items() if name != "return"]
+        self.first_constant = [kind is tl.constexpr for kind in self.kinds].index(True)
+        self.pointers = [at for at, kind in enumerate(self.kinds) if kind in TYPED]
+        self.record_pointers = [
+            (at, field)
+            for at, kind in enumerate(self.kinds)
+            for field, field_kind in enumerate(_field_kinds(kind))
+            if field_kind in TYPED
+        ]
         # Device assertions exist only with `debug`, which by itself would also check every sum for overflow.
         self.options = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": fuse}
         self.binaries: dict[tuple[Any, ...], Any] = {}
+        self.compiling: dict[tuple[Any, ...], threading.Lock] = {}
+
+    def variant(self, block: Block, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What names the binary for these arguments."""
+        return (
+            block,
+            *arguments[self.first_constant :],
+            *[arguments[at].dtype for at in self.pointers],
+            *[arguments[at][field].dtype for at, field in self.record_pointers],
+        )
+
+    def compile(self, block: Block, arguments: tuple[Any, ...]) -> Any:
+        """The binary for the current device."""
+        stand_ins = *map(_stand_in, arguments, self.kinds), block.rows, block.columns
+        limits = {"num_warps": block.warps, "maxnreg": block.registers, "num_stages": block.stages}
+        return self.function.warmup(*stand_ins, grid=(1,), **limits, **self.options)
 
     def launch(self, grid: tuple[int, int], block: Block, *arguments: Any) -> None:
         """Run on the device of the first argument, in that device's current stream."""
-        arguments = *arguments, block.rows, block.columns
         if INTERPRETED:
             with _interpreter_lock, np.errstate(all="ignore"):
-                self.function[grid](*arguments)
+                self.function[grid](*arguments, block.rows, block.columns)
             return
         device = arguments[0].get_device()
-        key = device, block, arguments[self.first_constant :], *[arguments[at].dtype for at in self.pointers]
+        key = device, self.variant(block, arguments)
         with torch.cuda.device(device):
-            if (binary := self.binaries.get(key)) is not None:
-                binary[(*grid, 1)](*arguments)
-            else:
-                limits = {"num_warps": block.warps, "maxnreg": block.registers}
-                self.binaries[key] = self.function[grid](*arguments, **limits, **self.options)
+            if key not in self.binaries:
+                # Threads compile different variants side by side, and none twice.
+                with self.compiling.setdefault(key, threading.Lock()):
+                    if key not in self.binaries:
+                        self.binaries[key] = self.compile(block, arguments)
+            self.binaries[key][(*grid, 1)](*arguments, block.rows, block.columns)
+
+
+def _field_kinds(kind: Any) -> list[Any]:
+    return list(get_type_hints(kind).values()) if hasattr(kind, "_fields") else []
+
+
+def _stand_in(value: Any, kind: Any) -> Any:
+    """A value from which Triton learns only the type. It would specialise on a 1, or on a multiple of 16."""
+    if kind is Pointer or kind is Untyped:
+        return torch.empty(2, dtype=value.dtype if kind is Pointer else torch.uint8, device="cpu")[1:]
+    if kind is AlignedPointer:
+        return torch.empty(1, dtype=value.dtype, device="cpu")
+    if kind is MultipleOf16:
+        return 16
+    if kind is int or kind is tl.int32:
+        return 3
+    if kind is Int64 or kind is tl.int64:
+        return 2**32 + 3
+    if kind is float or kind is tl.float32:
+        return 0.5
+    if fields := _field_kinds(kind):
+        return kind(*map(_stand_in, value, fields))
+    return value
 
 
 def unfused_kernel(function: Callable[..., None]) -> Kernel:

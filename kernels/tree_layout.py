@@ -1,12 +1,11 @@
 """A tree frame's tables, arranged for the Triton kernels.
 
-A thread takes a *vector* of eight features. A *piece* is a run of sibling leaves within one vector, and
-the *top* is all inner nodes. A *section* is the run of positions that one program takes of a row.
+A thread takes a *vector* of eight features. A piece is a run of sibling leaves within one vector, so the
+top is all inner nodes. docs/internals/passes.md has the other names.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from haframe_fast.taxonomy.contraction import contract
 from haframe_fast.taxonomy.tree import Floats, Ints, path_sums
 
 from . import circuit
-from .launch import INTERPRETED, Block
+from .launch import INTERPRETED, Block, Scratch
 
 VECTOR = 8
 LOGITS, TRANSPOSE, SIMILARITY = range(3)  # the circuit's maps: W, its transpose and S
@@ -28,74 +27,74 @@ LOGITS, TRANSPOSE, SIMILARITY = range(3)  # the circuit's maps: W, its transpose
 SHORT_ROWS = Block(rows=4, columns=VECTOR * 32, warps=1, registers=255)
 LONG_ROWS = Block(rows=4, columns=VECTOR * 256, warps=8, registers=255)
 LONGEST_SHORT_ROW = 1024
-LONGEST_WHOLE_ROW = 32768  # a longer row has several sections, so that few rows fill the device
-SHORTEST_SECTION = 8192
+LONGEST_WHOLE_ROW = 32768  # a longer row has several tiles, so that few rows fill the device
+SHORTEST_TILE = 8192
 
 
 class Tables(NamedTuple):
     """int32 and float32. Those by position are padded to whole blocks, so that loads need no mask."""
 
-    theta: Tensor  # by position, with the feature's sign
-    piece: Tensor  # by position
-    closes: Tensor  # by position: the piece whose last leaf this is, or -1
-    label: Tensor  # by position
-    spans: Tensor  # [labels, 2]: the positions that each label names
-    starts: Tensor  # [pieces + 1], the first position of each
-    weight: Tensor  # by piece: its leaves' c, which is theta^2
-    norms: Tensor  # by piece: |S[k]|^2
-    output: Tensor  # by piece: the slot of the leaves' parent
-    similarity: Tensor  # [log2(pieces) + 1, pieces], see `_similarity_table`
-    segments: Tensor  # these four are the circuit's `Schedule`
-    stages: Tensor
-    sources: Tensor
-    factors: Tensor
+    classes: int
+    tile_size: int
+    tiles: int
+    pieces: int
+    gates: int
+    theta: Scratch  # by position, with the feature's sign
+    rho: Scratch  # by position: 1 / theta
+    parent: Scratch  # by position: the slot of the leaf's parent
+    piece: Scratch  # by position
+    closes: Scratch  # by position: the piece whose last leaf this is, or -1
+    label: Scratch  # by position
+    spans: Scratch  # [labels, 2]: the positions that each label names
+    starts: Scratch  # [pieces + 1], the first position of each
+    weight: Scratch  # by piece: its leaves' c, which is theta^2
+    norms: Scratch  # by piece: |S[k]|^2
+    output: Scratch  # by piece: the slot of the leaves' parent
+    similarity: Scratch  # [log2(pieces) + 1, pieces], see `_similarity_table`
+    segments: Scratch  # these four are the circuit's `Schedule`
+    stages: Scratch
+    sources: Scratch
+    factors: Scratch
 
 
 class Parts(NamedTuple):
     """What a shard has besides."""
 
-    starts: Tensor  # [parts + 1], the first piece of each
-    part: Tensor  # by piece
-    upward: Tensor  # by piece: the derivative of `Summary.upward` in the sum of theta * x
+    total: int
+    starts: Scratch  # [parts + 1], the first piece of each
+    part: Scratch  # by piece
+    upward: Scratch  # by piece: the derivative of `Summary.upward` in the sum of theta * x
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     tables: Tables
+    ones: Tensor  # by position: the class weights where there are none
     block: Block
-    classes: int
-    labels: int
-    section_size: int
-    sections: int
-    pieces: int
-    gates: int
+    labels: int  # the classes and the ancestor labels
     total_classes: int
     parts: Parts | None
 
-    @property
-    def arguments(self) -> tuple[Tables, int, int, int]:
-        return self.tables, self.section_size, self.pieces, self.gates
-
 
 def plan(classes: int) -> tuple[Block, int]:
-    """The block for rows of this length, and the size of a section."""
+    """The block for rows of this length, and the size of a tile."""
     block = SHORT_ROWS if classes <= LONGEST_SHORT_ROW else LONG_ROWS
     if INTERPRETED:
         block = block._replace(columns=min(max(triton.next_power_of_2(8 * classes), block.columns), 2**15))
-    # The sections' sums are merged in one step, each by a thread.
+    # The tiles' sums are merged in one step, each by a thread.
     threads = block.columns // VECTOR
-    size = classes if classes <= LONGEST_WHOLE_ROW else max(SHORTEST_SECTION, triton.cdiv(classes, threads))
+    size = classes if classes <= LONGEST_WHOLE_ROW else max(SHORTEST_TILE, triton.cdiv(classes, threads))
     return block, triton.cdiv(size, block.columns) * block.columns
 
 
 def arrange(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
     classes, parent = tables.num_classes, tables.leaf_parent
-    block, section_size = plan(classes)
+    block, tile_size = plan(classes)
     is_last = (np.diff(parent, append=-1) != 0) | (np.arange(classes) % VECTOR == VECTOR - 1)
     starts, piece = np.append(0, np.flatnonzero(is_last) + 1), np.cumsum(is_last) - is_last
     owner = parent[starts[:-1]]
-    wiring = _wiring(tables, owner, piece, starts[:-1] // section_size)
+    wiring = _wiring(tables, owner, piece, starts[:-1] // tile_size)
     weight, spans = tables.leaf_weight[owner], tables.positions[:, None] + [0, 1]
+    theta = tables.signs * np.sqrt(weight[piece])
 
     def on_device(values: np.ndarray) -> Tensor:
         dtype = torch.float32 if values.dtype.kind == "f" else torch.int32
@@ -112,20 +111,34 @@ def arrange(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
         part = np.searchsorted(first, np.arange(len(owner)), side="right") - 1
         upward = np.exp(path_sums(tables.nodes.parent, np.log(tables.rho)))[owner] / weight
         total_classes, norms = tables.total_classes, np.zeros_like(weight)
-        parts = Parts(*map(on_device, (np.append(first, len(owner)), part, upward)))
+        parts = Parts(len(first), *map(on_device, (np.append(first, len(owner)), part, upward)))
     arranged = Tables(
-        by_position(tables.signs * np.sqrt(weight[piece]), 0),
-        by_position(piece, piece[-1]),
-        by_position(np.where(is_last, piece, -1), -1),
-        by_position(tables.labels, 0),
-        *map(on_device, (spans, starts, weight, norms, wiring.outputs, _similarity_table(tables, owner))),
-        *map(on_device, (wiring.segments, wiring.stages, wiring.sources, wiring.factors)),
+        classes=classes,
+        tile_size=tile_size,
+        tiles=triton.cdiv(classes, tile_size),
+        pieces=len(owner),
+        gates=len(wiring.sources),
+        theta=by_position(theta, 0),
+        rho=by_position(1 / theta, 0),
+        parent=by_position(wiring.outputs[piece], wiring.outputs[-1]),
+        piece=by_position(piece, piece[-1]),
+        closes=by_position(np.where(is_last, piece, -1), -1),
+        label=by_position(tables.labels, 0),
+        spans=on_device(spans),
+        starts=on_device(starts),
+        weight=on_device(weight),
+        norms=on_device(norms),
+        output=on_device(wiring.outputs),
+        similarity=on_device(_similarity_table(tables, owner)),
+        segments=on_device(wiring.segments),
+        stages=on_device(wiring.stages),
+        sources=on_device(wiring.sources),
+        factors=on_device(wiring.factors),
     )
-    sizes = section_size, triton.cdiv(classes, section_size), len(owner), len(wiring.sources)
-    return Layout(arranged, block, classes, len(spans), *sizes, total_classes, parts)
+    return Layout(arranged, torch.ones_like(arranged.theta), block, len(spans), total_classes, parts)
 
 
-def _wiring(tables: TreeTables | ShardTables, owner: Ints, piece: Ints, sections: Ints) -> circuit.Schedule:
+def _wiring(tables: TreeTables | ShardTables, owner: Ints, piece: Ints, tiles: Ints) -> circuit.Schedule:
     """The circuit from a sum over each piece to a value at its `owner`, the parent of its leaves."""
     nodes, one = tables.nodes, np.ones_like(tables.rho)
     # For each map: the factor of a node's own pieces, of a child, of the node's sum and of its parent.
@@ -141,7 +154,7 @@ def _wiring(tables: TreeTables | ShardTables, owner: Ints, piece: Ints, sections
     gates, removals = circuit.Circuit(len(owner)), contract(nodes.parent)
     sums, scale = circuit.sweep_up(gates, removals, own, from_child)
     values = circuit.sweep_down(gates, removals, sums, from_sum * scale, from_parent)
-    return circuit.schedule(gates, sections, values[owner])
+    return circuit.schedule(gates, tiles, values[owner])
 
 
 def _similarity_table(tables: TreeTables | ShardTables, owner: Ints) -> Floats:

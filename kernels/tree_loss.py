@@ -1,18 +1,17 @@
-"""The fused loss of the tree frame. A row of one section takes all steps in one launch.
+"""The fused loss of the tree frame, in the steps of steps.py and the names of docs/internals/passes.md.
 
-step 0   the pass that reads;  the circuit within each section
-step 1   the circuit across the sections
-step 2   the rest of the circuit;  the loss's sums over the pieces
-step 3   the loss;  the pieces' coefficients;  the transposed circuit within each section
-step 4   that circuit across the sections
-step 5   the rest of it;  the pass that writes
+step 0, READ        the pass that reads;  the sweep that gives each piece's a, within each tile
+step 1              that sweep across the tiles
+step 2, SUM         the rest of it;  each tile's sums over its pieces
+step 3, HAND_DOWN   the loss;  the pieces' coefficients;  the sweep of their sums of g, within each tile
+step 4              that sweep across the tiles
+step 5, WRITE       the rest of it;  the pass that writes
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,269 +20,297 @@ from haframe_fast.interface.backend import Coefficients, LossOptions, LossResult
 
 from . import passes
 from .batch import Batch
-from .launch import Block, Kernel, Pointer, Scratch, unfused_kernel
-from .passes import ALIGNED, ANCESTORS, GRAD, KEEP_LOGITS, SOFT, SPREAD, Goal, Pivot, Work
+from .launch import Pointer, Scratch, unfused_kernel
+from .passes import (
+    HAND_DOWN,
+    READ,
+    ROW_SUMS,
+    SUM,
+    TILE_SUMS,
+    WRITE,
+    Exps,
+    Goal,
+    Pieces,
+    Pivot,
+    Slopes,
+    Target,
+    Work,
+)
+from .pivots import Pivots, pivots_of
 from .rows import (
     LOWEST,
-    WEIGHTED,
     Call,
+    Outputs,
     Rows,
     add_exps,
     as_mask,
     check_labels,
+    class_weight,
     exp,
     float16_gain,
     grad_factor,
-    has,
     inverse_norm,
     labelled_rows,
     log1p,
     merge_exps,
     row_sum,
     store_terms,
+    term_weights,
+    typed,
 )
-from .sweeps import TRANSPOSE, is_aligned, own_scratch, own_section, plan_launches, run_circuit, write_logits
+from .steps import Launch, is_aligned, own_scratch, plan_launches, takes
+from .sweeps import TRANSPOSE, entry, own_tile, run_circuit
 from .tree_layout import Layout, Tables
-
-PIVOT_BLOCK = Block(rows=1, columns=1024, warps=8, registers=64)
+from .tree_product import tree_product
 
 
 class Sums(NamedTuple):
-    """Sums over leaves. Those that the label names, the pivot too, have their own exponentials."""
+    """Sums over leaves, with ``cos = z / |x|``. The pivot counts as named."""
 
-    top: tl.tensor  # max(z)
-    exps: tl.tensor  # sum(exp(z - top))
-    named_top: tl.tensor
-    named_exps: tl.tensor
-    cosine: tl.tensor
-    radial: tl.tensor  # cos . (mass * cos - S @ (weight * target))
-    tau: tl.tensor
+    others_shift: tl.tensor
+    others: tl.tensor  # sum(exp(z - others_shift))
+    named_shift: tl.tensor
+    named: tl.tensor
+    cosine: tl.tensor  # the cosine term
+    radial: tl.tensor  # cos . (mass * cos - s)
+    tau: tl.tensor  # without the label's own
     tau_z: tl.tensor
 
 
-@Kernel
-def find_pivots(
-    target: Pointer, weight: Pointer, pivots: Pointer, rests: Pointer, classes: tl.int32, weighted: tl.int32,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each row's class with the most weighted probability, and the sum of the others, with no subtraction."""
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    most, rest = tl.full((COLUMNS,), 0, tl.float32), tl.full((COLUMNS,), 0, tl.float32)
-    pivot, start = lane * 0, 0
-    while start < classes:
-        label = start + lane
-        share = tl.load(target + row * classes + label, label < classes, 0.0)
-        share *= tl.load(weight + label, (label < classes) & as_mask(weighted != 0), 1.0)
-        rest += tl.where(share > most, most, share)
-        most, pivot = tl.where(share > most, share, most), tl.where(share > most, label, pivot)
-        start += COLUMNS
-    winner = lane == tl.min(tl.where(most == tl.max(most), lane, COLUMNS))
-    tl.store(pivots + row, tl.sum(tl.where(winner, pivot, 0)))
-    tl.store(rests + row, tl.sum(rest + tl.where(winner, 0.0, most)))
+@triton.jit
+def _target(call: Call, leaf_weights: tl.tensor) -> Target:
+    soft = as_mask(call.soft != 0)
+    return Target(leaf_weights, soft, as_mask(call.labels > call.classes) & ~soft, call.kept, call.floor)
 
 
 @triton.jit
-def _goal(
-    call: Call, rows: Rows, tables: Tables, pivots: tl.tensor, rests: tl.tensor, MODE: tl.constexpr
-) -> tuple:
-    """The `Goal`, and the weight of the label's own log-probability."""
-    label = tl.load(pivots + rows.index) if SOFT & MODE else rows.label
+def _goal(call: Call, rows: Rows, tables: Tables, pivots: Pivots, GATHER: tl.constexpr) -> tuple:
+    """The `Goal`, and the label's own tau."""
+    probabilities = typed(call.target, tl.float32) + rows.index * call.classes
+    label, probability, rest = rows.label, 1.0, 0.0
+    if GATHER:
+        soft = as_mask(call.soft != 0)
+        label = tl.where(soft, tl.load(typed(pivots.labels, tl.int32) + rows.index, soft, 0), label)
+        probability = tl.load(probabilities + label, soft, 1.0)
+        rest = tl.load(pivots.rests + rows.index, soft, 0.0)
+    own = class_weight(call, label, True) * probability
+    mass = tl.where(label < call.classes, own + rest, 0.0)
     begin, end = tl.load(tables.spans + 2 * label), tl.load(tables.spans + 2 * label + 1)
-    own, probabilities = tl.load(call.weight + label, has(call.flags, WEIGHTED), 1.0), call.target
-    if SOFT & MODE:
-        probabilities += rows.index * call.classes
-        own, rest = own * tl.load(probabilities + label), tl.load(rests + rows.index)
-        mass = own + rest
-    else:
-        mass, rest = tl.where(label < call.classes, own, 0.0), 0.0
-    kept, spread = 1 - call.smoothing, call.smoothing / call.classes.to(tl.float32)
     pivot = tl.where(end - begin == 1, begin, -1)
-    return Goal(rows, probabilities, call.weight, kept, spread, begin, end, pivot, mass, rest), own * kept
+    return Goal(rows, probabilities, begin, end, pivot, mass, rest), own * call.kept
 
 
 @triton.jit
-def _of_sections(work: Work, index: tl.constexpr, empty: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    """What each section shared, one for each thread."""
-    if WHOLE:
-        values = tl.load(passes.shared_entry(work, index, 0))
-    else:
-        lanes = work.section.lanes
-        values = tl.load(passes.shared_entry(work, index, lanes), lanes < work.section.sections, empty)
-    return values
+def _share_terms(work: Work, pivot: Pivot, pieces: Pieces, inv_norm: tl.tensor) -> tuple:
+    """Each piece's part of ``sum(shares * |S[k]|^2)`` and of ``cos . (S @ shares)``."""
+    shares, above = passes.load_shares(work, pieces)
+    # The shares sum to 0, so the norms may be taken about the pivot's, which keeps their digits.
+    norms = work.tile.tables.norms
+    rise = tl.load(norms + pieces.index, pieces.live, 0.0) - tl.load(norms + pivot.piece)
+    own = pieces.weight * (pieces.a * shares + passes.load_field(pieces, passes.SHARE_W))
+    return shares * rise, inv_norm * (above * (pieces.size * pieces.a + pieces.total) + own)
 
 
 @triton.jit
-def _share_sums(work: Work, pivot: Pivot, i: tl.tensor, MODE: tl.constexpr) -> None:
-    """The section's `Sums`, given ``i = 1 / |x|``."""
-    section, mass = work.section, work.goal.mass
-    zero = tl.full((i.shape[0], section.lanes.shape[1]), 0, tl.float32)
-    top, exps, named_top, named_exps = zero + LOWEST, zero, zero + LOWEST, zero
+def _sum_tile(work: Work, pivot: Pivot, inv_norm: tl.tensor, GATHER: tl.constexpr) -> Sums:
+    """The tile's sums, from its pieces' summaries and their a."""
+    ROWS: tl.constexpr = inv_norm.shape[0]
+    tile, mass = work.tile, work.goal.mass
+    zero = tl.full((ROWS, tile.lanes.shape[1]), 0, tl.float32)
+    exps = Exps(zero + LOWEST, zero, zero + LOWEST, zero)
     cosine, radial, tau, tau_z = zero, zero, zero, zero
-    start = section.first
-    while start < section.stop:
-        pieces = passes.load_pieces(work, pivot, start, section.stop, MODE)
-        z = pieces.a + pieces.top
-        others_z = tl.where(pieces.count > 0, z, LOWEST)
-        if ANCESTORS & MODE:
-            named_top, named_exps = add_exps(named_top, named_exps, others_z, pieces.exps, pieces.named)
-            top, exps = add_exps(top, exps, others_z, pieces.exps, ~pieces.named)
-        else:
-            top, exps = add_exps(top, exps, others_z, pieces.exps, True)
+    start = tile.first
+    while start < tile.stop:
+        pieces = passes.load_pieces(work, pivot, start, tile.stop, GATHER)
+        exps = passes.add_piece_exps(exps, work, pieces)
 
-        # A leaf's r = cos - S[pivot] is `residual` plus i times its offset.
-        cos, offsets = i * z, i * pieces.offsets
-        similarity = passes.pivot_similarity(section, pivot, pieces)
+        # With r = cos - S[pivot], a leaf's r is the piece's `residual` plus its own offset / |x|.
+        cos, offsets = inv_norm * (pieces.a + pieces.shift), inv_norm * pieces.offsets
+        similarity = passes.pivot_similarity(tile, pivot, pieces)
         residual = cos - similarity
-        r_sum, r_offsets = (
-            tl.fma(pieces.count, residual, offsets),
-            tl.fma(residual, offsets, pieces.squares * i * i),
-        )
+        r_sum = tl.fma(pieces.count, residual, offsets)
+        r_offsets = tl.fma(residual, offsets, pieces.squares * inv_norm * inv_norm)
         cosine = tl.fma(mass, tl.fma(residual, r_sum, r_offsets), cosine)
         radial = tl.fma(mass, tl.fma(cos, r_sum, r_offsets), radial)
-        if SPREAD & MODE:
-            piece_tau = passes.load_field(pieces, passes.TAU)
-            tau, tau_z = (
-                tau + piece_tau,
-                tau_z + (piece_tau * pieces.a + passes.load_field(pieces, passes.TAU_W)),
-            )
-        if SOFT & MODE:
-            # The shares add sum(shares * |S[k]|^2) - 2 cos . (S @ shares), which is 0 for a one-hot target.
-            shares, above = passes.load_shares(work, pieces)
-            own = pieces.weight * (pieces.a * shares + passes.load_field(pieces, passes.SHARE_W))
-            product = i * (above * (pieces.size * pieces.a + pieces.total) + own)
-            norms = section.tables.norms
-            rise = tl.load(norms + pieces.index, pieces.live, 0.0) - tl.load(norms + pivot.piece)
-            cosine, radial = cosine + (shares * rise - 2 * product), radial - product
-        if GRAD & MODE:  # the squares are done with, and the coefficients need S[pivot] again
-            tl.debug_barrier()
-            tl.store(pieces.fields + passes.SQUARES * i.shape[0], similarity, pieces.live)
-        start += section.lanes.shape[1]
+        if GATHER and work.target.soft:
+            norms, product = _share_terms(work, pivot, pieces, inv_norm)
+            cosine, radial = cosine + (norms - 2 * product), radial - product
+        if GATHER or work.target.floor != 0:
+            piece_tau, tau_w = passes.load_tau(work, pieces, GATHER)
+            tau, tau_z = tau + piece_tau, tau_z + tl.fma(piece_tau, pieces.a, tau_w)
 
-    top, exps = merge_exps(top, exps)
-    pivot_top, pivot_exps = tl.where(pivot.here, pivot.z, LOWEST), tl.where(pivot.here, 1.0, 0.0)
-    if ANCESTORS & MODE:
-        named_top, named_exps = merge_exps(named_top, named_exps)
-        pivot_top, pivot_exps = tl.maximum(pivot_top, named_top), pivot_exps + named_exps
-    residual = tl.where(pivot.here, i * pivot.z - 1, 0.0)
-    cosine, radial = (
-        row_sum(cosine) + mass * residual * residual,
-        row_sum(radial) + mass * residual * i * pivot.z,
+        tl.debug_barrier()  # the squares are done with, and the coefficients need S[pivot] again
+        tl.store(pieces.fields + passes.SQUARES * ROWS, similarity, pieces.live)
+        start += tile.lanes.shape[1]
+
+    here = pivot.own >= 0
+    others_shift, others = merge_exps(exps.others_shift, exps.others)
+    named_shift, named = tl.where(here, pivot.z, LOWEST), tl.where(here, 1.0, 0.0)
+    if work.target.ancestors:
+        named_shift, named = add_exps(named_shift, named, *merge_exps(exps.named_shift, exps.named))
+    tau_sum, tau_z_sum = tl.zeros_like(inv_norm), tl.zeros_like(inv_norm)
+    if GATHER or work.target.floor != 0:
+        tau_sum, tau_z_sum = row_sum(tau), row_sum(tau_z)
+    residual = tl.where(here, inv_norm * pivot.z - 1, 0.0)
+    cosine_sum = row_sum(cosine) + mass * residual * residual
+    radial_sum = row_sum(radial) + mass * residual * inv_norm * pivot.z
+    return Sums(others_shift, others, named_shift, named, cosine_sum, radial_sum, tau_sum, tau_z_sum)
+
+
+@triton.jit
+def _of_tiles(work: Work, index: tl.tensor, empty: tl.constexpr) -> tl.tensor:
+    """A note of each of the row's tiles, one for each thread."""
+    lanes = work.tile.lanes
+    return tl.load(passes.note(work.notes, lanes, index), lanes < work.tile.tables.tiles, empty)
+
+
+@triton.jit
+def _norm_squared(work: Work) -> tl.tensor:
+    total = tl.load(passes.note(work.notes, 0, passes.NORM_SQUARED))
+    if work.tile.tables.tiles > 1:
+        total = row_sum(_of_tiles(work, passes.NORM_SQUARED, 0.0))
+    return total
+
+
+@triton.jit
+def _merge_tiles(work: Work) -> None:
+    """From all tiles' `Sums` to the row's. These loops are not unrolled, which would slow the compiler."""
+    merged = passes.note(work.notes, tl.program_id(1), ROW_SUMS)
+    field = 0
+    while field < 4:  # the others' shift and sum, then the named leaves'
+        shifts, exps = _of_tiles(work, field + TILE_SUMS, LOWEST), _of_tiles(work, field + 1 + TILE_SUMS, 0.0)
+        shift, total = merge_exps(shifts, exps)
+        tl.store(entry(merged, field), shift)
+        tl.store(entry(merged, field + 1), total)
+        field += 2
+    while field < ROW_SUMS - TILE_SUMS:
+        tl.store(entry(merged, field), row_sum(_of_tiles(work, field + TILE_SUMS, 0.0)))
+        field += 1
+    tl.debug_barrier()
+
+
+@triton.jit
+def _sum_row(work: Work) -> Sums:
+    tiles = work.tile.tables.tiles
+    if tiles > 1:
+        _merge_tiles(work)
+    # Only with loaded sums can the compiler give each row's loss to one thread, and not to all.
+    first = tl.where(tiles > 1, ROW_SUMS, TILE_SUMS)
+    return Sums(*passes.load_notes(work.notes, tl.program_id(1), first, ROW_SUMS - TILE_SUMS))
+
+
+@triton.jit
+def _softmax_sums(sums: Sums) -> tuple:
+    """The greatest logit, and the others' and the named leaves' exponentials about it."""
+    shift = tl.maximum(sums.others_shift, sums.named_shift)
+    return shift, sums.others * exp(sums.others_shift - shift), sums.named * exp(sums.named_shift - shift)
+
+
+@triton.jit
+def _loss_terms(goal: Goal, sums: Sums, own: tl.tensor) -> tuple:
+    """Each row's cross-entropy and cosine term. Comparisons stand for maxima here, since they keep a NaN."""
+    # Working from the odds against the named leaves keeps a confident row's loss exact.
+    log_odds = (sums.others_shift - sums.named_shift) + tl.log(sums.others / sums.named)
+    named_loss = tl.where(log_odds < 0, 0.0, log_odds) + log1p(exp(-tl.abs(log_odds)))
+    # The rest is sum(tau * (L - z)). It may be negative with tau, so only a rounding error is taken for 0.
+    shift, others, named = _softmax_sums(sums)
+    rest = sums.tau * shift - sums.tau_z + sums.tau * tl.log(others + named)
+    rest = tl.where((rest < 0) & (rest > -1e-6 * tl.abs(sums.tau_z)), 0.0, rest)
+    cosine = tl.where(sums.cosine * goal.mass < 0, 0.0, sums.cosine)  # the mass times a sum of squares
+    return tl.where(goal.rows.counted, own * named_loss + rest, 0.0), tl.where(goal.rows.counted, cosine, 0.0)
+
+
+@triton.jit
+def _root_coefficients(
+    call: Call, goal: Goal, sums: Sums, own: tl.tensor, inv_norm: tl.tensor, factor: tl.tensor
+) -> Coefficients:
+    alpha, beta = term_weights(call)
+    factor = tl.where(goal.rows.counted, factor, 0.0)
+    alpha, beta = alpha * factor, beta * factor
+    shift, others, named = _softmax_sums(sums)
+    total, of_s, zero = others + named, -2 * alpha * inv_norm, tl.zeros_like(inv_norm)
+    return Coefficients(
+        others=beta * (own + sums.tau) / total,
+        others_shift=shift,
+        # The label's own tau is in this one: its g is minus the others' probability.
+        named=beta * (sums.tau * named - own * others) / (total * sums.named),
+        named_shift=sums.named_shift,
+        of_z=-of_s * goal.mass * inv_norm,
+        of_s=of_s,
+        of_tau=-beta,
+        constant=zero,
+        downward=zero,
+        of_x=of_s * inv_norm * sums.radial,
     )
-    if SPREAD & MODE:
-        tau, tau_z = row_sum(tau), row_sum(tau_z)
-    else:
-        tau, tau_z = tl.zeros_like(i), tl.zeros_like(i)
-    sums = Sums(top, exps, pivot_top, pivot_exps, cosine, radial, tau, tau_z)
-    for index in tl.static_range(len(sums)):
-        tl.store(passes.shared_entry(work, passes.SUMS + index, tl.program_id(1)), sums[index])
 
 
 @triton.jit
-def _row_sums(work: Work, WHOLE: tl.constexpr) -> Sums:
-    sums: tl.tuple = ()
-    for entry in tl.static_range(passes.SUMS, passes.SUMS + 4, 2):
-        sums += merge_exps(
-            _of_sections(work, entry, LOWEST, WHOLE), _of_sections(work, entry + 1, 0.0, WHOLE)
-        )
-    for entry in tl.static_range(passes.SUMS + 4, passes.SHARED_VALUES):
-        sums += (row_sum(_of_sections(work, entry, 0.0, WHOLE)),)
-    return Sums(sums[0], sums[1], sums[2], sums[3], sums[4], sums[5], sums[6], sums[7])
+def _gradient_bound(
+    call: Call, goal: Goal, sums: Sums, root: Coefficients, norm_squared: tl.tensor
+) -> tl.tensor:
+    """No entry of W is above 1, so ``sum(|g|)`` bounds every entry of ``W.T g``."""
+    others = sums.others * exp(sums.others_shift - root.others_shift)
+    softmax = tl.abs(root.others) * others + tl.abs(root.named) * sums.named + tl.abs(root.of_tau * sums.tau)
+    mass = call.classes.to(tl.float32) * tl.abs(goal.mass)
+    residuals = tl.sqrt(mass * tl.abs(sums.cosine)) + 1e-6 * mass  # the last term covers rounding
+    return softmax + tl.abs(root.of_s) * residuals + tl.abs(root.of_x) * tl.sqrt(norm_squared)
 
 
 @triton.jit
-def _not_negative(value: tl.tensor) -> tl.tensor:
-    return tl.where(value < 0, 0.0, value)  # unlike a maximum, it keeps a NaN
-
-
-@triton.jit
-def _finish_rows(
-    call: Call, goal: Goal, sums: Sums, own: tl.tensor, norm: tl.tensor, factor: tl.tensor
-) -> tuple:
-    """The two terms of each row's loss, its `Coefficients`, and a bound on the entries of its gradient."""
-    top = tl.maximum(sums.top, sums.named_top)
-    others, named = sums.exps * exp(sums.top - top), sums.named_exps * exp(sums.named_top - top)
-    total, log_odds = others + named, (sums.top - sums.named_top) + tl.log(sums.exps / sums.named_exps)
-    cross_entropy = own * (_not_negative(log_odds) + log1p(exp(-tl.abs(log_odds))))
-    cross_entropy += _not_negative(sums.tau * top - sums.tau_z + sums.tau * tl.log(total))
-    cosine, i = _not_negative(sums.cosine), inverse_norm(norm)
-
-    alpha = tl.load(call.term_weights).to(tl.float32) * factor
-    beta = tl.load(call.term_weights + 1).to(tl.float32) * factor
-    of_named, of_s = beta * (sums.tau * named - own * others) / (total * sums.named_exps), -2 * alpha * i
-    of_z, of_x = -of_s * goal.mass * i, of_s * i * sums.radial
-    zero = tl.zeros_like(i)
-    coefficients = Coefficients(
-        beta * (own + sums.tau) / total, top, of_named, sums.named_top, of_z, of_s, -beta, zero, zero, of_x
-    )
-    # No entry of W is above 1, so sum(|g|) bounds W.T g. The last term of `residuals` covers rounding.
-    classes, mass = call.classes.to(tl.float32), tl.abs(goal.mass)
-    residuals = tl.sqrt(classes * mass * cosine) + 1e-6 * classes * mass
-    bound = 2 * tl.abs(beta) * (tl.abs(own) * others / total + tl.abs(sums.tau)) + tl.abs(of_s) * residuals
-    bound += tl.abs(of_x) * tl.sqrt(norm)
-    counted = goal.rows.counted
-    return tl.where(counted, cross_entropy, 0.0), tl.where(counted, cosine, 0.0), coefficients, bound
+def _hand_down(work: Work, pivot: Pivot, root: Coefficients, gain: tl.tensor, GATHER: tl.constexpr) -> None:
+    """From the root's coefficients to the pieces'."""
+    tile, at_pivot = work.tile, passes.pivot_slope(work, pivot, root)
+    slopes = Slopes(at_pivot, root.of_z, root.of_s, root.of_tau, root.of_x, gain)
+    passes.store_notes(work.notes, passes.SLOPES, slopes)
+    start = tile.first
+    while start < tile.stop:
+        pieces = passes.load_pieces(work, pivot, start, tile.stop, GATHER)
+        similarity = pieces.squares  # as `_sum_tile` left it
+        passes.store_coefficients(work, pieces, similarity, root, at_pivot, None, GATHER)
+        start += tile.lanes.shape[1]
 
 
 @unfused_kernel
 def tree_loss_kernel(
-    features: Pointer, grad: Pointer, grad_scale: Pointer, logits: Pointer, terms: Pointer, losses: Pointer,
-    given_factor: Pointer, target: Pointer, weight: Pointer, term_weights: Pointer, count: tl.int64,
-    classes: tl.int32, labels: tl.int32, ignore_index: tl.int64, smoothing: tl.float32, flags: tl.int32,
-    pivots: Pointer, rests: Pointer, scratch: Scratch, width: tl.int64,
-    tables: Tables, section_size: tl.int32, pieces: tl.int32, gates: tl.int32,
-    begin: tl.int32, end: tl.int32, step: tl.int32,
-    MODE: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    features: Pointer, stride: tl.int64, outputs: Outputs, call: Call, leaf_weights: Scratch, pivots: Pivots,
+    tables: Tables, launch: Launch,
+    GATHER: tl.constexpr, ALIGNED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    call = Call(target, weight, term_weights, count, classes, labels, ignore_index, smoothing, flags)
-    if not SOFT & MODE:
-        check_labels(call, COLUMNS // 8)
-    section = own_section(tables, section_size, pieces, gates, classes, COLUMNS)
-    factor = grad_factor(call, given_factor, SOFT & MODE, COLUMNS // 2)
-    block, step = begin + tl.program_id(0), 0 if WHOLE else step
-    while block < end:
-        rows = labelled_rows(call, block, SOFT & MODE, ROWS)
-        goal, own = _goal(call, rows, tables, pivots, rests, MODE)
-        offset = rows.index * classes
-        work = passes.own_work(
-            section, goal, features + offset, own_scratch(scratch, width, block - begin, ROWS), MODE
-        )
-        if WHOLE or step == 0:
-            passes.read_pass(work, MODE)
-        if WHOLE or step <= 2:
-            passes.sweep_summaries(work, step, MODE)
-        if WHOLE or step // 2 == 1:
-            norm = row_sum(_of_sections(work, passes.NORM, 0.0, WHOLE))
-            pivot = passes.load_pivot(work, section.first, section.stop)
-            if WHOLE or step == 2:
-                if KEEP_LOGITS & MODE:
-                    write_logits(
-                        section, work.slots, work.features, logits + offset, rows.exists, ALIGNED & MODE
-                    )
-                _share_sums(work, pivot, inverse_norm(norm), MODE)
+    check_labels(call, COLUMNS // 8)
+    tile, target = own_tile(tables, COLUMNS), _target(call, leaf_weights)
+    factor, first_tile = grad_factor(call, COLUMNS // 2), as_mask(tl.program_id(1) == 0)
+    pack = launch.begin + tl.program_id(0)
+    while pack < launch.end:
+        rows = labelled_rows(call, pack, GATHER, ROWS)
+        goal, own = _goal(call, rows, tables, pivots, GATHER)
+        start, scratch = rows.index * stride, own_scratch(launch, pack, ROWS)
+        work = passes.own_work(tile, target, goal, features + start, scratch, GATHER)
+        if takes(launch, READ, READ):
+            passes.read_pass(work, False, GATHER, ALIGNED)
+        if takes(launch, READ, SUM):
+            passes.sweep_summaries(work, launch, GATHER)
+        if takes(launch, SUM, HAND_DOWN):
+            norm_squared, pivot = _norm_squared(work), passes.load_pivot(work, tile.first, tile.stop)
+            inv_norm = inverse_norm(norm_squared)
+            if takes(launch, SUM, SUM):
+                passes.store_notes(work.notes, TILE_SUMS, _sum_tile(work, pivot, inv_norm, GATHER))
                 tl.debug_barrier()
-            if WHOLE or step == 3:
-                sums = _row_sums(work, WHOLE)
-                cross_entropy, cosine, given, bound = _finish_rows(call, goal, sums, own, norm, factor)
-                if tl.program_id(1) == 0:
-                    store_terms(call, rows, terms, losses, cross_entropy, cosine)
-                if GRAD & MODE:
-                    gain, at_pivot = 1.0, passes.pivot_slope(work, pivot, given)
-                    if grad.dtype.element_ty == tl.float16:
-                        gain = float16_gain(rows, bound, grad_scale, as_mask(tl.program_id(1) == 0))
-                    slopes = passes.Slopes(at_pivot, given.of_z, given.of_s, given.of_tau, given.of_x, gain)
-                    passes.store_slopes(work, slopes)
-                    start = section.first
-                    while start < section.stop:
-                        loaded = passes.load_pieces(work, pivot, start, section.stop, MODE)
-                        passes.store_coefficients(work, loaded, loaded.squares, given, at_pivot, 0.0, MODE)
-                        start += section.lanes.shape[1]
-        if GRAD & MODE:
-            if WHOLE or step >= 3:
-                run_circuit(section, work.slots, TRANSPOSE, step % 3)
-            if WHOLE or step == 5:
-                passes.write_pass(work, grad + offset, MODE)
-        tl.debug_barrier()  # the next rows overwrite the scratch
-        block += tl.num_programs(0)
+            if takes(launch, HAND_DOWN, HAND_DOWN):
+                sums = _sum_row(work)
+                if first_tile:
+                    store_terms(call, outputs, rows, *_loss_terms(goal, sums, own))
+                if call.need_grad != 0:
+                    root, gain = _root_coefficients(call, goal, sums, own, inv_norm, factor), 1.0
+                    if outputs.grad.dtype.element_ty == tl.float16:
+                        bound = _gradient_bound(call, goal, sums, root, norm_squared)
+                        gain = float16_gain(rows, bound, outputs.grad_scale, first_tile)
+                    _hand_down(work, pivot, root, gain, GATHER)
+        if takes(launch, HAND_DOWN, WRITE) & (call.need_grad != 0):
+            run_circuit(tile, work.slots, TRANSPOSE, launch)
+        if takes(launch, WRITE, WRITE):
+            passes.write_pass(work, outputs.grad + start, GATHER, ALIGNED)
+        tl.debug_barrier()  # the next pack overwrites the scratch
+        pack += tl.num_programs(0)
 
 
 def tree_loss(
@@ -295,26 +322,19 @@ def tree_loss(
     options: LossOptions,
     out: Tensor | None = None,
 ) -> LossResult:
+    """The rows of `features` may be padded. Those of `out` then are padded alike."""
     count, classes = features.shape
+    if out is None and not features.is_contiguous():
+        features = features.contiguous()
     labels = layout.labels if options.partial_labels else classes
     batch = Batch(features, target, weight, term_weights, classes, labels, options, out)
-    mode = passes.target_mode(target, weight, options) | ALIGNED.value * is_aligned(features, batch.grad)
-    mode |= GRAD.value * options.need_grad | KEEP_LOGITS.value * options.need_logits
-    pivots = rests = batch.terms  # unused with labels
-    if batch.soft:
-        pivots, rests = rests.new_empty(count, dtype=torch.int32), rests.new_empty(count)
-        given = target, target if weight is None else weight
-        find_pivots.launch((count, 1), PIVOT_BLOCK, *given, pivots, rests, classes, int(weight is not None))
-    elif options.partial_labels:
-        mode |= ANCESTORS.value
-    block, whole, width = (
-        passes.block_for(layout, mode, count),
-        layout.sections == 1,
-        passes.scratch_width(layout, mode),
-    )
-    steps = None if whole else range(6 if options.need_grad else 4)
-    scratch, launches = plan_launches(layout, block, features, width, steps)
-    arguments = *batch.arguments, pivots, rests, scratch, width, *layout.arguments
-    for grid, *blocks in launches:
-        tree_loss_kernel.launch(grid, block, *arguments, *blocks, mode, whole)
-    return batch.result()
+    gather = passes.gathers(target, weight, batch.call.floor)
+    aligned = is_aligned(layout, features, batch.outputs.grad)
+    block, width = passes.block_for(layout, gather, count), passes.scratch_width(layout, gather)
+    targets = batch.call, passes.leaf_weights(layout, weight, gather), pivots_of(batch.call)
+    arguments = features, features.stride(0), batch.outputs, *targets, layout.tables
+    last_step = WRITE if options.need_grad else HAND_DOWN
+    for grid, launch in plan_launches(layout, block, features, width, last_step.value):
+        tree_loss_kernel.launch(grid, block, *arguments, launch, gather, aligned)
+    logits = tree_product(layout, features.contiguous(), False) if options.need_logits else None
+    return batch.result(logits)

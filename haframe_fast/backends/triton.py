@@ -22,6 +22,7 @@ from ..tables.tree import TreeTables
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
+STRIDED_ROWS = True
 
 
 @functools.cache

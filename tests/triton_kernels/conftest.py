@@ -18,10 +18,10 @@ def gpu_blocks(monkeypatch):
 
 
 @pytest.fixture
-def small_sections(monkeypatch, gpu_blocks):
-    """Cut rows of over 256 classes into sections of 256, and take them a block at a time."""
-    from haframe_fast.kernels import sweeps, tree_layout
+def small_tiles(monkeypatch, gpu_blocks):
+    """Cut rows of over 256 classes into tiles of 256, and take them a block at a time."""
+    from haframe_fast.kernels import steps, tree_layout
 
     monkeypatch.setattr(tree_layout, "LONGEST_WHOLE_ROW", 256)
-    monkeypatch.setattr(tree_layout, "SHORTEST_SECTION", 256)
-    monkeypatch.setattr(sweeps, "SCRATCH_ELEMENTS", 1)
+    monkeypatch.setattr(tree_layout, "SHORTEST_TILE", 256)
+    monkeypatch.setattr(steps, "SCRATCH_ELEMENTS", 1)

@@ -1,11 +1,13 @@
-"""The sm_90 instructions that the tree loss runs for each element, in bfloat16 with labels.
+"""The sm_90 instructions that the tree loss runs for each element, in bfloat16 with plain labels.
 
     python -m tests.triton_kernels.count_instructions [TAXONOMY ...]
 
 It multiplies the length of each loop in the machine code by its trips on each tree, the benchmark's
-first. Predicated and masked instructions count, and a program's start counts for every block of rows.
+first. Predicated and masked instructions count, and a program's start counts for every pack. The
+source line of a jump tells which loop it closes, or which option it skips.
 """
 
+import linecache
 import re
 import sys
 
@@ -13,38 +15,57 @@ import numpy as np
 
 import haframe_fast as hf
 from haframe_fast.backends import triton as backend
-from tests.triton_kernels.compile_kernels import CPU, compile_calls, dump, plain, tables
+from tests.triton_kernels import variants
+from tests.triton_kernels.compile_kernels import compile_for, dump
+
+NOT_TAKEN = re.compile(r"if .*(\.ancestors|\.floor != 0|tiles > 1):")
 
 
-def count(layout):
-    binary = compile_calls(90, [lambda: plain(layout)])[0][0]
-    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", dump(binary, "-sass"))
-    jumps = [(re.search(r"BRA.* 0x([0-9a-f]+)", line), end) for end, line in enumerate(code)]
-    loops = [slice(int(to[1], 16) // 16, end + 1) for to, end in jumps if to and int(to[1], 16) // 16 < end]
+def machine_code(binary):
+    """Each instruction with its source line, and the place of each label."""
+    code, labels, source = [], {}, ""
+    for line in dump(binary, "nvdisasm", "--print-code", "--print-line-info").splitlines():
+        if place := re.search(r'//## File "(.*?)", line (\d+)', line):
+            source = linecache.getline(place[1], int(place[2])).partition("#")[0].strip()
+        elif label := re.match(r"(\.L_\w+):", line):
+            labels[label[1]] = len(code)
+        elif instruction := re.search(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", line):
+            code.append((instruction[1], source))
+    return code, labels
 
-    threads, stages = 32 * layout.block.warps, layout.tables.stages.diff().numpy()
-    vectors, pieces = -(-layout.classes // layout.block.columns), -(-layout.pieces // threads)
-    circuit = [(-(-stages // threads)).sum(), len(stages)]
-    # The loops in the order of their ends, after the two over the batch's labels.
-    trips = [vectors, *circuit, pieces, pieces, *circuit, pieces, vectors]
-    assert [sum("MUFU.EX2" in line for line in code[loop]) > 0 for loop in loops[2:11]] == [
-        1,
-        0,
-        0,
-        1,
-        1,
-        0,
-        0,
-        0,
-        1,
+
+def loop_trips(layout):
+    """By the loops' conditions: all their trips in one pack."""
+    tables, threads = layout.tables, 32 * layout.block.warps
+    stages, pieces = tables.stages.diff().numpy(), -(-tables.pieces // threads)
+    return {
+        "while start < tile.end:": -(-tables.classes // layout.block.columns),
+        "while start < tile.stop:": pieces,
+        "while stage < last:": len(stages),
+        "while start < stop:": (-(-stages // threads)).sum(),
+    }
+
+
+def count(binary, layout):
+    (code, labels), trips = machine_code(binary), loop_trips(layout)
+    jumps = [
+        (at, labels[jump[1]], source)
+        for at, (instruction, source) in enumerate(code)
+        if (jump := re.search(r"BRA.*`\((\.L_\w+)\)", instruction))
     ]
-    runs = np.array([line != "NOP" for line in code], dtype=int)
-    for loop, times in reversed(list(zip(loops[2:], trips))):
-        runs[loop] = times
-    return runs.sum() * threads / (layout.block.rows * layout.classes)
+    loops = [(at, to, source) for at, to, source in jumps if to < at and source in trips]
+    assert len(loops) == 8, "two passes, two circuits of two loops, and two loops over the pieces"
+    runs = np.array([instruction != "NOP" for instruction, _ in code], dtype=int)
+    for at, to, source in reversed(loops):  # an inner loop ends first
+        runs[to : at + 1] = trips[source]
+    for at, to, source in jumps:
+        if to > at and NOT_TAKEN.fullmatch(source):
+            runs[at + 1 : to] = 0
+    return runs.sum() * 32 * layout.block.warps / (layout.block.rows * layout.tables.classes)
 
 
 if __name__ == "__main__":
     trees = [hf.build_frame(hf.Taxonomy.read(path), gamma=5.0).tables for path in sys.argv[1:]]
-    for tree in [tables(10000), *trees]:
-        print(f"{count(backend.prepare_tree(tree, CPU)):.1f}")
+    binary = compile_for(90, variants.variants_of(variants.tree_loss)[0])
+    for tree in [variants.tables(10_000), *trees]:
+        print(f"{count(binary, backend.prepare_tree(tree, variants.CPU)):.1f}")

@@ -16,8 +16,9 @@ class Region:
     def __init__(self, tensor):
         self.tensor = tensor  # kept alive, so that its address stays its own
         self.start, self.size = tensor.data_ptr(), tensor.element_size()
-        self.stop = self.start + tensor.numel() * self.size
-        self.written = np.zeros(tensor.numel(), dtype=bool)
+        elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        self.stop = self.start + elements * self.size
+        self.written = np.zeros(elements, dtype=bool)
 
     def begin_launch(self):
         # For reads and for writes: the program, and its number of barriers passed.
@@ -50,8 +51,9 @@ class MemoryWatch:
     def begin_launch(self, executor, *arguments):
         self.launches.append(executor.fn.__name__)
         self.regions = {}
-        for name, argument in zip(executor.arg_names, arguments):
-            for tensor in argument if isinstance(argument, tuple) else [argument]:
+        for parameter, argument in zip(executor.arg_names, arguments):
+            fields = argument._asdict() if isinstance(argument, tuple) else {parameter: argument}
+            for name, tensor in fields.items():
                 if hasattr(tensor, "data_ptr"):
                     region = self.known.setdefault((tensor.data_ptr(), tensor.numel()), Region(tensor))
                     region.begin_launch()

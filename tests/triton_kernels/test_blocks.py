@@ -2,12 +2,20 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import haframe_fast as hf
 from haframe_fast import synthetic
+from haframe_fast.backends import triton as backend
+from haframe_fast.interface.backend import LossOptions
 from tests.contract.cases import GPU, Case
 from tests.contract.test_shards import sharded
-from tests.support import assert_within_contract, compare_products_with_reference, compare_with_reference
+from tests.support import (
+    assert_same_results,
+    assert_within_contract,
+    compare_products_with_reference,
+    compare_with_reference,
+)
 from tests.triton_kernels.batches import batch, compare_plain_loss
 
 pytestmark = pytest.mark.usefixtures("gpu_blocks")
@@ -53,23 +61,26 @@ def test_whole_rows(watch, classes, dtype, soft):
     else:
         compare_plain_loss("triton", frame, features, target)
     if watch:
-        assert watch.launches[soft:] == ["tree_loss_kernel", "reduce_rows", "scale_rows"]
+        first = ["find_pivots", "tree_loss_kernel", "tree_product_kernel"] if soft else ["tree_loss_kernel"]
+        assert watch.launches == [*first, "reduce_rows", "scale_rows"]
     compare_products_with_reference("triton", frame, features[:2])
 
 
 @pytest.mark.parametrize(
     ("dtype", "soft"), [KINDS[0], pytest.param(torch.float16, True, marks=pytest.mark.slow)]
 )
-def test_rows_in_sections(watch, small_sections, dtype, soft):
+def test_rows_in_tiles(watch, small_tiles, dtype, soft):
     frame = hf.build_frame(synthetic.ragged_taxonomy(300, depth_bias=0.9), gamma=3.0, device=GPU)
     features, target = batch(frame, 2, dtype, soft)
     compare_with_reference("triton", frame, features, target, reduction="none", **all_options(300))
     if watch:
-        assert watch.launches[soft:] == 6 * ["tree_loss_kernel"] + ["scale_rows"]
+        assert watch.launches[soft:] == 6 * ["tree_loss_kernel"] + 3 * ["tree_product_kernel"] + [
+            "scale_rows"
+        ]
     compare_products_with_reference("triton", frame, features)
 
 
-def test_groups_of_rows_in_sections_without_a_gradient(watch, small_sections):
+def test_groups_of_rows_in_tiles_without_a_gradient(watch, small_tiles):
     frame = tree_frame(257)
     features, target = batch(frame, 5)
     target[1], target[2:] = -100, 257 + torch.tensor([0, 1, 9])
@@ -81,7 +92,7 @@ def test_groups_of_rows_in_sections_without_a_gradient(watch, small_sections):
 
 
 @pytest.mark.slow
-def test_shards_in_sections(watch, small_sections):
+def test_shards_in_tiles(watch, small_tiles):
     frame = hf.build_frame(synthetic.ragged_taxonomy(600, depth_bias=0.7), gamma=3.0)
     features, target = torch.randn(4, 600), torch.tensor([3, 599, 602, 700])
     actual, expected = (
@@ -92,6 +103,31 @@ def test_shards_in_sections(watch, small_sections):
         assert_within_contract(*pair, torch.float32)
 
 
+@pytest.mark.parametrize(("classes", "stride"), [(37, 40), (1032, 1040)])
+def test_padded_rows(watch, classes, stride):
+    frame, options = tree_frame(classes), LossOptions(reduction="sum", need_grad=True, need_logits=True)
+    features, target = batch(frame, 3)
+    padded, out = F.pad(features, (0, stride - classes)), torch.full((3, stride), 7.0, device=GPU)
+    layout = backend.prepare_tree(frame.tables, features.device)
+    rest = target, None, torch.tensor([0.4, 0.6], dtype=torch.float64, device=GPU), options
+    expected = backend.tree_loss(layout, features, *rest)
+    actual = backend.tree_loss(layout, padded[:, :classes], *rest, out[:, :classes])
+    assert_same_results(
+        (actual.loss, out[:, :classes], actual.logits), (expected.loss, expected.grad, expected.logits), 0
+    )
+    assert (out[:, classes:] == 7).all()
+
+
+@pytest.mark.parametrize("soft", [False, True], ids=["labels", "probabilities"])
+def test_negative_class_weights_give_a_negative_loss(soft):
+    frame = tree_frame(20)
+    features, target = batch(frame, 4, soft=soft)
+    weight = -0.5 - torch.rand(20, device=GPU)
+    compare_with_reference(
+        "triton", frame, features, target, weight=weight, label_smoothing=0.1, reduction="none"
+    )
+
+
 @interpreter_only
 def test_the_watch_catches_a_missing_barrier(monkeypatch):
     watching, frame = start_watch(monkeypatch, barriers=False), tree_frame(40)
@@ -100,12 +136,13 @@ def test_the_watch_catches_a_missing_barrier(monkeypatch):
 
 
 @interpreter_only
-def test_the_watch_catches_sections_that_do_not_wait_for_each_other(monkeypatch, small_sections):
-    from haframe_fast.kernels import sweeps, tree_product
+def test_the_watch_catches_tiles_that_do_not_wait_for_each_other(monkeypatch, small_tiles):
+    from haframe_fast.kernels import steps, tree_product
 
-    monkeypatch.setattr(
-        tree_product, "plan_launches", lambda *given: sweeps.plan_launches(*given[:-1], [0, 2])
-    )
+    def without_the_join(*given):
+        return [(grid, launch) for grid, launch in steps.plan_launches(*given) if launch.first_step != 1]
+
+    monkeypatch.setattr(tree_product, "plan_launches", without_the_join)
     watching = start_watch(monkeypatch)
     tree_frame(300)(torch.randn(1, 300), backend="triton")
     assert "scratch is read before it is written" in watching.faults

@@ -22,10 +22,10 @@ def arranged(taxonomy):
 
 def at_parents(layout, which, values):
     """Run the circuit. A gate that reads a slot of its own stage, or of a later one, gets a NaN."""
-    tables = tree_layout.Tables(*(table.numpy() for table in layout.tables))
-    slots = np.append(np.add.reduceat(values, tables.starts[:-1]), np.full(layout.gates, np.nan))
+    tables = tree_layout.Tables(*(each.numpy() if torch.is_tensor(each) else each for each in layout.tables))
+    slots = np.append(np.add.reduceat(values, tables.starts[:-1]), np.full(tables.gates, np.nan))
     for gates in map(slice, tables.stages[:-1], tables.stages[1:]):
-        slots[layout.pieces :][gates] = (slots[tables.sources[gates]] * tables.factors[which, gates]).sum(1)
+        slots[tables.pieces :][gates] = (slots[tables.sources[gates]] * tables.factors[which, gates]).sum(1)
     return slots[tables.output[tables.piece[: len(values)]]]
 
 
@@ -44,9 +44,9 @@ def assert_maps(frame, layout):
 
 
 @given(st.integers(2, 700), st.sampled_from([0.0, 0.5, 0.9, 1.0]), st.integers(0, 99), st.booleans())
-def test_the_circuit_gives_all_three_maps(classes, depth_bias, seed, in_sections):
+def test_the_circuit_gives_all_three_maps(classes, depth_bias, seed, in_tiles):
     with pytest.MonkeyPatch.context() as patch:
-        if in_sections:
+        if in_tiles:
             patch.setattr(tree_layout, "plan", lambda _: (tree_layout.SHORT_ROWS, 256))
         assert_maps(*arranged(synthetic.ragged_taxonomy(classes, seed=seed, depth_bias=depth_bias)))
 
@@ -87,13 +87,13 @@ def test_any_shape_takes_few_stages_and_linear_work(taxonomy, most_stages):
     frame, layout = arranged(taxonomy())
     assert_maps(frame, layout)
     assert len(layout.tables.stages) - 1 <= most_stages
-    assert layout.pieces + layout.gates <= 6 * frame.num_classes
+    assert layout.tables.pieces + layout.tables.gates <= 6 * frame.num_classes
 
 
 @pytest.mark.parametrize("classes", [2, 1024, 1025, 32768, 32769, 10**6, 2**21 + 1, 10**8])
-def test_a_row_has_no_more_sections_than_a_program_has_threads(gpu_blocks, classes):
+def test_a_row_has_no_more_tiles_than_a_program_has_threads(gpu_blocks, classes):
     block, size = tree_layout.plan(classes)
-    sections = -(-classes // size)
+    tiles = -(-classes // size)
     assert size % block.columns == 0
-    assert sections <= 32 * block.warps == block.columns // tree_layout.VECTOR
-    assert (sections == 1) == (classes <= 32768)
+    assert tiles <= 32 * block.warps == block.columns // tree_layout.VECTOR
+    assert (tiles == 1) == (classes <= 32768)

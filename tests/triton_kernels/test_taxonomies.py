@@ -40,8 +40,8 @@ def test_real_taxonomies(name, gamma):
 
 @pytest.mark.slow
 def test_a_real_taxonomy_that_is_deep_and_far_larger_than_a_block(monkeypatch):
-    if GPU == "cpu":  # four sections, where a GPU has fifty: the interpreter takes them one by one
-        monkeypatch.setattr("haframe_fast.kernels.tree_layout.SHORTEST_SECTION", 2**17)
+    if GPU == "cpu":  # four tiles, where a GPU has fifty: the interpreter takes them one by one
+        monkeypatch.setattr("haframe_fast.kernels.tree_layout.SHORTEST_TILE", 2**17)
     taxonomy = hf.Taxonomy.read(shared_file("taxonomies/greengenes2011.nwk.gz"))
     assert taxonomy.num_classes > 400_000
     assert taxonomy.tree.depths.max() > 2000
@@ -56,7 +56,7 @@ def test_a_real_taxonomy_that_is_deep_and_far_larger_than_a_block(monkeypatch):
         lambda: synthetic.flat_taxonomy(5000),
         lambda: synthetic.ranked_taxonomy(33000),
     ],
-    ids=["chain", "flat", "in-sections"],
+    ids=["chain", "flat", "in-tiles"],
 )
 def test_extreme_shapes(taxonomy):
     compare(taxonomy(), 3.0, rows=2, kinds=[(torch.float32, False), (torch.float16, True)])
