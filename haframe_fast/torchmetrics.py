@@ -19,6 +19,7 @@ from ._core.tensors import widest_float
 from .metrics import accuracy, curve, distance, overlap
 from .metrics.inputs import Predictions, Sums
 from .taxonomy import Taxonomy
+from .taxonomy.node_sums import node_tables
 
 try:
     from torchmetrics import Metric
@@ -169,7 +170,8 @@ class LevelAccuracy(_Ratio):
     def __init__(
         self, taxonomy: Taxonomy, *, ignore_index: int = -100, class_dim: int | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(taxonomy, (taxonomy.tree.depths.max(),), None, ignore_index, class_dim, **kwargs)
+        levels = node_tables(taxonomy.tree, torch.device("cpu")).deepest_level
+        super().__init__(taxonomy, (levels,), None, ignore_index, class_dim, **kwargs)
 
     def update(self, preds: Predictions, target: Array) -> None:
         self._add(accuracy.level_sums(preds, target, self.taxonomy, self.ignore_index, self.class_dim))

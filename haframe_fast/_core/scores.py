@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import private
 from .checks import check_rows, classes_last
 from .tensors import INTEGER_TYPES, as_labels
 
@@ -30,10 +31,27 @@ def as_tensor(name: str, values: Any) -> Tensor:
 
 
 def class_scores(name: str, scores: Any, num_classes: int, class_dim: int | None) -> Tensor:
-    """A view of `scores` with one float a class in the last dimension."""
+    """A view of logits with one float a class in the last dimension."""
     scores = classes_last(name, as_tensor(name, scores), num_classes, class_dim)
     check_rows(name, scores, num_classes, scores.device)
+    if _are_probabilities(scores):
+        raise ValueError(
+            f"expected {name}, but every row is probabilities that add up to 1: pass their logarithm"
+        )
     return scores
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    """False for so few values that logits might look so by chance, and where nothing may wait for values."""
+    if torch.compiler.is_compiling() or scores.numel() < 6 or scores.is_meta or private.dispatch_modes():
+        return False
+    if private.under_torch_func() or (scores.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    slack = max(1e-3, 2 * torch.finfo(scores.dtype).eps)
+    for rows in (scores[(0,) * (scores.dim() - 1)], scores):  # the first row nearly always settles it
+        if not ((rows >= 0).all() & ((rows.sum(-1, dtype=torch.float32) - 1).abs() < slack).all()):
+            return False
+    return bool((scores.amax(-1) < 1).any())  # rows of 0 and 1 may be meant as logits
 
 
 def clamp_k(k: int, count: int) -> int:

@@ -41,7 +41,7 @@ def level_accuracy(
     ignore_index: int = -100,
     class_dim: int | None = None,
 ) -> list[float]:
-    """For each level, the share of rows whose predicted class is in the label's node at that level.
+    """For each level, the share of rows whose predicted class shares a node there with the label.
 
     Args:
         predictions: Scores (..., K), or labels (...).
@@ -72,5 +72,5 @@ def level_sums(
 ) -> Sums:
     ranking, labels = ranked(predictions, target, 1, taxonomy.num_classes, ignore_index, class_dim)
     tables = node_tables(taxonomy.tree, labels.device)
-    counts = torch.bincount(tables.shared_levels(ranking[:, 0], labels), minlength=tables.depth + 1)
+    counts = torch.bincount(tables.shared_levels(ranking[:, 0], labels), minlength=tables.deepest_level + 1)
     return Sums.of(counts[1:].flip(0).cumsum(0).flip(0), labels)

@@ -18,6 +18,7 @@ from ..backends import load
 from ..interface import common
 from ..interface.backend import LossResult
 from ..tables.tree import TreeTables
+from ..taxonomy.node_sums import mask_of_runs
 from .ancestors import ancestor_tensors, num_labels
 
 if TYPE_CHECKING:
@@ -81,31 +82,28 @@ def _product(rows: Tensor, call: Call, transpose: bool) -> Tensor:
     return rows @ (vectors if transpose else vectors.T)
 
 
-def _named_classes(labels: Tensor, call: Call) -> Tensor:
-    """bool [rows, K]: a class is named where the last run that begins at or before it has not ended."""
-    positions, _, runs = ancestor_tensors(call.tables, labels.device)
-    assert runs is not None
-    begins, ends = (runs[:, 0] * len(positions) + runs[:, column] for column in (1, 2))
-    keys = labels[:, None] * len(positions) + positions
-    last = torch.searchsorted(begins, keys, right=True) - 1
-    return (last >= 0) & (keys < ends[last])
-
-
 def _cross_entropy(z: Tensor, labels: Tensor, call: Call) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy, and its gradient in the logits."""
-    count, named = z.shape[1], _named_classes(labels, call)
-    kept, floor = call.options.target_shares(count)
+    positions, _, runs = ancestor_tensors(call.tables, z.device)
+    assert runs is not None
+    named = mask_of_runs(runs, labels[:, None], positions)
+    kept, floor = call.options.target_shares(len(positions))
     weight = z.new_ones(num_labels(call.tables)) if call.weight is None else call.weight
-    z = z - z.amax(1, keepdim=True)
-    inside = z.masked_fill(~named, -torch.inf).logsumexp(1, keepdim=True)
-    outside = z.masked_fill(named, -torch.inf).logsumexp(1, keepdim=True)
+
+    # The named classes and the others each get their own shift, so that neither sum underflows.
+    named_top = z.where(named, -torch.inf).amax(1, keepdim=True)
+    other_top = z.masked_fill(named, -torch.inf).amax(1, keepdim=True)
+    terms = (z - named_top.where(named, other_top)).exp_()
+    named_sum = terms.where(named, 0).sum(1, keepdim=True)
+    other_sum = terms.masked_fill(named, 0).sum(1, keepdim=True)
     # Written in the odds, so that a confident row keeps the digits of its small loss and gradient.
-    surprise = torch.logaddexp(torch.zeros_like(inside), outside - inside)
-    log_p = z - torch.logaddexp(inside, outside)
+    log_odds = other_top - named_top + (other_sum / named_sum).log()
     own = kept * weight[labels, None]
-    loss = own[:, 0] * surprise[:, 0]
-    grad = own * torch.where(named, (z - inside).exp() * torch.expm1(-surprise), log_p.exp())
+    loss = (own * torch.logaddexp(log_odds, torch.zeros_like(log_odds)))[:, 0]
+    miss = own * log_odds.sigmoid()
+    grad = terms.mul_(torch.where(named, -miss / named_sum, miss / other_sum))
     if floor:
-        loss -= floor * (log_p * weight[:count]).sum(1)
-        grad += floor * (weight[:count].sum() * log_p.exp() - weight[:count])
+        log_p, spread = z.log_softmax(1), floor * weight[: len(positions)]
+        loss -= (log_p * spread).sum(1)
+        grad += spread.sum() * log_p.exp() - spread
     return loss, grad

@@ -100,9 +100,9 @@ def restrict(
         labels = classes if isinstance(classes, Tensor) else find_classes(taxonomy, classes)
         allowed[as_labels(labels, taxonomy.num_classes).cpu().numpy()] = True
     if subtree is not None or subtrees is not None:
-        wanted = [subtrees] if isinstance(subtrees, Name) else [] if subtrees is None else list(subtrees)
-        if subtree is not None:
-            wanted.append(subtree)
+        wanted = [] if subtree is None else [subtree]
+        if subtrees is not None:
+            wanted += [subtrees] if isinstance(subtrees, Name) else subtrees
         nodes = np.array([[find_subtree(taxonomy, each) for each in wanted]], dtype=np.int64)
         allowed &= (
             node_tables(taxonomy.tree, torch.device("cpu")).class_mask(torch.from_numpy(nodes))[0].numpy()

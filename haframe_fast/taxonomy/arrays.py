@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .ontology import Ontology, longest_paths
+from .ontology import Ontology
 from .tree import Name, Tree, build_tree
 
 Arrays = dict[str, np.ndarray]
@@ -83,10 +83,11 @@ def _with_ontology(tree: Tree, names: list[Name], edges: np.ndarray) -> Tree:
     require(edges.dtype == np.int64 and edges.shape[1:] == (2,) and len(edges) > 0, "int64 extra edges")
     require(((edges >= 0) & (edges < count)).all(), "extra edges between nodes")
     require((np.diff(edges[:, 1] * count + edges[:, 0]) > 0).all(), "extra edges in order")
-    tree = replace(tree, extra=Ontology(tree.parents, tuple(names), edges))
-    above, below = tree.all_edges()
+    extra = Ontology(tree.parents, tuple(names), edges)
+    tree = replace(tree, extra=extra)
+    groups = np.sort(tree.label_nodes[len(tree.class_nodes) :])
     require(
-        np.array_equal(np.unique(above), np.sort(tree.label_nodes[len(tree.class_nodes) :])), "no empty group"
+        np.array_equal(np.unique(tree.all_edges()[0]), groups), "no empty group, and no class with a child"
     )
-    require((longest_paths(above, below, count)[1:] > 0).all(), "every node below the root, with no cycle")
+    require((extra.levels[1:] > 0).all(), "every node below the root, with no cycle")
     return tree

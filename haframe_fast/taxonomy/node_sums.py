@@ -18,7 +18,6 @@ from .._core.blocks import row_chunks
 from .._core.tensors import widest_float
 from .contraction import contract
 from .distances import TreeDistances
-from .ontology import longest_paths
 from .tree import Tree, subtree_totals
 
 _cache: WeakKeyDictionary[Tree, dict[torch.device, NodeTables]] = WeakKeyDictionary()
@@ -29,6 +28,23 @@ def node_tables(tree: Tree, device: torch.device) -> NodeTables:
     if device not in tables:
         tables[device] = NodeTables(replace(tree), device)  # a copy, or it would keep its own key alive
     return tables[device]
+
+
+def mask_of_runs(runs: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
+    """bool [rows, classes]: whether a class's position lies in a run of any of a row's [rows, n] `owners`.
+
+    `runs` has sorted rows of (owner, begin, end).
+    """
+    keys, wanted = runs[:, 0].contiguous(), owners.reshape(-1).contiguous()
+    first = torch.searchsorted(keys, wanted)
+    counts = torch.searchsorted(keys, wanted, right=True) - first
+    places = torch.repeat_interleave(counts)  # in `wanted`, one for each of its runs
+    found = runs[(first - counts.cumsum(0) + counts)[places] + torch.arange(len(places), device=runs.device)]
+    rows = places // max(1, owners.shape[1])
+    changes = torch.zeros(len(owners), len(positions) + 1, dtype=torch.int32, device=runs.device)
+    changes.index_put_((rows, found[:, 1]), changes.new_ones(()), accumulate=True)
+    changes.index_put_((rows, found[:, 2]), -changes.new_ones(()), accumulate=True)
+    return (changes.cumsum(1, dtype=torch.int32) > 0).gather(1, positions.expand(len(owners), -1))
 
 
 class NodeTables:
@@ -119,18 +135,7 @@ class NodeTables:
 
     def class_mask(self, nodes: Tensor) -> Tensor:
         """From [rows, n] nodes, where -1 is none, to the classes below any of them, [rows, classes]."""
-        starts, begins, ends = self._runs
-        rows, columns = (nodes >= 0).nonzero().T
-        first = starts[nodes[rows, columns]]
-        counts = starts[nodes[rows, columns] + 1] - first
-        runs = torch.repeat_interleave(first - (counts.cumsum(0) - counts), counts)
-        runs += torch.arange(len(runs), device=self.device)
-        rows = torch.repeat_interleave(rows, counts)
-        changes = torch.zeros(len(nodes), len(self.class_nodes) + 1, dtype=torch.int32, device=self.device)
-        one = changes.new_ones(())
-        changes.index_put_((rows, begins[runs]), one, accumulate=True)
-        changes.index_put_((rows, ends[runs]), -one, accumulate=True)
-        return (changes.cumsum(1, dtype=torch.int32) > 0)[:, self.spans[1][self.class_nodes]]
+        return mask_of_runs(self._runs, nodes, self.spans[1][self.class_nodes])
 
     def covers(self, nodes: Tensor, labels: Tensor) -> Tensor:
         """Whether [rows, n] nodes, where -1 is none, hold all classes at or below each row's label."""
@@ -143,11 +148,8 @@ class NodeTables:
         return held
 
     @cached_property
-    def _runs(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Node v is above the positions ``begins[i]:ends[i]`` for i in ``starts[v]:starts[v + 1]``."""
-        nodes, begins, ends = self.tree.runs.T
-        starts = np.searchsorted(nodes, np.arange(self.num_nodes + 1))
-        return self._tensor(starts), self._tensor(begins), self._tensor(ends)
+    def _runs(self) -> Tensor:
+        return self._tensor(self.tree.runs)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """From [rows, classes] to the probability of each node, [nodes, rows]."""
@@ -211,9 +213,7 @@ class NodeTables:
     @cached_property
     def _levels(self) -> Tensor:
         """The edges on the longest way from the root to each node."""
-        if self.tree.extra is None:
-            return self.depths
-        return self._tensor(longest_paths(*self.tree.all_edges(), self.num_nodes))
+        return self.depths if self.tree.extra is None else self._tensor(self.tree.extra.levels)
 
     @cached_property
     def deepest_level(self) -> int:
@@ -225,7 +225,14 @@ class NodeTables:
         return TreeDistances(replace(self.tree, heights=heights), self.device, self.dtype)
 
     def shared_levels(self, a: Tensor, b: Tensor) -> Tensor:
-        """The number of levels at which labels `a` and `b` fall in the same node."""
+        """The number of levels at which the classes `a` and `b`, [rows] each, fall in a common node."""
+        if self.tree.extra is None:
+            return self._shared_tree_levels(a, b)
+        pairs = self.class_nodes[torch.stack([a, b], 1)].cpu().numpy()
+        levels = self._tensor(self.tree.extra.shared_levels(pairs))
+        return levels.where(a != b, self.deepest_level)
+
+    def _shared_tree_levels(self, a: Tensor, b: Tensor) -> Tensor:
         return self.depth - self._depth_gaps.pairs(a, b).long()
 
     def path_overlap(self, nodes: Tensor, others: Tensor) -> Tensor:
@@ -245,5 +252,5 @@ class NodeTables:
     def _shared_depths(self, a: Tensor, b: Tensor) -> Tensor:
         """The depth of the lowest node that is at or above both node `a` and node `b`."""
         order, begins, _ = self.spans
-        below = self.shared_levels(order[begins[a]], order[begins[b]])  # of a class under each
+        below = self._shared_tree_levels(order[begins[a]], order[begins[b]])  # of a class under each
         return below.minimum(self.depths[a]).minimum(self.depths[b])

@@ -47,6 +47,20 @@ class Ontology:
                     waiting.append(parent)
         return found
 
+    @cached_property
+    def levels(self) -> Ints:
+        """The edges on the longest way from the root to each node; -1 on a cycle."""
+        above = np.append(self.tree_parents[1:], self.edges[:, 0])
+        below = np.append(np.arange(1, len(self.tree_parents)), self.edges[:, 1])
+        return longest_paths(above, below, self.num_nodes)
+
+    def shared_levels(self, pairs: Ints) -> Ints:
+        """For [n, 2] nodes, the level of the deepest node that is at or above both."""
+        distinct, places = np.unique(pairs, axis=0, return_inverse=True)
+        ancestors = cache(self.ancestors)
+        levels = [self.levels[list(ancestors(a) & ancestors(b))].max() for a, b in distinct.tolist()]
+        return np.array(levels, dtype=np.int64)[places.reshape(-1)]
+
     def path_overlap(self, nodes: Ints, others: Ints) -> Ints:
         """As `NodeTables.path_overlap`."""
         rows, counts = np.unique(np.column_stack([others, nodes]), axis=0, return_counts=True)

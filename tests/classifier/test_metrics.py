@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -279,3 +280,54 @@ def test_metrics_that_the_release_stored_go_on_counting():
             assert metric.compute().tolist() == expected
             metric.reset()
             assert metric(predicted, target).tolist() == expected
+
+
+@pytest.mark.parametrize("shape", [(40, 5), (40, 9), (40, 3), (8, 5, 6), (8, 6, 5)])
+def test_two_matrices_of_0_and_1_are_not_taken_for_labels(shape):
+    classes = pytest.importorskip("haframe_fast.torchmetrics", exc_type=ImportError)
+    tree, dim = small_tree(), 1 if shape[1] == 5 else -1
+    target = torch.zeros(shape, dtype=torch.int64)
+    target.select(dim, 0).fill_(1)
+    predicted = target.roll(1, dim)  # wrong in every row
+    calls = [
+        metrics.top_k_accuracy,
+        classes.TopKAccuracy(),
+        classes.HierarchicalF1(tree),
+        classes.LevelAccuracy(tree),
+    ]
+    for metric in (
+        metrics.hierarchical_f1,
+        metrics.level_accuracy,
+        metrics.mistake_severity,
+        metrics.summary,
+    ):
+        calls.append(functools.partial(metric, taxonomy=tree))
+    for call in calls:
+        with pytest.raises(ValueError, match="two 0/1 matrices.*argmax"):
+            call(predicted, target)
+        with pytest.raises(TypeError, match="integer labels"):
+            call(predicted.bool(), target.bool())
+    with pytest.raises(ValueError, match="argmax"):
+        metrics.hierarchical_f1(predicted.float(), target, tree)
+    assert metrics.top_k_accuracy(predicted.flatten(), target.flatten()) == pytest.approx(1 - 2 / shape[dim])
+
+
+def test_one_hot_rows_and_votes_are_not_taken_for_rankings():
+    target = torch.tensor([0, 2, 4])
+    for votes in (torch.eye(5, dtype=torch.int64)[target], 3 * torch.eye(5, dtype=torch.int64)[target] + 1):
+        with pytest.raises(ValueError, match="a row repeats one.*as floats"):
+            metrics.mistake_severity(votes, target, small_tree())
+        assert metrics.top_k_accuracy(votes.float(), target) == 1
+
+
+def test_masks_that_hold_only_the_labels_0_and_1_still_count():
+    masks = torch.randint(2, (3, 8, 8))
+    assert metrics.top_k_accuracy(masks, masks) == metrics.hierarchical_f1(masks, masks, small_tree()) == 1
+    assert metrics.hierarchical_f1(masks[0], masks[0], synthetic.flat_taxonomy(2)) == 1
+
+
+def test_an_ignore_index_that_is_a_groups_label_is_refused():
+    logits, target = torch.randn(2, 5), torch.tensor([0, 6])
+    for metric in (metrics.hierarchical_f1, metrics.back_off_curve):
+        with pytest.raises(ValueError, match="ignore_index=6 is also the label of a group"):
+            metric(logits, target, small_tree(), ignore_index=6)

@@ -1,5 +1,6 @@
 """Taxonomies whose nodes have several parents, against a brute-force closure over their edges."""
 
+import functools
 import gzip
 import io
 import pickle
@@ -118,6 +119,23 @@ def test_sums_and_look_ups_count_each_class_once(taxonomy):
     shared, named, true = np.sum([(len(a & b), len(a), len(b)) for a, b in pairs], axis=0)
     assert metrics.hierarchical_precision(predicted, target, taxonomy) == pytest.approx(shared / named)
     assert metrics.hierarchical_f1(predicted, target, taxonomy) == pytest.approx(2 * shared / (named + true))
+
+
+@given(ontologies)
+def test_a_level_is_right_where_the_two_classes_share_any_node_there(taxonomy):
+    ancestors, parents, leaves = (
+        node_closure(taxonomy),
+        taxonomy.tree.parent_lists(),
+        taxonomy.tree.class_nodes,
+    )
+    level = functools.cache(lambda node: max((level(parent) + 1 for parent in parents[node]), default=0))
+    predicted, target = torch.randint(taxonomy.num_classes, (2, 30))
+    pairs = list(zip(leaves[predicted], leaves[target]))
+    expected = [
+        np.mean([a == b or depth in map(level, ancestors(a) & ancestors(b)) for a, b in pairs])
+        for depth in range(1, max(map(level, leaves)) + 1)
+    ]
+    assert metrics.level_accuracy(predicted, target, taxonomy) == pytest.approx(expected)
 
 
 def test_node_probabilities_have_gradients():

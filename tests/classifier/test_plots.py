@@ -70,6 +70,29 @@ def test_the_back_off_curves_mark_their_thresholds():
         plots.back_off_curve(torch.randn(30, 5))
 
 
+def test_the_calibration_curve_marks_its_accuracies():
+    logits, labels = 3 * torch.randn(60, 5), torch.arange(60) % 5
+    calibration = hf.prediction.calibrate(logits, labels, small_tree())
+    curve = hf.metrics.calibration_curve(calibration, logits, labels)
+    assert curve.thresholds[-1] == 0.98  # 60 rows cannot back 0.99
+    ax = drawn(plots.calibration_curve(curve))
+    assert ax.lines[0].get_xydata().T.tolist() == [curve.correctness.tolist(), curve.specificity.tolist()]
+    assert ax.texts[-1].get_text() == "0.95" and "specificity" in ax.get_ylabel()
+
+
+def test_legends_show_names_as_they_are():
+    logits, labels, names = torch.randn(30, 5), torch.arange(30) % 5, ["run_$1_$2", "_base", r"$\alpha$"]
+    curves = dict.fromkeys(names, hf.metrics.back_off_curve(logits, labels, small_tree(), 10))
+    for figure in (
+        plots.back_off_curve(curves),
+        plots.calibration_curve(curves),
+        plots.severity_histogram(dict.fromkeys(names, logits), labels, small_tree()),
+    ):
+        texts = drawn(figure).get_legend().texts
+        assert [text.get_text().split(":")[0] for text in texts] == names
+        assert not any(text.get_parse_math() for text in texts)
+
+
 def test_the_collapse_history_has_raw_and_centred_lines():
     stats, history = hf.CollapseStats(hf.build_frame(small_tree(), gamma=2)), []
     for _ in range(3):

@@ -279,3 +279,18 @@ def test_the_cached_tables_die_with_their_taxonomy():
 def test_bad_arguments_are_named(function, options, message):
     with pytest.raises(ValueError, match=message):
         function(LOGITS, small_tree(), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_probabilities_are_not_taken_for_logits(dtype):
+    tree, probabilities = small_tree(), torch.randn(30, 5).softmax(1).to(dtype)
+    for call in (
+        lambda x: prediction.back_off(x, tree, 0.5),
+        lambda x: prediction.restrict(x, tree, subtree="bird"),
+        lambda x: prediction.calibrate(x, torch.arange(30) % 5, tree),
+        lambda x: hf.metrics.back_off_curve(x, torch.arange(30) % 5, tree),
+    ):
+        with pytest.raises(ValueError, match="pass their logarithm"):
+            call(probabilities)
+        call(probabilities.log())
+    assert prediction.top_k(torch.eye(5), tree).labels[:, 0].tolist() == [0, 1, 2, 3, 4]
