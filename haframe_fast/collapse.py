@@ -11,6 +11,7 @@ from ._core.checks import check_rows
 from ._core.scores import integer_target
 from ._core.tensors import as_labels, no_autocast, widest_float
 from .frame import Frame
+from .frame.marks import refuse_logits
 
 SUM_VALUES = 2**23  # the default sample keeps this many running sums
 MIN_SAMPLE = 16
@@ -60,6 +61,7 @@ class CollapseStats:
     def update(self, features: Tensor, target: Tensor) -> None:
         """Add features (..., frame.dim), as they go into the loss, with their labels (...)."""
         check_rows("features", features, self.frame.dim, self.labels.device)
+        refuse_logits("features", features)
         target = integer_target(target, features.device)
         if target.shape != features.shape[:-1]:
             raise ValueError(

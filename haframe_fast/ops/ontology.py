@@ -24,6 +24,8 @@ from .ancestors import ancestor_tensors, num_labels
 if TYPE_CHECKING:
     from .loss import Call
 
+CHUNK_ELEMENTS = 2**19  # its dozen passes then stay in a CPU's cache
+
 Launch = Callable[[Tensor, "Call", Tensor | None], LossResult]
 
 
@@ -41,6 +43,8 @@ def loss_with_scattered_rows(
 ) -> LossResult:
     """What `launch` would give, if its back ends knew `rows`' labels. `call` has a weight for each label."""
     options = call.options
+    positions, _, runs = ancestor_tensors(call.tables, features.device)
+    assert runs is not None
     own_features = features[rows]  # `out` may be the features
     others = call._replace(
         target=call.target.index_fill(0, rows, options.ignore_index),
@@ -48,11 +52,15 @@ def loss_with_scattered_rows(
     )
     _, terms, grad, grad_scale, logits = launch(features, others, out)
     with no_autocast(features.device):
-        for chunk in row_chunks(len(rows), features.shape[1]):
+        for chunk in row_chunks(len(rows), features.shape[1], CHUNK_ELEMENTS):
             places = rows[chunk]
             x = own_features[chunk].to(sum_type(features.dtype))
             z = _product(x, call, transpose=False)
-            terms[0, places], logits_grad = _cross_entropy(z, call.target[places], call)
+            labels = call.target[places]
+            named = mask_of_runs(runs, labels[:, None], positions)
+            terms[0, places], logits_grad = common.ancestor_cross_entropy(
+                z, named, labels, call.weight, options
+            )
             if grad is not None:
                 exact = _product(call.term_weights[1].to(z.dtype) * logits_grad, call, transpose=True)
                 stored, scale = common.empty_grad(own_features[chunk], options)
@@ -80,30 +88,3 @@ def _product(rows: Tensor, call: Call, transpose: bool) -> Tensor:
         return backend.tree_product(tables.layout(backend.prepare_tree, rows.device), rows, transpose)
     vectors = tables.vectors.to(rows.dtype)
     return rows @ (vectors if transpose else vectors.T)
-
-
-def _cross_entropy(z: Tensor, labels: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-    """Each row's cross-entropy, and its gradient in the logits."""
-    positions, _, runs = ancestor_tensors(call.tables, z.device)
-    assert runs is not None
-    named = mask_of_runs(runs, labels[:, None], positions)
-    kept, floor = call.options.target_shares(len(positions))
-    weight = z.new_ones(num_labels(call.tables)) if call.weight is None else call.weight
-
-    # The named classes and the others each get their own shift, so that neither sum underflows.
-    named_top = z.where(named, -torch.inf).amax(1, keepdim=True)
-    other_top = z.masked_fill(named, -torch.inf).amax(1, keepdim=True)
-    terms = (z - named_top.where(named, other_top)).exp_()
-    named_sum = terms.where(named, 0).sum(1, keepdim=True)
-    other_sum = terms.masked_fill(named, 0).sum(1, keepdim=True)
-    # Written in the odds, so that a confident row keeps the digits of its small loss and gradient.
-    log_odds = other_top - named_top + (other_sum / named_sum).log()
-    own = kept * weight[labels, None]
-    loss = (own * torch.logaddexp(log_odds, torch.zeros_like(log_odds)))[:, 0]
-    miss = own * log_odds.sigmoid()
-    grad = terms.mul_(torch.where(named, -miss / named_sum, miss / other_sum))
-    if floor:
-        log_p, spread = z.log_softmax(1), floor * weight[: len(positions)]
-        loss -= (log_p * spread).sum(1)
-        grad += spread.sum() * log_p.exp() - spread
-    return loss, grad

@@ -91,7 +91,7 @@ class NodeTables:
             return sums
         owners, parts = self._parts
         sums = torch.nn.functional.pad(sums, (0, 0, 0, self.num_nodes - len(sums)))
-        return sums.scatter_add(0, owners[:, None].expand(-1, sums.shape[1]), sums[parts])
+        return sums.scatter_add_(0, owners[:, None].expand(-1, sums.shape[1]), sums[parts])
 
     @cached_property
     def _parts(self) -> tuple[Tensor, Tensor]:
@@ -163,23 +163,23 @@ class NodeTables:
         """From [nodes, rows] to the greatest value among each node's children, and 0 for a class."""
         above, below = self._edges
         index = above[:, None].expand(-1, values.shape[1])
-        return torch.zeros_like(values).scatter_reduce_(0, index, values[below], "amax")
+        return torch.zeros_like(values).scatter_reduce_(0, index, values.index_select(0, below), "amax")
 
     def descent(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The way from the root to a class through the children of greatest value, which are not NaN.
+        """The way from the root to a class through the children of greatest value, none negative or NaN.
 
         From [nodes, rows] to the nodes on it and the least value so far, [steps, rows]. The class repeats.
         """
-        above, below = self._edges
-        is_best = values[below] == self.best_of_children(values)[above]
-        jump = torch.arange(self.num_nodes, device=self.device)[:, None].repeat(1, values.shape[1])
-        children = below[:, None].where(is_best, self.num_nodes)
-        jump.scatter_reduce_(0, above[:, None].expand_as(children), children, "amin", include_self=False)
-        nodes = torch.zeros_like(jump[:1])
-        for doubling in range(self.deepest_level.bit_length()):
-            if doubling:
-                jump = jump.gather(0, jump)
-            nodes = torch.cat([nodes, jump.gather(0, nodes)])
+        # The bits of a float32 that is not negative rise with it. With the node's number in the bits below
+        # those, one maximum finds the best child, and the first of equal ones.
+        countdown = torch.arange(self.num_nodes, 0, -1, device=self.device)[:, None]
+        keys = values.float().view(torch.int32).long().bitwise_left_shift_(32).add_(countdown)
+        best = self.best_of_children(keys)
+        way = [torch.zeros_like(best[:1])]
+        for _ in range(self.deepest_level):
+            key = best.gather(0, way[-1])
+            way.append(torch.where(key > 0, self.num_nodes - key % 2**32, way[-1]))
+        nodes = torch.cat(way)
         return nodes, values.gather(0, nodes).cummin(0).values
 
     @cached_property

@@ -66,3 +66,11 @@ def test_bad_input_is_named():
         stats.update(torch.zeros(1, 4), torch.tensor([4]))
     with pytest.raises(ValueError, match="max_classes of at least 2"):
         hf.CollapseStats(frame_of(4), max_classes=1)
+
+
+def test_logits_are_not_taken_for_features():
+    frame = hf.build_frame(synthetic.ranked_taxonomy(20), gamma=2.0)
+    stats, logits, labels = hf.CollapseStats(frame), frame(torch.randn(20, 20)), torch.arange(20)
+    with pytest.raises(ValueError, match="got the logits"):
+        stats.update(logits, labels)
+    stats.update(frame.inverse(logits), labels)

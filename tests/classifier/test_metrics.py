@@ -206,12 +206,7 @@ def test_classes_in_dimension_1(size):
     assert every_metric(scores, target, class_dim=1) == pytest.approx(expected)
     assert metrics.top_k_accuracy(scores.topk(2, dim=1).indices, target, 2, class_dim=1) == expected[0]
     assert metrics.mistake_severity(scores.argmax(1), target, small_tree(), class_dim=1) == expected[1]
-    both_fit = size == (5, 5)
-    with (
-        pytest.warns(UserWarning, match="class_dim=1")
-        if both_fit
-        else pytest.raises(ValueError, match="class_dim=1")
-    ):
+    with pytest.raises(ValueError, match="class_dim=1"):
         metrics.top_k_accuracy(scores, target)
 
 

@@ -233,7 +233,7 @@ def test_classes_in_dimension_1_and_numpy():
         assert torch.equal(function(logits.numpy(), class_dim=1), expected)
         with pytest.raises(ValueError, match="class_dim=1"):
             function(logits)
-        with pytest.warns(UserWarning, match="class_dim=1"):
+        with pytest.raises(ValueError, match="class_dim=-1 for the last"):
             function(torch.randn(2, 5, 3, 5))
 
 
