@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from haframe_fast._core.tensors import check_label_range
-from haframe_fast.interface import common
-from haframe_fast.interface.backend import LossOptions, LossResult
+from haframe_fast.interface import backend, common
+from haframe_fast.interface.backend import LossResult
 
 from .launch import INTERPRETED, Block, Kernel, Pointer, Untyped, resident_programs
 from .rows import (
@@ -34,15 +34,9 @@ TYPE_CODES = {torch.float32: FLOAT32.value, torch.bfloat16: BFLOAT16.value, torc
 
 
 def make_call(
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    classes: int,
-    labels: int,
-    options: LossOptions,
-    factor: Tensor,
-    factor_source: tl.constexpr,
+    given: backend.Call, classes: int, labels: int, factor: Tensor, factor_source: tl.constexpr
 ) -> Call:
+    _, target, weight, term_weights, options = given
     soft, (kept, floor) = target.is_floating_point(), options.target_shares(classes)
     if INTERPRETED and not soft:  # it runs no device assertions
         check_label_range(target[target != options.ignore_index].cpu(), labels)
@@ -68,16 +62,9 @@ class Batch:
     """The `Call` and the `Outputs` of a kernel that takes a whole batch, and the result made of them."""
 
     def __init__(
-        self,
-        features: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        term_weights: Tensor,
-        classes: int,
-        labels: int,
-        options: LossOptions,
-        out: Tensor | None,
+        self, features: Tensor, given: backend.Call, classes: int, labels: int, out: Tensor | None
     ) -> None:
+        _, target, weight, _, options = given
         count, by_row = features.shape[0], options.reduction == "none"
         self.mean = options.reduction == "mean"
         self.grad, self.grad_scale = common.empty_grad(features, options, out)
@@ -96,7 +83,7 @@ class Batch:
         else:
             divisor = common.mean_divisor(target, weight, options.ignore_index, torch.float32)
             factor, source = common.grad_factor(divisor), FACTOR_GIVEN
-        self.call = make_call(target, weight, term_weights, classes, labels, options, factor, source)
+        self.call = make_call(given, classes, labels, factor, source)
 
     def result(self, logits: Tensor | None) -> LossResult:
         terms, loss = self.outputs.terms, self.outputs.losses

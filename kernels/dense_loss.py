@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from haframe_fast.interface.backend import LossOptions, LossResult
+from haframe_fast.interface import backend
+from haframe_fast.interface.backend import LossResult
 from haframe_fast.interface.dense import Chunk, chunked_loss
 from haframe_fast.tables.dense import DenseTables
 
@@ -243,11 +244,10 @@ def row_loss_kernel(
             start += COLUMNS
 
 
-def row_loss(chunk: Chunk, options: LossOptions) -> None:
+def row_loss(chunk: Chunk) -> None:
     (count, classes), dim = chunk.logits.shape, chunk.features.shape[1]
     block = (SHORT_ROWS if max(classes, dim) <= LONGEST_SHORT_ROW else LONG_ROWS).for_batch(count)
-    given = chunk.target, chunk.weight, chunk.term_weights
-    call = make_call(*given, classes, classes, options, chunk.factor, FACTOR_GIVEN)
+    call = make_call(chunk.call, classes, classes, chunk.factor, FACTOR_GIVEN)
     grad = chunk.features if chunk.grad is None else chunk.grad
     source = BY_LABEL if chunk.by_label else BY_ROW
     frame = Frame(
@@ -258,29 +258,23 @@ def row_loss(chunk: Chunk, options: LossOptions) -> None:
 
 
 def dense_loss(
-    tables: DenseTables,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
+    tables: DenseTables, features: Tensor, given: backend.Call, out: Tensor | None = None
 ) -> LossResult:
-    classes, dim = tables.vectors.shape
+    (classes, dim), options = tables.vectors.shape, given.options
     if (
         dim > SMALL_DIM.value
         or classes > MOST_SMALL_CLASSES
-        or target.is_floating_point()
+        or given.target.is_floating_point()
         or options.partial_labels
     ):
-        return chunked_loss(row_loss, tables, features, target, weight, term_weights, options, out=out)
+        return chunked_loss(row_loss, tables, features, given, out)
     if tables.cosine_targets is not None:
         cosines, source = tables.cosine_targets, BY_ROW
     elif tables.similarity is not None:
         cosines, source = tables.similarity, BY_LABEL
     else:
         cosines, source = tables.vectors, BY_PRODUCT
-    batch = Batch(features, target, weight, term_weights, classes, classes, options, out)
+    batch = Batch(features, given, classes, classes, out)
     frame = Frame(tables.vectors, tables.inv_norms, cosines, source.value, dim)
     logits = features.new_empty(len(features), classes) if options.need_logits else None
     tensors = features, features if logits is None else logits

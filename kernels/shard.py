@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from haframe_fast.interface import backend
-from haframe_fast.interface.backend import Coefficients, LossOptions, Summary
+from haframe_fast.interface.backend import Coefficients, Summary
 
 from . import passes
 from .launch import Int64, Pointer, Scratch, Untyped, unfused_kernel
@@ -194,16 +194,10 @@ def shard_kernel(
         pack += tl.num_programs(0)
 
 
-def run_shard(
-    layout: Layout,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    coefficients: Tensor | None = None,
-) -> Tensor:
+def run_shard(layout: Layout, features: Tensor, given: backend.Call, coefficients: Tensor | None) -> Tensor:
     """The summaries, or from `coefficients` the gradient."""
     assert layout.parts is not None
+    _, target, weight, _, options = given
     count, (kept, floor) = features.shape[0], options.target_shares(layout.total_classes)
     if coefficients is None:
         shape = count, layout.parts.total, SUMMARY_FIELDS.value

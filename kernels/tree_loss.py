@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from haframe_fast.interface.backend import Coefficients, LossOptions, LossResult
+from haframe_fast.interface import backend
+from haframe_fast.interface.backend import Coefficients, LossResult
 
 from . import passes
 from .batch import Batch
@@ -313,21 +314,14 @@ def tree_loss_kernel(
         pack += tl.num_programs(0)
 
 
-def tree_loss(
-    layout: Layout,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
+def tree_loss(layout: Layout, features: Tensor, given: backend.Call, out: Tensor | None = None) -> LossResult:
     """The rows of `features` may be padded. Those of `out` then are padded alike."""
+    _, target, weight, _, options = given
     count, classes = features.shape
     if out is None and not features.is_contiguous():
         features = features.contiguous()
     labels = layout.labels if options.partial_labels else classes
-    batch = Batch(features, target, weight, term_weights, classes, labels, options, out)
+    batch = Batch(features, given, classes, labels, out)
     gather = passes.gathers(target, weight, batch.call.floor)
     aligned = is_aligned(layout, features, batch.outputs.grad)
     block, width = passes.block_for(layout, gather, count), passes.scratch_width(layout, gather)

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.tensors import sum_type
 from ..errors import BackendError
 from ..interface import common
-from ..interface.backend import Coefficients, LossOptions, LossResult, Summary, TopInput
+from ..interface.backend import Call, Coefficients, LossResult, Summary, TopInput
 from ..interface.dense import Chunk, chunked_loss
 from ..interface.extension import load_extension
 from ..tables.dense import DenseTables
@@ -75,9 +75,8 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _objective(
-    target: Tensor, weight: Tensor | None, term_weights: Tensor, options: LossOptions
-) -> tuple[Any, ...]:
+def _objective(call: Call) -> tuple[Any, ...]:
+    _, target, weight, term_weights, options = call
     soft = target.dim() == 2
     return (
         target.data_ptr(),
@@ -104,16 +103,8 @@ def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
     return result
 
 
-def tree_loss(
-    layout: Any,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
-    rows, dtype = features.shape[0], features.dtype
+def tree_loss(layout: Any, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    rows, dtype, options = features.shape[0], features.dtype, call.options
     shape, sum_dtype = (rows,) if options.reduction == "none" else (), sum_type(dtype)
     loss = features.new_empty(shape) if sum_dtype is dtype else features.new_empty(shape, dtype=sum_dtype)
     terms = loss.new_empty(2, *shape)
@@ -124,7 +115,7 @@ def tree_loss(
         _DTYPES[dtype],
         rows,
         features.data_ptr(),
-        _objective(target, weight, term_weights, options),
+        _objective(call),
         _REDUCTIONS[options.reduction],
         loss.data_ptr(),
         terms.data_ptr(),
@@ -136,36 +127,25 @@ def tree_loss(
     return LossResult(loss, terms, grad, grad_scale, logits)
 
 
-def _shard_pass(
-    layout: Any,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    coefficients: Tensor | None,
-    output: Tensor,
-) -> Tensor:
+def shard_pass(layout: Any, features: Tensor, call: Call, coefficients: Tensor | None = None) -> Tensor:
+    if coefficients is None:
+        output = features.new_empty(len(features), layout.parts, len(Summary._fields), dtype=torch.float64)
+    else:
+        output = torch.empty_like(features)
     _kernels().shard_pass(
         layout,
         _DTYPES[features.dtype],
         features.shape[0],
         features.data_ptr(),
-        target.data_ptr(),
-        target.is_floating_point(),
-        _address(weight),
-        options.label_smoothing,
+        call.target.data_ptr(),
+        call.target.is_floating_point(),
+        _address(call.weight),
+        call.options.label_smoothing,
         None if coefficients is None else coefficients.data_ptr(),
         output.data_ptr(),
         torch.get_num_threads(),
     )
     return output
-
-
-def shard_summaries(
-    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
-) -> Tensor:
-    summaries = features.new_empty(len(features), layout.parts, len(Summary._fields), dtype=torch.float64)
-    return _shard_pass(layout, features, target, weight, options, None, summaries)
 
 
 def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
@@ -178,25 +158,14 @@ def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
     return losses, coefficients
 
 
-def shard_gradient(
-    layout: Any,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    coefficients: Tensor,
-) -> Tensor:
-    return _shard_pass(layout, features, target, weight, options, coefficients, torch.empty_like(features))
-
-
-def _dense_rows(chunk: Chunk, options: LossOptions) -> None:
+def _dense_rows(chunk: Chunk) -> None:
     _kernels().dense_rows(
         _DTYPES[chunk.logits.dtype],
         *chunk.logits.shape,
         chunk.features.shape[1],
         chunk.logits.data_ptr(),
         chunk.features.data_ptr(),
-        _objective(chunk.target, chunk.weight, chunk.term_weights, options),
+        _objective(chunk.call),
         chunk.cosine_targets.data_ptr(),
         chunk.by_label,
         chunk.inv_norms.data_ptr(),
@@ -207,16 +176,8 @@ def _dense_rows(chunk: Chunk, options: LossOptions) -> None:
     )
 
 
-def dense_loss(
-    tables: DenseTables,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
-    return chunked_loss(_dense_rows, tables, features, target, weight, term_weights, options, out)
+def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    return chunked_loss(_dense_rows, tables, features, call, out)
 
 
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

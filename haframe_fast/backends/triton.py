@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..interface.backend import LossOptions, LossResult, TopInput
+from ..interface.backend import Call, LossResult, TopInput
 from ..tables.dense import DenseTables
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
@@ -84,53 +84,24 @@ def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
     return _kernels("tree_product").tree_product(layout, rows, transpose)
 
 
-def tree_loss(
-    layout: Any,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
-    return _kernels("tree_loss").tree_loss(layout, features, target, weight, term_weights, options, out)
+def tree_loss(layout: Any, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    return _kernels("tree_loss").tree_loss(layout, features, call, out)
 
 
 def prepare_shard(shard: ShardTables, device: torch.device) -> Any:
     return _kernels("tree_layout").arrange(shard, device)
 
 
-def shard_summaries(
-    layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
-) -> Tensor:
-    return _kernels("shard").run_shard(layout, features, target, weight, options)
+def shard_pass(layout: Any, features: Tensor, call: Call, coefficients: Tensor | None = None) -> Tensor:
+    return _kernels("shard").run_shard(layout, features, call, coefficients)
 
 
 def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
     return _kernels("shard_top").shard_top(top, soft)
 
 
-def shard_gradient(
-    layout: Any,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    coefficients: Tensor,
-) -> Tensor:
-    return _kernels("shard").run_shard(layout, features, target, weight, options, coefficients)
-
-
-def dense_loss(
-    tables: DenseTables,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
-    return _kernels("dense_loss").dense_loss(tables, features, target, weight, term_weights, options, out)
+def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    return _kernels("dense_loss").dense_loss(tables, features, call, out)
 
 
 def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import synthetic
-from ..distributed.shard import sharded_in_one_process
+from ..distributed.trial import sharded_in_one_process
 from ..frame import Frame, TreeFrame, build_frame
 from ..interface.backend import LossOptions
 from ..loss import fixed_frame_loss

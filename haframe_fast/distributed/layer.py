@@ -19,16 +19,16 @@ from .. import backends
 from .._core.tensors import as_labels, no_autocast, sum_type
 from ..errors import FrameError
 from ..frame import TreeFrame
-from ..interface.backend import LossOptions
+from ..interface.backend import Call, LossOptions
 from ..loss.linear import FrameLinear, TopK
 from ..ops.ancestors import explain_label_error, label_weights
 from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.dispatch import refuse_dtensors
-from ..ops.loss import Call
 from .frames import require_one_frame
-from .loss import Exchange
+from .loss import Exchange, pass_type
 from .ranks import Ranks
-from .shard import Shard, Steps, split_positions
+from .shard import Shard, split_positions
+from .trial import checked_steps
 
 
 def shard_layer(layer: FrameLinear, mesh: DeviceMesh, mesh_dim: int | str) -> FrameLinear:
@@ -150,16 +150,15 @@ class ShardedFrameLinear(FrameLinear):
             self._check_labels(call)
         if options.partial_labels and call.weight is not None:
             call = call._replace(weight=label_weights(call.weight, call.tables))
-        steps = Steps(shard, call.weight, options, soft).checked(
-            torch.float32 if dtype == torch.float16 else dtype
-        )
+        call = call._replace(term_weights=call.term_weights.clone())  # alpha may be assigned before backward
+        steps = checked_steps(shard, call, pass_type(dtype))
         settings = (
             f"{'probabilities' if soft else 'labels'}, alpha={self.alpha}, beta={self.beta}, "
             f"{options._replace(backend='auto', may_fall_back=True)}, "  # each rank may have its own back end
             f"weights summing to {None if call.weight is None else format(float(call.weight.sum()), '.4g')}"
         )
         linear = self._start(hidden, f"the loss ({settings})", shard, dtype)
-        return linear, Job(call, dtype, self._ranks.chunk_size, Exchange(self._ranks, steps, call, dtype))
+        return linear, Job(call, dtype, self._ranks.chunk_size, Exchange(self._ranks, steps, dtype))
 
     def _check_labels(self, call: Call) -> None:
         """On the host, so that the other ranks can be told."""
@@ -179,7 +178,8 @@ class ShardedFrameLinear(FrameLinear):
         wide = sum_type(dtype)
         backend = backends.choose(self.backend, rows.device, wide, False)
         options = LossOptions(need_logits=True, backend=backend, may_fall_back=self.backend == "auto")
-        steps = Steps(shard, None, options, False).checked(wide)
+        no_labels, no_terms = rows.new_empty(0, dtype=torch.int64), rows.new_zeros(2, dtype=torch.float64)
+        steps = checked_steps(shard, Call(self.frame.tables, no_labels, None, no_terms, options), wide)
         hidden, weight, bias = self._start(rows, f"top_k (k={k})", shard, wide)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         log_p = hidden.new_full((len(hidden), k), -math.inf, dtype=wide)

@@ -9,9 +9,13 @@ from torch import Tensor
 from .._core.tensors import sum_type
 from ..interface.common import grad_factor, mean_divisor
 from ..ops.chunks import even_chunks
-from ..ops.loss import Call
 from .ranks import Ranks
 from .shard import Steps
+
+
+def pass_type(dtype: torch.dtype) -> torch.dtype:
+    """The type of a shard's passes. They leave float16, which could not hold the gradient."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 class Exchange:
@@ -20,15 +24,14 @@ class Exchange:
     Each rank crosses the top for an equal share of a chunk's rows, so traffic grows no faster than the batch.
     """
 
-    def __init__(self, ranks: Ranks, steps: Steps, call: Call, dtype: torch.dtype) -> None:
-        self.ranks, self.steps, self.call, self.dtype = ranks, steps, call, dtype
-        self.term_weights = call.term_weights.clone()  # alpha may be assigned before backward
+    def __init__(self, ranks: Ranks, steps: Steps, dtype: torch.dtype) -> None:
+        self.ranks, self.steps, self.call, self.dtype = ranks, steps, steps.call, dtype
         if steps.soft:
-            facts = ranks.team_rows(steps.shard.row_facts(call.target, call.weight, call.options))
+            facts = ranks.team_rows(steps.row_facts(self.call.target))
         else:
-            labels = ranks.team_rows(call.target)
-            facts = steps.shard.row_facts(labels, call.weight, call.options)
-            self.labels = steps.shard.local_labels(labels, call.options.ignore_index)
+            labels = ranks.team_rows(self.call.target)
+            facts = steps.row_facts(labels)
+            self.labels = steps.shard.local_labels(labels, self.call.options.ignore_index)
 
         # Where a share reaches past its chunk, it takes an added row that counts for nothing.
         self.rows, own, shares = len(facts), [], {}
@@ -48,23 +51,18 @@ class Exchange:
             target = ranks.split_columns(columns, counts, shard.bounds)
         else:
             target = self.labels[rows]
-        features = (
-            features.float() if features.dtype == torch.float16 else features
-        )  # for the gradient's sake
-        features = features.contiguous()
+        features = features.to(pass_type(self.dtype)).contiguous()
 
-        summaries = ranks.to_shares(steps.summarize(features, target), shard.top.part_counts)
-        self.losses[rows.start], coefficients = steps.cross_top(
-            summaries, self.facts[rows.start], self.term_weights
-        )
+        summaries = ranks.to_shares(steps.run_pass(features, target), shard.top.part_counts)
+        self.losses[rows.start], coefficients = steps.cross_top(summaries, self.facts[rows.start])
         if not need_grad:
             return None
         coefficients = ranks.from_shares(coefficients, shard.top.part_counts, len(features))
-        return steps.gradient(features, target, coefficients)
+        return steps.run_pass(features, target, coefficients)
 
     def reduce(self) -> tuple[Tensor, Tensor]:
         call, options, dtype = self.call, self.call.options, sum_type(self.dtype)
-        own = torch.cat([self.term_weights.new_empty(0), *self.losses.values()])
+        own = torch.cat([call.term_weights.new_empty(0), *self.losses.values()])
         if options.reduction == "none":
             losses = own.new_zeros(self.rows + 1).index_put_((self.own,), own)[: self.rows]
             losses, self.team_rows = self.ranks.all_rows(self.ranks.team_sum(losses))

@@ -99,6 +99,23 @@ def check_name(backend: str) -> str:
     return backend
 
 
+class Call(NamedTuple):
+    """The checked arguments of a loss, but for the features. No part of it gets a gradient.
+
+    A back end does not read `tables`, since it is handed its own layout of them.
+    """
+
+    tables: TreeTables | DenseTables
+    target: Tensor
+    weight: Tensor | None
+    term_weights: Tensor
+    options: LossOptions
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        dense = () if isinstance(self.tables, TreeTables) else self.tables
+        return self.target, self.weight, self.term_weights, *dense
+
+
 class LossResult(NamedTuple):
     """The gradient of `loss` in row i is ``grad[i] * grad_scale[i]``, the mean's divisor included.
 
@@ -195,23 +212,19 @@ class Backend(Protocol):
         """Logits in class order from features, or with `transpose`, ``rows @ W``; in the rows' type."""
 
     def tree_loss(
-        self,
-        layout: Any,
-        features: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        term_weights: Tensor,
-        options: LossOptions,
-        out: Tensor | None = None,
+        self, layout: Any, features: Tensor, call: Call, out: Tensor | None = None
     ) -> LossResult: ...
 
     def prepare_shard(self, shard: ShardTables, device: torch.device) -> Any:
         """As `prepare_tree`, for a run of positions. `tree_product` takes this layout too."""
 
-    def shard_summaries(
-        self, layout: Any, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+    def shard_pass(
+        self, layout: Any, features: Tensor, call: Call, coefficients: Tensor | None = None
     ) -> Tensor:
         """The pass that reads, stopped at the shard's parts: a `Summary` for each row and part.
+
+        With their `coefficients` it is the pass that writes, and gives dx, like the features. No state
+        passes between the two calls.
 
         Everything lies by position within the shard, whose n leaves are counted from 0. `features`
         is [rows, n], of float32, bfloat16 or float64. `weight` is [n]. `target` is [rows, n]
@@ -228,29 +241,8 @@ class Backend(Protocol):
         `soft` says that the targets are probabilities. The CUDA C++ back end leaves this step to Triton.
         """
 
-    def shard_gradient(
-        self,
-        layout: Any,
-        features: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        options: LossOptions,
-        coefficients: Tensor,
-    ) -> Tensor:
-        """The pass that writes, started from each part's `Coefficients`: dx, like the features.
-
-        No state passes from `shard_summaries` to this call; it may repeat the pass that reads.
-        """
-
     def dense_loss(
-        self,
-        tables: DenseTables,
-        features: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        term_weights: Tensor,
-        options: LossOptions,
-        out: Tensor | None = None,
+        self, tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None
     ) -> LossResult: ...
 
     def scale_grad(self, grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:

@@ -13,7 +13,7 @@ from .._core.blocks import row_chunks
 from .._core.tensors import check_label_range, no_autocast, widest_float
 from ..tables.dense import DenseTables
 from . import common
-from .backend import LossOptions, LossResult
+from .backend import Call, LossOptions, LossResult
 from .products import full_float32, products
 
 CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # of each scratch matrix
@@ -29,27 +29,19 @@ class Chunk(NamedTuple):
 
     logits: Tensor  # [rows, K]
     features: Tensor  # [rows, D]
-    target: Tensor  # [rows] or [rows, K]
+    call: Call  # with these rows' target
     cosine_targets: Tensor  # [rows, K], or with `by_label` [K, K]
     by_label: bool
     inv_norms: Tensor  # [K]
-    weight: Tensor | None
-    term_weights: Tensor
     factor: Tensor  # a scalar
     terms: Tensor  # [rows, 2]; the cosine term is sum(w * q) * |cos - cosine_targets|^2
     grad: Tensor | None  # [rows, D]
 
 
 def chunked_loss(
-    row_kernel: Callable[[Chunk, LossOptions], None],
-    tables: DenseTables,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
+    row_kernel: Callable[[Chunk], None], tables: DenseTables, features: Tensor, call: Call, out: Tensor | None
 ) -> LossResult:
+    _, target, weight, term_weights, options = call
     vectors, count, device = tables.vectors, len(features), features.device
     num_classes, dtype = len(vectors), vectors.dtype
     mean = options.reduction == "mean"
@@ -83,12 +75,8 @@ def chunked_loss(
                 cosines = tables.similarity_rows(labels.clamp(0, num_classes - 1))
             dx = None if grad is None else grad[rows] if grad.dtype == dtype else torch.empty_like(x)
             by_label, terms = cosines is tables.similarity, row_terms[rows]
-            row_kernel(
-                Chunk(
-                    z, x, labels, cosines, by_label, tables.inv_norms, weight, term_weights, factor, terms, dx
-                ),
-                options,
-            )
+            of_rows = call._replace(target=labels)
+            row_kernel(Chunk(z, x, of_rows, cosines, by_label, tables.inv_norms, factor, terms, dx))
             if spread is not None:
                 terms[:, 1] += spread
             if ancestors is not None:

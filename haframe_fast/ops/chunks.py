@@ -11,10 +11,11 @@ from torch import Tensor
 from .._core import private
 from .._core.tensors import no_autocast, packed, sum_type
 from ..backends import load
+from ..interface.backend import Call
 from ..interface.common import grad_factor, mean_divisor
 from ..tables.tree import TreeTables
 from .ancestors import label_weights
-from .loss import Call, launch, takes_padded_rows, with_sound_backend
+from .loss import launch, takes_padded_rows, with_sound_backend
 
 # Each chunk reads the weight twice and rewrites its gradient, so chunks of few rows wait for memory.
 CHUNK_BYTES = 2**26
@@ -108,47 +109,42 @@ def zero_gradients(linear: Linear, wanted: Wanted, dtype: torch.dtype) -> list[T
 
 def run_chunks(linear: Linear, job: Job, wanted: Wanted, row_factors: Tensor | None) -> Totals:
     """The loss and its gradients, without autograd. `row_factors` weigh the rows in the gradients."""
-    call, team, need_grad = job.call, job.team, any(wanted)
-    products = _Products(linear, job, wanted)
+    team, need_grad, products = job.team, any(wanted), _Products(linear, job, wanted)
+    call = job.call if team is not None else _for_chunks(job.call, products, need_grad)
+    padded = products.padding > 0 and takes_padded_rows(call)
     losses = products.hidden.new_empty(len(linear.hidden), dtype=sum_type(job.dtype))
-    options, padded = call.options._replace(reduction="none", need_grad=need_grad), False
-    if team is None:
-        if call.weight is not None and options.partial_labels:
-            call = call._replace(weight=label_weights(call.weight, call.tables))
-        options = with_sound_backend(
-            products.hidden, call._replace(options=options), products.padding
-        ).options
-        padded = products.padding > 0 and takes_padded_rows(call._replace(options=options))
-    in_place = options.backend == "cpu" and isinstance(call.tables, TreeTables) and not products.padding
-    fills_buffer = need_grad and (padded or not products.padding)
-
     with no_autocast(losses.device):
         for rows in products.chunks:
             features = products.features(rows)
             factors = None if row_factors is None else row_factors[rows]
             if team is not None:
-                grad = team.run_chunk(features, rows, need_grad)
+                grad, backend = team.run_chunk(features, rows, need_grad), None
             else:
-                out = None if not fills_buffer else features if in_place else products.grad_room(rows)
-                result = launch(
-                    features, call._replace(target=call.target[rows], options=options), out, padded
-                )
-                losses[rows], grad = result.loss, result.grad
+                out = products.room_for_gradient(features, call) if need_grad else None
+                result = launch(features, call._replace(target=call.target[rows]), out, padded)
+                losses[rows], grad, backend = result.loss, result.grad, call.options.backend
                 if result.grad_scale is not None:
                     factors = result.grad_scale if factors is None else factors * result.grad_scale
             if grad is not None:
-                products.add_gradient(rows, grad, factors, options.backend if team is None else None)
+                products.add_gradient(rows, grad, factors, backend)
             del grad  # before the next is made
-
-    loss, factor = _reduce(losses, call) if team is None else team.reduce()
+    loss, factor = _reduce(losses, call, job.call.options.reduction) if team is None else team.reduce()
     return Totals(loss, factor, *products.gradients())
 
 
-def _reduce(losses: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-    if call.options.reduction == "mean":
+def _for_chunks(call: Call, products: _Products, need_grad: bool) -> Call:
+    """The call that gives a chunk's losses, row by row."""
+    if call.weight is not None and call.options.partial_labels:
+        call = call._replace(weight=label_weights(call.weight, call.tables))
+    call = call._replace(options=call.options._replace(reduction="none", need_grad=need_grad))
+    return with_sound_backend(products.hidden, call, products.padding)
+
+
+def _reduce(losses: Tensor, call: Call, reduction: str) -> tuple[Tensor, Tensor]:
+    if reduction == "mean":
         divisor = mean_divisor(call.target, call.weight, call.options.ignore_index, losses.dtype)
         return torch.where(divisor == 0, torch.nan, losses.sum() / divisor), grad_factor(divisor)
-    return losses if call.options.reduction == "none" else losses.sum(), losses.new_ones(())
+    return losses if reduction == "none" else losses.sum(), losses.new_ones(())
 
 
 class _Products:
@@ -161,11 +157,8 @@ class _Products:
     """
 
     def __init__(self, linear: Linear, job: Job, wanted: Wanted) -> None:
-        self.dim, self.padding, self.wanted = (
-            len(linear.matrix),
-            row_padding(linear.matrix, job.dtype),
-            wanted,
-        )
+        self.dim, self.wanted = len(linear.matrix), wanted
+        self.padding = row_padding(linear.matrix, job.dtype)
         self.hidden, matrix = linear.hidden.to(job.dtype), self._padded(linear.matrix, job.dtype)
         self.bias = None if linear.bias is None else self._padded(linear.bias, job.dtype)
         self.hidden_grad, self.matrix_grad, self.bias_grad = zero_gradients(
@@ -176,9 +169,9 @@ class _Products:
         self.features_buffer = matrix.new_empty(self.chunks[0].stop if self.chunks else 0, len(matrix))
         # Only a GPU multiplies float16 into float32. Elsewhere the products back run in float32.
         self.widens = job.dtype == torch.float16 and not matrix.is_cuda and any(wanted)
-        self.inputs, self.matrix = (
-            (self.hidden.float(), matrix.float()) if self.widens else (self.hidden, matrix)
-        )
+        self.inputs, self.matrix = self.hidden, matrix
+        if self.widens:
+            self.inputs, self.matrix = self.hidden.float(), matrix.float()
         self.scale = matrix.new_full((), 2.0**80, dtype=torch.float32) if job.dtype == torch.float16 else None
 
     def _padded(self, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -194,9 +187,13 @@ class _Products:
         buffer[:, self.dim :] = 0
         return buffer
 
-    def grad_room(self, rows: slice) -> Tensor:
-        room = self.grad_buffer[: rows.stop - rows.start]
-        return room[:, : self.dim] if self.padding else room
+    def room_for_gradient(self, features: Tensor, call: Call) -> Tensor | None:
+        """Where the kernel is to write; None where it cannot write padded rows."""
+        if self.padding:
+            return self.grad_buffer[: len(features), : self.dim] if takes_padded_rows(call) else None
+        if call.options.backend == "cpu" and isinstance(call.tables, TreeTables):
+            return features
+        return self.grad_buffer[: len(features)]
 
     def features(self, rows: slice) -> Tensor:
         features = self.features_buffer[: rows.stop - rows.start]
@@ -267,11 +264,13 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """``total += left @ right``, where the factors may be of a half type and `total` is not."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif left.is_cuda and (
-        left.dtype == torch.float16 or torch.cuda.get_device_capability(left.device) >= (8, 0)
-    ):
+    elif left.is_cuda and (left.dtype == torch.float16 or _multiplies_bfloat16(left.device)):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     elif left.dtype == torch.bfloat16:
         total.add_(left @ right)  # its range is that of float32
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+
+def _multiplies_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
@@ -13,11 +13,11 @@ from .._core import private
 from .._core.tensors import packed, sum_type
 from ..backends import load
 from ..interface import common
-from ..interface.backend import LossOptions, LossResult
+from ..interface.backend import Call, LossOptions, LossResult
 from ..tables.dense import DenseTables
 from ..tables.tree import TreeTables
 from . import dispatch, ontology, self_check
-from .ancestors import explain_label_error, label_weights, num_labels
+from .ancestors import explain_label_error, label_weights
 from .dispatch import Tables
 
 _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", int | None: "int?", float: "float", str: "str"}
@@ -28,20 +28,6 @@ CALL_SCHEMA = ", ".join(
         *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(LossOptions).items()),
     ]
 )
-
-
-class Call(NamedTuple):
-    """The checked arguments of a loss, but for the features. No part of it gets a gradient."""
-
-    tables: Tables
-    target: Tensor
-    weight: Tensor | None
-    term_weights: Tensor
-    options: LossOptions
-
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        dense = () if isinstance(self.tables, TreeTables) else self.tables
-        return self.target, self.weight, self.term_weights, *dense
 
 
 def fused_loss(features: Tensor, call: Call) -> LossResult:
@@ -100,21 +86,19 @@ def launch(features: Tensor, call: Call, out: Tensor | None = None, padded: bool
     if not features.shape[0]:
         return _empty_batch(features, call)
     backend = load(options.backend)
-    features, target = features if padded else packed(features), packed(target)
+    features = features if padded else packed(features)
     if weight is not None:
         weight = packed(label_weights(weight, tables) if options.partial_labels else weight)
-    if options.partial_labels and tables.ancestor_runs is not None:
-        call = call._replace(target=target, weight=weight)
-        if len(rows := ontology.scattered_rows(call)):
-            return ontology.loss_with_scattered_rows(
-                partial(launch, padded=padded), features, call, rows, out
-            )
+    call = Call(tables, packed(target), weight, term_weights, options)
+    has_runs = options.partial_labels and tables.ancestor_runs is not None
+    if has_runs and len(rows := ontology.scattered_rows(call)):
+        return ontology.loss_with_scattered_rows(partial(launch, padded=padded), features, call, rows, out)
     try:
         if isinstance(tables, TreeTables):
             layout = tables.layout(backend.prepare_tree, features.device)
-            return backend.tree_loss(layout, features, target, weight, term_weights, options, out)
+            return backend.tree_loss(layout, features, call, out)
         tables = _packed_tables(tables, sum_type(features.dtype))
-        return backend.dense_loss(tables, features, target, weight, term_weights, options, out)
+        return backend.dense_loss(tables, features, call, out)
     except IndexError as error:
         if not options.partial_labels:
             explain_label_error(error, target, tables, frame_shape(tables)[0])
@@ -139,27 +123,12 @@ def with_sound_backend(features: Tensor, call: Call, padding: int = 0) -> Call:
     return call if name == options.backend else call._replace(options=options._replace(backend=name))
 
 
-def _made_up_call(like: Call, rows: int, device: torch.device, dtype: torch.dtype) -> Call:
-    """A call of the same kind. `dtype` is that of its sums."""
-    tables, options = like.tables, like.options._replace(ignore_index=-100)
-    if isinstance(tables, DenseTables):
-        tables = self_check.made_up_frame(tables, rows, dtype)
-    classes, _ = frame_shape(tables)
-    if like.target.is_floating_point():
-        target = self_check.made_up_target(rows, classes, None, device).to(dtype)
-    else:
-        labels = num_labels(tables) if options.partial_labels else classes
-        target = self_check.made_up_target(rows, classes, labels, device)
-    weight = None if like.weight is None else torch.linspace(0.5, 1.5, classes, dtype=dtype, device=device)
-    return Call(tables, target, weight, torch.tensor([0.4, 0.6], dtype=torch.float64, device=device), options)
-
-
 def _trial(
     like: Call, device: torch.device, dtype: torch.dtype, padding: int, name: str
 ) -> dict[str, Tensor]:
     options, results = like.options._replace(backend=name), {}
     for rows in self_check.trial_rows(max(frame_shape(like.tables)), device):
-        call = _made_up_call(like._replace(options=options), rows, device, sum_type(dtype))
+        call = self_check.made_up_call(like._replace(options=options), rows, sum_type(dtype))
         (_, dim), padded = frame_shape(call.tables), padding > 0 and takes_padded_rows(call)
         values = self_check.noise((rows, dim + padding), device).to(dtype)
         out = torch.zeros_like(values)[:, :dim] if padded and options.need_grad else None

@@ -11,7 +11,9 @@ from .. import backends
 from .._core import private
 from .._core.tensors import no_autocast
 from ..errors import BackendError
+from ..interface.backend import Call
 from ..tables.dense import DenseTables
+from .ancestors import num_labels
 
 CHECKED_DEVICES = {"cuda"}
 TRIAL_ELEMENTS = 2**23
@@ -78,6 +80,22 @@ def noise(shape: tuple[int, ...], device: torch.device, seed: int = 0) -> Tensor
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
 
+def made_up_call(like: Call, rows: int, dtype: torch.dtype) -> Call:
+    """A call of the same kind. `dtype` is that of its sums."""
+    tables, device, options = like.tables, like.target.device, like.options._replace(ignore_index=-100)
+    if isinstance(tables, DenseTables):
+        tables = _made_up_frame(tables, rows, dtype)
+    classes = len(tables.vectors) if isinstance(tables, DenseTables) else tables.num_classes
+    if like.target.is_floating_point():
+        target = made_up_target(rows, classes, None, device).to(dtype)
+    else:
+        target = made_up_target(
+            rows, classes, num_labels(tables) if options.partial_labels else classes, device
+        )
+    weight = None if like.weight is None else torch.linspace(0.5, 1.5, classes, dtype=dtype, device=device)
+    return Call(tables, target, weight, torch.tensor([0.4, 0.6], dtype=torch.float64, device=device), options)
+
+
 def made_up_target(rows: int, classes: int, labels: int | None, device: torch.device) -> Tensor:
     """Probabilities, or with a count of `labels`, labels. Among those are -100 and the greatest."""
     if labels is None:
@@ -87,7 +105,7 @@ def made_up_target(rows: int, classes: int, labels: int | None, device: torch.de
     return target.to(device)
 
 
-def made_up_frame(like: DenseTables, rows: int, dtype: torch.dtype) -> DenseTables:
+def _made_up_frame(like: DenseTables, rows: int, dtype: torch.dtype) -> DenseTables:
     """Tables with the same parts. The user's may be too large for the reference, or may change each call."""
     classes, dim = (min(size, LARGEST_DENSE) for size in like.vectors.shape)
     device = like.vectors.device

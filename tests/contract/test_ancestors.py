@@ -9,7 +9,7 @@ import torch
 import haframe_fast as hf
 from haframe_fast import backends, synthetic
 from haframe_fast._core.tensors import sum_type
-from haframe_fast.interface.backend import LossOptions
+from haframe_fast.interface.backend import Call, LossOptions
 from tests.support import assert_within_contract, dense_loss, loss_and_grad
 
 
@@ -44,7 +44,10 @@ def run(case, frame, features, target, weight, options):
     device, dtype = torch.empty(0, device=case.device).device, sum_type(features.dtype)
     backend, term_weights = backends.load(case.backend), torch.tensor([0.4, 0.6], dtype=torch.float64)
     weight = None if weight is None else weight.to(device, dtype)
-    arguments = (features.to(device), target.to(device), weight, term_weights.to(device), options)
+    arguments = (
+        features.to(device),
+        Call(frame.tables, target.to(device), weight, term_weights.to(device), options),
+    )
     if case.kind == "tree":
         result = backend.tree_loss(backend.prepare_tree(frame.tables, device), *arguments)
     else:

@@ -12,9 +12,10 @@ from torch._subclasses import FakeTensorMode
 import haframe_fast as hf
 from haframe_fast import backends
 from haframe_fast.backends import cpu, reference
-from haframe_fast.distributed.shard import Shard, Steps, split_positions
+from haframe_fast.distributed.shard import Shard, split_positions
+from haframe_fast.distributed.trial import checked_steps
 from haframe_fast.errors import BackendError, SlowPathWarning
-from haframe_fast.interface.backend import LossOptions
+from haframe_fast.interface.backend import Call, LossOptions
 from haframe_fast.ops import self_check
 from tests.contract.cases import Case
 from tests.support import assert_same_results, dense_loss, loss_and_grad, relative_error
@@ -95,18 +96,27 @@ def test_the_layer_is_right_with_a_wrong_kernel(how, function, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "change", "names"),
     [
-        ("shard_gradient", lambda values: values, ("cpu", "cpu")),
-        ("shard_gradient", one_row_off, ("reference", "cpu")),
-        ("shard_summaries", lambda values: 1.01 * values, ("reference", "cpu")),
+        ("shard_pass", lambda values: values, ("cpu", "cpu")),
+        (
+            "shard_pass",
+            lambda values: one_row_off(values) if values.dim() == 2 else values,
+            ("reference", "cpu"),
+        ),
+        ("shard_pass", lambda values: 1.01 * values if values.dim() == 3 else values, ("reference", "cpu")),
         ("shard_top", lambda pair: (one_row_off(pair[0]), pair[1]), ("cpu", "reference")),
     ],
 )
 @pytest.mark.filterwarnings("ignore::haframe_fast.errors.SlowPathWarning")
 def test_a_shards_steps_are_checked(function, change, names, soft, monkeypatch):
     spoil(monkeypatch, function, change)
-    shard = Shard(TREE.frame().tables, split_positions(37, 3), 1, torch.device("cpu"))
+    tables, (_, target) = TREE.frame().tables, TREE.batch(soft=soft)
+    shard = Shard(tables, split_positions(37, 3), 1, torch.device("cpu"))
     options = LossOptions(label_smoothing=0.1, backend="cpu", may_fall_back=True)
-    steps = Steps(shard, torch.ones(37), options, soft).checked(torch.bfloat16 if soft else torch.float32)
+    steps = checked_steps(
+        shard,
+        Call(tables, target, torch.ones(37), torch.ones(2), options),
+        torch.bfloat16 if soft else torch.float32,
+    )
     assert (steps.backend, steps.top_backend) == names
 
 

@@ -9,8 +9,9 @@ import torch
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.distributed import top
-from haframe_fast.distributed.shard import Shard, Steps, sharded_in_one_process, split_positions
-from haframe_fast.interface.backend import LossOptions
+from haframe_fast.distributed.shard import Shard, Steps, split_positions
+from haframe_fast.distributed.trial import sharded_in_one_process
+from haframe_fast.interface.backend import Call, LossOptions
 from tests.contract.test_ancestors import ancestor_loss, label_weights
 from tests.support import assert_within_contract, dense_loss, loss_and_grad, relative_error
 
@@ -97,7 +98,8 @@ def test_shards_give_log_probabilities(case):
     frame, vectors = frame_and_vectors("ragged")
     features, messages = torch.randn(5, 37, device=case.device), []
     shards = [Shard(frame.tables, split_positions(37, 3), index, features.device) for index in range(3)]
-    steps = [Steps(shard, None, LossOptions(backend=case.backend), False) for shard in shards]
+    call = Call(frame.tables, torch.arange(0), None, torch.zeros(2), LossOptions(backend=case.backend))
+    steps = [Steps(shard, call) for shard in shards]
 
     class Sent(Exception):
         pass

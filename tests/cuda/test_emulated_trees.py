@@ -11,7 +11,7 @@ from haframe_fast import synthetic
 from haframe_fast.backends import cuda
 from haframe_fast.backends.cuda import plan as cuda_plan
 from haframe_fast.backends.cuda.forest import FLOAT_LEVELS
-from haframe_fast.interface.backend import LossOptions
+from haframe_fast.interface.backend import Call, LossOptions
 from tests.cuda.host import DEVICES
 from tests.cuda.variants import VARIANTS, use_variant
 from tests.support import (
@@ -214,7 +214,11 @@ def test_the_gradient_goes_into_a_given_buffer(emulator):
     frame = frame_of("small")
     (features, labels), options = batch(frame, 5), LossOptions(-100, "sum", 0.0, True, False)
     layout, out = cuda.prepare_tree(frame.tables, features.device), torch.empty(5 * 203 + 1)[1:].view(5, 203)
-    arguments = (layout, features, labels, None, torch.tensor([0.4, 0.6]).double(), options)
+    arguments = (
+        layout,
+        features,
+        Call(frame.tables, labels, None, torch.tensor([0.4, 0.6]).double(), options),
+    )
     assert cuda.tree_loss(*arguments, out).grad is out
     assert torch.equal(out, cuda.tree_loss(*arguments).grad)
 
@@ -248,12 +252,13 @@ def test_padded_rows_give_the_same_results(emulator, monkeypatch, variant, soft,
     frame = frame_of(tree)
     features, target = batch(frame, 6, torch.bfloat16, soft)
     layout, count = cuda.prepare_tree(frame.tables, features.device), frame.num_classes
-    rest = (target, None, torch.tensor([0.4, 0.6]).double(), LossOptions(need_grad=True, need_logits=True))
+    options = LossOptions(need_grad=True, need_logits=True)
+    call = Call(frame.tables, target, None, torch.tensor([0.4, 0.6]).double(), options)
     padded, grad = torch.full((2, 6, stride), 7.0, dtype=torch.bfloat16)
     padded[:, :count] = features
 
-    expected = cuda.tree_loss(layout, features, *rest)
-    actual = cuda.tree_loss(layout, padded[:, :count], *rest, grad[:, :count])
+    expected = cuda.tree_loss(layout, features, call)
+    actual = cuda.tree_loss(layout, padded[:, :count], call, grad[:, :count])
     for name in ("loss", "grad", "logits"):
         assert torch.equal(getattr(actual, name), getattr(expected, name))
     assert (grad[:, count:] == 7).all()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import triton as backend
-from haframe_fast.interface.backend import LossOptions
+from haframe_fast.interface.backend import Call, LossOptions
 from tests.contract.cases import GPU, Case
 from tests.contract.test_shards import sharded
 from tests.support import (
@@ -109,9 +109,11 @@ def test_padded_rows(watch, classes, stride):
     features, target = batch(frame, 3)
     padded, out = F.pad(features, (0, stride - classes)), torch.full((3, stride), 7.0, device=GPU)
     layout = backend.prepare_tree(frame.tables, features.device)
-    rest = target, None, torch.tensor([0.4, 0.6], dtype=torch.float64, device=GPU), options
-    expected = backend.tree_loss(layout, features, *rest)
-    actual = backend.tree_loss(layout, padded[:, :classes], *rest, out[:, :classes])
+    call = Call(
+        frame.tables, target, None, torch.tensor([0.4, 0.6], dtype=torch.float64, device=GPU), options
+    )
+    expected = backend.tree_loss(layout, features, call)
+    actual = backend.tree_loss(layout, padded[:, :classes], call, out[:, :classes])
     assert_same_results(
         (actual.loss, out[:, :classes], actual.logits), (expected.loss, expected.grad, expected.logits), 0
     )

@@ -11,7 +11,7 @@ from haframe_fast.kernels.launch import Block, Kernel
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import triton as backend
-from haframe_fast.interface.backend import Coefficients, LossOptions
+from haframe_fast.interface.backend import Call, Coefficients, LossOptions
 from haframe_fast.tables.dense import DenseTables
 from haframe_fast.tables.shard import ShardTables
 
@@ -61,7 +61,9 @@ def layout(classes):
 def loss_arguments(classes, dim, dtype, soft=False, rows=2, weight=None, **options):
     target = torch.zeros(rows, classes) if soft else torch.zeros(rows, dtype=torch.int64)
     options = LossOptions(**{"need_grad": True, **options})
-    return torch.zeros(rows, dim, dtype=dtype), target, weight, torch.ones(2, dtype=torch.float64), options
+    return torch.zeros(rows, dim, dtype=dtype), Call(
+        None, target, weight, torch.ones(2, dtype=torch.float64), options
+    )
 
 
 def tree_loss(classes=10_000, dtype=torch.bfloat16, **options):
@@ -77,10 +79,10 @@ def tree(classes, dtype):
 
 def shard(classes, dtype, soft):
     own = backend.prepare_shard(ShardTables(tables(max(CLASS_COUNTS)), 0, classes), CPU)
-    features, target, weight, _, options = loss_arguments(classes, classes, dtype, soft)
+    features, call = loss_arguments(classes, classes, dtype, soft)
     coefficients = torch.zeros(2, own.parts.total, len(Coefficients._fields), dtype=torch.float64)
-    backend.shard_summaries(own, features, target, weight, options)
-    backend.shard_gradient(own, features, target, weight, options, coefficients)
+    backend.shard_pass(own, features, call)
+    backend.shard_pass(own, features, call, coefficients)
 
 
 def dense(classes, dim, dtype, soft):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import BackendError
 from ...interface import common
-from ...interface.backend import LossOptions, LossResult, Summary
+from ...interface.backend import Call, LossResult, Summary
 from ...tables.shard import ShardTables
 from ...tables.tree import TreeTables
 from . import arguments as abi
@@ -49,9 +49,10 @@ def tree_product(layout: Layout, rows: Tensor, transpose: bool) -> Tensor:
 
 
 def _loss_call(
-    layout: Layout, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions, job: int
+    layout: Layout, features: Tensor, call: Call, job: int
 ) -> tuple[Launcher, tuple[Tensor | None, Tensor | None, Tensor | None], abi.Settings]:
     """The launcher, the labels, probabilities and weight, and the settings of a loss or a shard's pass."""
+    _, target, weight, _, options = call
     has_labels, smoothing = not target.is_floating_point(), options.label_smoothing
     # With both weights and smoothing, a label's target differs from class to class too.
     soft = not has_labels or (weight is not None and smoothing > 0)
@@ -63,16 +64,9 @@ def _loss_call(
     )
 
 
-def tree_loss(
-    layout: Layout,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
-    launcher, targets, settings = _loss_call(layout, features, target, weight, options, abi.LOSS)
+def tree_loss(layout: Layout, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
+    _, target, _, term_weights, options = call
+    launcher, targets, settings = _loss_call(layout, features, call, abi.LOSS)
     rows, reduced = features.shape[0], options.reduction != "none"
     grad, grad_scale = common.empty_grad(features, options, out)
     row_terms = features.new_empty((2, rows), dtype=torch.float32)
@@ -98,28 +92,16 @@ def tree_loss(
     return LossResult(loss, row_terms if terms is None else terms, grad, grad_scale, logits)
 
 
-def shard_summaries(
-    layout: Layout, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
-) -> Tensor:
-    launcher, targets, settings = _loss_call(layout, features, target, weight, options, abi.SHARD_SUMMARIES)
-    shape = (features.shape[0], launcher.shape.parts, len(Summary._fields))
-    summaries = features.new_empty(shape, dtype=torch.float64)
-    launcher.over_rows(abi.Batch(features, None, *targets, parts=summaries), settings)
-    return summaries
-
-
-def shard_gradient(
-    layout: Layout,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    coefficients: Tensor,
-) -> Tensor:
-    launcher, targets, settings = _loss_call(layout, features, target, weight, options, abi.SHARD_GRADIENT)
-    grad = features.new_empty(features.shape)
-    launcher.over_rows(abi.Batch(features, grad, *targets, parts=coefficients), settings)
-    return grad
+def shard_pass(layout: Layout, features: Tensor, call: Call, coefficients: Tensor | None = None) -> Tensor:
+    job = abi.SHARD_SUMMARIES if coefficients is None else abi.SHARD_GRADIENT
+    launcher, targets, settings = _loss_call(layout, features, call, job)
+    if coefficients is None:
+        shape = (features.shape[0], launcher.shape.parts, len(Summary._fields))
+        grad, parts = None, features.new_empty(shape, dtype=torch.float64)
+    else:
+        grad, parts = features.new_empty(features.shape), coefficients
+    launcher.over_rows(abi.Batch(features, grad, *targets, parts=parts), settings)
+    return parts if grad is None else grad
 
 
 def dense_loss(*arguments: Any) -> LossResult:

@@ -4,7 +4,7 @@ import torch
 
 from ...interface.common import scale_grad
 from .loss import dense_loss, tree_loss
-from .shard import prepare_shard, shard_gradient, shard_summaries, shard_top
+from .shard import prepare_shard, shard_pass, shard_top
 from .tree import prepare_tree, tree_product
 
 __all__ = [
@@ -12,8 +12,7 @@ __all__ = [
     "prepare_shard",
     "prepare_tree",
     "scale_grad",
-    "shard_gradient",
-    "shard_summaries",
+    "shard_pass",
     "shard_top",
     "tree_loss",
     "tree_product",

@@ -10,20 +10,12 @@ from torch import Tensor
 
 from ..._core.tensors import check_label_range, no_autocast, sum_type, widest_float
 from ...interface import common
-from ...interface.backend import LossOptions, LossResult
+from ...interface.backend import Call, LossResult
 from ...tables.dense import TINY_NORM, DenseTables
 from .tree import CHUNK, Levels
 
 
-def tree_loss(
-    layout: Levels,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
+def tree_loss(layout: Levels, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
     def targets(share: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         return layout.times_similarity(share), share @ layout.similarity_norms
 
@@ -35,18 +27,10 @@ def tree_loss(
         layout.positions,
         layout.ancestor_spans,
     )
-    return _loss(frame, features, target, weight, term_weights, options, out)
+    return _loss(frame, features, call, out)
 
 
-def dense_loss(
-    tables: DenseTables,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
+def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
     vectors = tables.vectors.to(widest_float(features.device))
     inv_norms = DenseTables.of(vectors).inv_norms
     units = vectors * inv_norms[:, None]
@@ -59,7 +43,8 @@ def dense_loss(
         return mean, mean.square().sum(1) if similarity_norms is None else share @ similarity_norms
 
     with no_autocast(features.device):
-        similarity_norms = (units @ (units.T @ units) * units).sum(1) if target.is_floating_point() else None
+        soft = call.target.is_floating_point()
+        similarity_norms = (units @ (units.T @ units) * units).sum(1) if soft else None
         frame = _Frame(
             lambda x: x @ vectors.T,
             lambda g: g @ vectors,
@@ -68,7 +53,7 @@ def dense_loss(
             tables.positions,
             tables.ancestor_spans,
         )
-        return _loss(frame, features, target, weight, term_weights, options, out)
+        return _loss(frame, features, call, out)
 
 
 @dataclass(frozen=True)
@@ -82,15 +67,8 @@ class _Frame:
     ancestor_spans: Tensor | None
 
 
-def _loss(
-    frame: _Frame,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    term_weights: Tensor,
-    options: LossOptions,
-    out: Tensor | None = None,
-) -> LossResult:
+def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> LossResult:
+    _, target, weight, term_weights, options = call
     num_classes, wide = len(frame.inv_norms), frame.inv_norms.dtype
     spans = frame.ancestor_spans if options.partial_labels else None
     num_labels = num_classes + (0 if spans is None else len(spans))

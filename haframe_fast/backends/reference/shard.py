@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...interface.backend import CLASS, IGNORED, Coefficients, LossOptions, RowFacts, Summary, TopInput
+from ...interface.backend import CLASS, IGNORED, Call, Coefficients, RowFacts, Summary, TopInput
 from ...tables.dense import TINY_NORM
 from ...tables.shard import ShardTables
 from .tree import CHUNK, Levels, add_at, prepare_tree
@@ -46,12 +46,10 @@ class _Leaves(NamedTuple):
     tau: Tensor
 
 
-def _leaves(
-    layout: Shard, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
-) -> _Leaves:
+def _leaves(layout: Shard, features: Tensor, target: Tensor, call: Call) -> _Leaves:
     x = features.to(layout.direction.dtype)
-    w = torch.ones_like(layout.direction) if weight is None else weight.to(x.dtype)
-    kept, floor = options.target_shares(layout.total_classes)
+    w = torch.ones_like(layout.direction) if call.weight is None else call.weight.to(x.dtype)
+    kept, floor = call.options.target_shares(layout.total_classes)
     tau = (floor * w).expand_as(x)
     if target.is_floating_point():
         named, weighted = torch.zeros_like(x, dtype=torch.bool), w * target
@@ -63,9 +61,13 @@ def _leaves(
     return _Leaves(x, layout.logits(x), named, weighted, layout.times_similarity(weighted), tau)
 
 
-def shard_summaries(
-    layout: Shard, features: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
-) -> Tensor:
+def shard_pass(layout: Shard, features: Tensor, call: Call, coefficients: Tensor | None = None) -> Tensor:
+    if coefficients is None:
+        return _summaries(layout, features, call)
+    return _gradient(layout, features, call, coefficients)
+
+
+def _summaries(layout: Shard, features: Tensor, call: Call) -> Tensor:
     def sums(values: Tensor) -> Tensor:
         return add_at(values.new_zeros(layout.num_parts, len(values)), layout.leaf_parts, values.T).T
 
@@ -75,8 +77,8 @@ def shard_summaries(
         return shift + sums((z - shift[:, layout.leaf_parts]).exp()).log()
 
     results, step = [], max(1, CHUNK // features.shape[1])
-    for rows, targets in zip(features.split(step), target.split(step)):
-        x, z, named, weighted, s, tau = _leaves(layout, rows, targets, weight, options)
+    for rows, targets in zip(features.split(step), call.target.split(step)):
+        x, z, named, weighted, s, tau = _leaves(layout, rows, targets, call)
         summary = Summary(
             upward=sums(layout.direction * x),
             norm_squared=sums(x * x),
@@ -139,19 +141,12 @@ def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
     return (alpha * cosine + beta * cross_entropy).where(counted, 0), stacked.where(counted[:, None], 0)
 
 
-def shard_gradient(
-    layout: Shard,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-    coefficients: Tensor,
-) -> Tensor:
+def _gradient(layout: Shard, features: Tensor, call: Call, coefficients: Tensor) -> Tensor:
     grad, step = torch.empty_like(features), max(1, CHUNK // features.shape[1])
     for rows, targets, given, out in zip(
-        *(part.split(step) for part in (features, target, coefficients, grad))
+        *(part.split(step) for part in (features, call.target, coefficients, grad))
     ):
-        x, z, named, _, s, tau = _leaves(layout, rows, targets, weight, options)
+        x, z, named, _, s, tau = _leaves(layout, rows, targets, call)
         c = Coefficients(*given[:, layout.leaf_parts].unbind(2))
         g = torch.where(named, c.named * (z - c.named_shift).exp(), c.others * (z - c.others_shift).exp())
         g = g + c.of_z * z + c.of_s * s + c.of_tau * tau + c.constant
