@@ -71,7 +71,7 @@ def tree_key(tables: TreeTables) -> str:
 def tables_arguments(tables: Tables) -> tuple[Any, ...]:
     """An operator's arguments for `TABLES_SCHEMA`."""
     if isinstance(tables, TreeTables):
-        return tree_key(tables), *[None] * (TABLES_ARGUMENTS - 1)
+        return tree_key(tables), *(None for _ in DenseTables._fields)
     return None, *tables
 
 

@@ -34,3 +34,9 @@ def test_the_layer_reaches_a_back_end_in_five_calls(kind, function, chunk_size, 
 def test_one_module_holds_the_names_that_are_private_to_torch():
     pattern = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|(?<!self)\._version\b|\._dynamo")
     assert [path.name for path in SOURCES if pattern.search(path.read_text())] == ["private.py"]
+
+
+def test_an_option_is_named_by_few_files():
+    """The public signatures, the record, and what hands it to a kernel."""
+    names = [path.name for path in SOURCES if "label_smoothing" in path.read_text()]
+    assert len(names) <= 8, names

@@ -53,14 +53,14 @@ def _loss_call(
 ) -> tuple[Launcher, tuple[Tensor | None, Tensor | None, Tensor | None], abi.Settings]:
     """The launcher, the labels, probabilities and weight, and the settings of a loss or a shard's pass."""
     _, target, weight, _, options = call
-    has_labels, smoothing = not target.is_floating_point(), options.label_smoothing
+    has_labels, (kept, floor) = not target.is_floating_point(), options.target_shares(layout.total_classes)
     # With both weights and smoothing, a label's target differs from class to class too.
-    soft = not has_labels or (weight is not None and smoothing > 0)
+    soft = not has_labels or (weight is not None and floor > 0)
     label_count = layout.total_classes + (layout.ancestors if options.partial_labels else 0)
     return (
         Launcher(layout, "soft" if soft else "labels", features),
         (target, None, weight) if has_labels else (None, target, weight),
-        abi.Settings(job, options.ignore_index, smoothing, smoothing / layout.total_classes, label_count),
+        abi.Settings(job, options.ignore_index, 1 - kept, floor, label_count),
     )
 
 
