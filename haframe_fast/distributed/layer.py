@@ -146,6 +146,8 @@ class ShardedFrameLinear(FrameLinear):
             )
         if options.draws is not None:
             raise ValueError("a sharded layer gives only the exact gradient: set layer.draws = None")
+        if options.margin:
+            raise ValueError("a sharded layer takes no margin: set layer.margin = 0")
         if not soft:
             self._check_labels(call)
         if options.partial_labels and call.weight is not None:

@@ -33,6 +33,7 @@ the positions ``tables.ancestor_spans[j]``. `weight` then has one more entry for
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -64,6 +65,7 @@ class LossOptions(NamedTuple):
     backend: str = "auto"
     class_dim: int | None = None
     draws: int | None = None
+    margin: float = 0.0  # served above the back ends
     may_fall_back: bool = False  # the back end was "auto", so one that fails its self-check is passed over
 
     def checked(self) -> LossOptions:
@@ -79,6 +81,12 @@ class LossOptions(NamedTuple):
             options = options._replace(draws=(draws := as_integer("draws", self.draws)))
             if draws < 1:
                 raise ValueError(f"expected draws of at least 1, or None for the exact gradient, got {draws}")
+        if type(self.margin) is not float:
+            options = options._replace(margin=as_real("margin", self.margin))
+        if not 0.0 <= options.margin < math.inf:
+            raise ValueError(f"expected a finite margin of at least 0, got {options.margin}")
+        if options.margin and self.draws is not None:
+            raise ValueError("a margin needs the exact gradient: set margin=0 or draws=None")
         if self.reduction not in REDUCTIONS:
             raise ValueError(f"expected reduction to be one of {REDUCTIONS}, got {self.reduction!r}")
         if not 0.0 <= options.label_smoothing <= 1.0:

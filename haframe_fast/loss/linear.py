@@ -60,6 +60,7 @@ class FrameLinear(LeafModule):
         ignore_index: Rows with this label count for nothing.
         reduction: "mean", "sum" or "none".
         label_smoothing: Applied to the cross-entropy term alone.
+        margin: By which the label must beat the farthest classes, such as 7 with thousands of classes.
         partial_labels: Also take the labels that `Taxonomy.encode` gives to inner nodes.
         class_dim: The dimension of the input's width and of the classes, such as 1 for (N, C, H, W).
             By default the last.
@@ -92,6 +93,7 @@ class FrameLinear(LeafModule):
     ignore_index = _option("ignore_index")
     reduction = _option("reduction")
     label_smoothing = _option("label_smoothing")
+    margin = _option("margin")
     partial_labels = _option("partial_labels")
     class_dim = _option("class_dim")
     backend = _option("backend")
@@ -111,6 +113,7 @@ class FrameLinear(LeafModule):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        margin: float = 0.0,
         partial_labels: bool = False,
         class_dim: int | None = None,
         backend: str = "auto",
@@ -130,6 +133,7 @@ class FrameLinear(LeafModule):
             ignore_index=ignore_index,
             reduction=reduction,
             label_smoothing=label_smoothing,
+            margin=margin,
             partial_labels=partial_labels,
             class_dim=class_dim,
             backend=backend,

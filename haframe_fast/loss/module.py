@@ -52,8 +52,10 @@ class FixedFrameLoss(LeafModule):
         ignore_index: Rows with this label count for nothing.
         reduction: "mean", "sum" or "none", as in `torch.nn.CrossEntropyLoss`.
         label_smoothing: Applied to the cross-entropy term alone.
+        margin: Cross-entropy takes the logits less ``margin * S[y]``, so the label must beat far classes by
+            more than near ones. It sharpens the probabilities: fit a temperature afterwards.
         partial_labels: Also take labels from K upwards, which `Taxonomy.encode` gives to inner nodes.
-            Such a row scores minus the log of its node's probability, with no cosine term. Its
+            Such a row scores minus the log of its node's probability, with no cosine term or margin. Its
             weight is the mean of those of the classes below the node.
         class_dim: The dimension of the features, and of probabilities, such as 1 for (N, D, H, W).
             By default the last.
@@ -76,6 +78,7 @@ class FixedFrameLoss(LeafModule):
     ignore_index: int = _option("ignore_index")
     reduction: str = _option("reduction")
     label_smoothing: float = _option("label_smoothing")
+    margin: float = _option("margin")
     partial_labels: bool = _option("partial_labels")
     class_dim: int | None = _option("class_dim")
     backend: str = _option("backend")
@@ -91,6 +94,7 @@ class FixedFrameLoss(LeafModule):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        margin: float = 0.0,
         partial_labels: bool = False,
         class_dim: int | None = None,
         backend: str = "auto",
@@ -104,6 +108,7 @@ class FixedFrameLoss(LeafModule):
             ignore_index=ignore_index,
             reduction=reduction,
             label_smoothing=label_smoothing,
+            margin=margin,
             partial_labels=partial_labels,
             class_dim=class_dim,
             backend=backend,

@@ -19,6 +19,7 @@ from ..tables.tree import TreeTables
 from . import dispatch, ontology, self_check
 from .ancestors import explain_label_error, label_weights
 from .dispatch import Tables
+from .margin import loss_with_margin
 
 _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", int | None: "int?", float: "float", str: "str"}
 CALL_SCHEMA = ", ".join(
@@ -90,6 +91,8 @@ def launch(features: Tensor, call: Call, out: Tensor | None = None, padded: bool
     if weight is not None:
         weight = packed(label_weights(weight, tables) if options.partial_labels else weight)
     call = Call(tables, packed(target), weight, term_weights, options)
+    if options.margin:
+        return loss_with_margin(launch, features, call, frame_shape(tables)[0], out)
     has_runs = options.partial_labels and tables.ancestor_runs is not None
     if has_runs and len(rows := ontology.scattered_rows(call)):
         return ontology.loss_with_scattered_rows(partial(launch, padded=padded), features, call, rows, out)
@@ -115,7 +118,7 @@ def with_sound_backend(features: Tensor, call: Call, padding: int = 0) -> Call:
     else:
         frame = (tables.vectors.shape, tables.similarity is None, tables.cosine_targets is None)
     _, floor = options.target_shares(1)
-    target = (call.target.dim(), call.weight is None, floor > 0, options.partial_labels)
+    target = (call.target.dim(), call.weight is None, floor > 0, options.partial_labels, options.margin > 0)
     results = (options.reduction, options.need_grad, options.need_logits)
     variant = ("loss", frame, padding, target, results)
     trial = partial(_trial, call, device, dtype, padding)

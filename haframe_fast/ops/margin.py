@@ -1,0 +1,81 @@
+"""`margin`: cross-entropy on the logits ``z - margin * S[label]``.
+
+The label must then beat each class by ``margin * (1 - similarity)``: a sibling by little, and a far class by
+nearly all of it. Since ``S[label] = W @ W[label]``, those are the logits of ``x - margin * W[label]``. So the
+kernels serve as they are: once for the cross-entropy of the shifted features, and once for the cosine term.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._core.blocks import row_chunks
+from .._core.tensors import no_autocast, sum_type
+from ..backends import load
+from ..interface import common
+from ..interface.backend import Call, LossResult
+from ..tables.tree import TreeTables
+
+CPU_ELEMENTS, GPU_ELEMENTS = 2**19, 2**25  # of a block of rows: for the cache, and for few launches
+
+
+def loss_with_margin(
+    launch: Callable[[Tensor, Call], LossResult],
+    features: Tensor,
+    call: Call,
+    classes: int,
+    out: Tensor | None,
+) -> LossResult:
+    """What `launch` would give, if its back ends knew the option. `call` has a weight for each label."""
+    options, dtype = call.options, sum_type(features.dtype)
+    of_rows = options._replace(margin=0.0, reduction="none")
+    alpha_alone, beta_alone = call.term_weights.diag()
+    for_cosine = call._replace(term_weights=alpha_alone, options=of_rows)
+    for_entropy = call._replace(term_weights=beta_alone, options=of_rows._replace(need_logits=False))
+    divisor = None
+    if options.reduction == "mean":
+        divisor = common.mean_divisor(call.target, call.weight, options.ignore_index, dtype)
+
+    terms = features.new_empty(2, len(features), dtype=dtype)
+    logits = features.new_empty(len(features), classes) if options.need_logits else None
+    grad, grad_scale = common.empty_grad(features, options, out)
+    for rows in row_chunks(*features.shape, CPU_ELEMENTS if features.is_cpu else GPU_ELEMENTS):
+        x, target = features[rows].to(dtype), call.target[rows]
+        cosine = launch(x, for_cosine._replace(target=target))
+        entropy = launch(_shift(target, call, classes, dtype).add_(x), for_entropy._replace(target=target))
+        terms[0, rows], terms[1, rows] = entropy.terms[0], cosine.terms[1]
+        if logits is not None:
+            logits[rows] = cosine.logits  # type: ignore[assignment]
+        if grad is not None:
+            exact = _whole_grad(entropy).add_(_whole_grad(cosine))
+            if divisor is not None:
+                exact.mul_(common.grad_factor(divisor))
+            common.store_grad(exact, grad[rows], None if grad_scale is None else grad_scale[rows])
+    return LossResult(
+        *common.reduce_terms(terms, call.term_weights, divisor, options), grad, grad_scale, logits
+    )
+
+
+def _shift(target: Tensor, call: Call, classes: int, dtype: torch.dtype) -> Tensor:
+    """Minus the margin times each label's unit vector: their mean for probabilities, 0 for an ancestor."""
+    margin, tables = call.options.margin, call.tables
+    if target.is_floating_point():
+        picks = -margin * target
+    else:
+        own = -margin * (target < classes).to(dtype)
+        picks = own.new_zeros(len(target), classes).scatter_(
+            1, target.clamp(0, classes - 1)[:, None], own[:, None]
+        )
+    if isinstance(tables, TreeTables):
+        backend = load(call.options.backend)
+        return backend.tree_product(tables.layout(backend.prepare_tree, target.device), picks, True)
+    with no_autocast(target.device):
+        return (picks * tables.inv_norms.to(dtype)) @ tables.vectors.to(dtype)
+
+
+def _whole_grad(result: LossResult) -> Tensor:
+    assert result.grad is not None
+    return result.grad if result.grad_scale is None else result.grad.mul_(result.grad_scale[:, None])
