@@ -57,6 +57,12 @@ class Head(nn.Module):
         hidden = self.blocks(self.norm(self.projection(inputs.reshape(-1, self.in_features))))
         return hidden.reshape(*inputs.shape[:-1], self.width)
 
+    def ending_in(self, output: nn.Module) -> Head:
+        """A head that shares all layers with this one, but for the last."""
+        head = copy.copy(self)
+        head._modules = {**self._modules, "output": output}
+        return head
+
 
 class PaperHead(Head):
     """The paper's transformation layer: a projection, BatchNorm and two residual blocks.

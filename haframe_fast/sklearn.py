@@ -15,13 +15,23 @@ from scipy.sparse import issparse
 from tqdm import tqdm
 
 from . import metrics
+from .classifier import Classifier, logits_in_chunks
 from .frame import build_frame
 from .inputs.labels import Labels, as_labels
-from .loss.linear import default_alpha
 from .taxonomy import Taxonomy
 from .training.examples import Examples
 from .training.labelling import Labelling
-from .training.recipe import DEFAULT_GAMMA, HEADS, STARTS, Recipe, logits_in_chunks, train_frame
+from .training.recipe import (
+    DEFAULT_GAMMA,
+    HEADS,
+    OPTIONS,
+    PRECISIONS,
+    STARTS,
+    Recipe,
+    default_margin,
+    train_frame,
+)
+from .training.temperature import HELD_SHARE, LEAST_ROWS, apply_temperature, temperature_of
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin
@@ -29,7 +39,7 @@ try:
     from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
     from sklearn.utils._param_validation import Interval, StrOptions
     from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import check_is_fitted, validate_data
+    from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
         "haframe_fast.sklearn needs the 'sklearn' extra: pip install 'scikit-learn>=1.6'"
@@ -37,17 +47,6 @@ except ImportError as error:
 
 __all__ = ["HAFrameClassifier", "hierarchical_scorer"]
 
-_RECIPE = (
-    "head",
-    "start",
-    "width",
-    "blocks",
-    "epochs",
-    "batch_size",
-    "learning_rate",
-    "weight_decay",
-    "device",
-)
 _SCORES = {
     "f1": metrics.hierarchical_f1,
     "precision": metrics.hierarchical_precision,
@@ -66,6 +65,10 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
             tree: one column for each rank from the root down, or paths such as ``"pet > cat"``.
         gamma: How fast similarity falls with distance.
         alpha: The cosine term's weight; by default 50 / classes, at most 0.5.
+        margin: By which far classes must lose in training; by default from 0 at 100 classes up to 7.
+        draws: Rival classes a row, for a drawn gradient. It takes no margin.
+        temperature: Divides the logits. By default it is fitted, which takes a second training.
+        calibration: The share of rows to keep from training, so that `predict` can take an `accuracy`.
         partial_labels: Whether a label that has classes below it stands for an unknown one of them.
             If not, it is an error with a `taxonomy`, and a class of its own without one.
         method: The kind of frame: "tree" or "eigen".
@@ -79,6 +82,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         weight_decay: Of AdamW.
         random_state: Seeds the frame, the weights and the batches.
         device: Where it trains. The fitted model lies on the CPU.
+        precision: Of the matrix products in training: "float32" or "bfloat16".
         verbose: Whether to show a progress bar.
 
     Attributes:
@@ -98,6 +102,10 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         "taxonomy": [Taxonomy, str, os.PathLike, None],
         "gamma": [Interval(Real, 0, None, closed="neither")],
         "alpha": [Interval(Real, 0, None, closed="left"), None],
+        "margin": [Interval(Real, 0, None, closed="left"), None],
+        "draws": [Interval(Integral, 1, None, closed="left"), None],
+        "temperature": [Interval(Real, 0, None, closed="neither"), None],
+        "calibration": [Interval(Real, 0, 1, closed="neither"), None],
         "partial_labels": ["boolean"],
         "method": [StrOptions({"tree", "eigen"})],
         "head": [StrOptions(set(HEADS))],
@@ -110,6 +118,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         "weight_decay": [Interval(Real, 0, None, closed="left")],
         "random_state": ["random_state"],
         "device": [str, torch.device],
+        "precision": [StrOptions(set(PRECISIONS))],
         "verbose": ["verbose"],
     }
 
@@ -119,6 +128,10 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         *,
         gamma: float = DEFAULT_GAMMA,
         alpha: float | None = None,
+        margin: float | None = None,
+        draws: int | None = None,
+        temperature: float | None = None,
+        calibration: float | None = None,
         partial_labels: bool = True,
         method: str = "tree",
         head: str = "narrow",
@@ -131,44 +144,74 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         weight_decay: float = Recipe.weight_decay,
         random_state: int | np.random.RandomState | None = 0,
         device: str | torch.device = Recipe.device,
+        precision: str = Recipe.precision,
         verbose: bool = False,
     ) -> None:
         self.taxonomy, self.gamma, self.alpha, self.partial_labels = taxonomy, gamma, alpha, partial_labels
+        self.margin, self.draws = margin, draws
+        self.temperature, self.calibration = temperature, calibration
         self.method, self.head, self.start, self.width, self.blocks = method, head, start, width, blocks
         self.epochs, self.batch_size = epochs, batch_size
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.random_state, self.device, self.verbose = random_state, device, verbose
+        self.random_state, self.device, self.precision, self.verbose = (
+            random_state,
+            device,
+            precision,
+            verbose,
+        )
 
-    def fit(self, X: Any, y: Any) -> HAFrameClassifier:
-        """Train on `X`, (rows, features), and `y`: names or paths, (rows,), or ranks, (rows, ranks)."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(HAFrameClassifier().get_params() | state)  # an older pickle lacks some
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> HAFrameClassifier:
+        """Train on `X`, (rows, features), and `y`: names or paths, (rows,), or ranks, (rows, ranks).
+
+        `sample_weight` multiplies each row's loss. Only its ratios count, and a row of weight 0 is left out.
+        """
         self._validate_params()
         features = torch.tensor(validate_data(self, X, dtype=np.float32, order="C", ensure_min_samples=2))
         y = _checked_targets(y)
         check_consistent_length(features, y)
+        weights = None
+        if sample_weight is not None:
+            weights = _checked_weights(sample_weight, features.numpy())
+            counts = weights > 0
+            features, y, weights = features[counts], y[counts.numpy()], weights[counts]
         targets = as_labels(y)
         if len(targets.names) < 2:
             raise ValueError("training needs at least 2 classes, but y has 1 class")
         taxonomy, labels = self._encode(targets)
-        count, examples = taxonomy.num_classes, Examples(features, torch.from_numpy(labels))
-
-        seed = self.random_state
-        seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
-        recipe = Recipe.suited_to(examples, count, **{name: getattr(self, name) for name in _RECIPE})
-        frame = build_frame(taxonomy, gamma=self.gamma, method=self.method, seed=seed, device=self.device)
-        alpha = default_alpha(count) if self.alpha is None else self.alpha
-        steps = recipe.epochs * recipe.steps_per_epoch(len(y))
-        with (
-            tqdm(total=steps, unit="step", leave=False, disable=not self.verbose) as bar,
-            torch.enable_grad(),
-        ):
-            self.classifier_ = train_frame(examples, frame, alpha, recipe, seed, bar).cpu()
-        self.classifier_.zero_grad()
+        with torch.enable_grad():
+            self.classifier_ = self._train(Examples(features, torch.from_numpy(labels), weights), taxonomy)
 
         rows = np.unique(targets.places, return_index=True)[1]
         rows = rows[np.sort(np.unique(labels[rows], return_index=True)[1])]  # one spelling of each class
-        rows = rows[labels[rows] < count]
+        rows = rows[labels[rows] < taxonomy.num_classes]
         self.taxonomy_, self.classes_, self._labels = taxonomy, y[rows], labels[rows]
         return self
+
+    def _train(self, examples: Examples, taxonomy: Taxonomy) -> Classifier:
+        count, seed, temperature = taxonomy.num_classes, self.random_state, self.temperature
+        seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
+        margin = default_margin(count, self.draws) if self.margin is None else self.margin
+        options = {"alpha": self.alpha, "margin": margin, "draws": self.draws}
+        frame = build_frame(taxonomy, gamma=self.gamma, method=self.method, seed=seed, device=self.device)
+        if self.calibration is not None:
+            examples, calibration = examples.split(self.calibration)
+        recipe = Recipe.suited_to(examples, count, **{name: getattr(self, name) for name in OPTIONS})
+
+        def trained(rows: Examples) -> Classifier:
+            with tqdm(total=recipe.steps(rows), unit="step", leave=False, disable=not self.verbose) as bar:
+                return train_frame(rows, frame, options, recipe, seed, bar)
+
+        if temperature is None and len(examples.labels) >= LEAST_ROWS:
+            kept, held = examples.split(HELD_SHARE)
+            temperature = temperature_of(trained(kept), kept, held, taxonomy)
+        model = trained(examples)
+        apply_temperature(model, temperature or 1.0)
+        if self.calibration is not None:
+            model.calibrate(calibration.features, calibration.labels)
+        return model.cpu()
 
     def _encode(self, targets: Labels) -> tuple[Taxonomy, np.ndarray]:
         if self.taxonomy is None:
@@ -193,14 +236,30 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
             )
         return labelling.taxonomy, labels
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Each row's most probable class, in the form that `y` had: (rows,) or (rows, ranks)."""
-        best = torch.cat([logits.argmax(1) for logits in self._logits(X)])
-        return self.classes_[best.numpy()]
+    def predict(self, X: Any, accuracy: float | None = None, max_nodes: int | None = 1) -> np.ndarray:
+        """Each row's most probable class, in the form that `y` had: (rows,) or (rows, ranks).
+
+        With an `accuracy`, the name of a node that holds the true class that often, as `taxonomy_.decode`
+        gives it. A `max_nodes` of 2 or 3, or None for sets of classes, gives a list of names for each row.
+        """
+        if accuracy is None:
+            if max_nodes != 1:
+                raise ValueError("max_nodes needs an accuracy")
+            best = torch.cat([logits[:, self._labels].argmax(1) for logits in self._logits(X)])
+            return self.classes_[best.numpy()]
+        check_is_fitted(self)
+        calibration, answers = self.classifier_.calibration(accuracy, max_nodes), []
+        for logits in self._logits(X):
+            labels = calibration.predict(logits).encoded
+            if max_nodes == 1:
+                answers += self.taxonomy_.decode(labels)
+            else:
+                answers += [self.taxonomy_.decode(row[row >= 0]) for row in labels]
+        return np.fromiter(answers, object, len(answers))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probabilities of `classes_`: (rows, classes)."""
-        return torch.cat([logits.softmax(1) for logits in self._logits(X)]).numpy()
+        return torch.cat([logits[:, self._labels].softmax(1) for logits in self._logits(X)]).numpy()
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of rows that are right: with rank columns, in every rank."""
@@ -211,10 +270,11 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         return float(np.average(np.equal(*places.reshape(2, len(predicted))), weights=sample_weight))
 
     def _logits(self, X: Any) -> Iterator[torch.Tensor]:
+        """Of all classes of the taxonomy, a chunk of rows at a time."""
         check_is_fitted(self)
         features = torch.tensor(validate_data(self, X, dtype=np.float32, order="C", reset=False))
         for _, logits in logits_in_chunks(self.classifier_, features, self.taxonomy_.num_classes):
-            yield logits[:, self._labels]
+            yield logits
 
 
 def hierarchical_scorer(
@@ -269,6 +329,13 @@ def _score(taxonomy: Taxonomy | None, metric: str, estimator: Any, X: Any, y: An
 
 def _as_taxonomy(given: Taxonomy | str | os.PathLike[str]) -> Taxonomy:
     return given if isinstance(given, Taxonomy) else Taxonomy.read(given)
+
+
+def _checked_weights(sample_weight: Any, X: np.ndarray) -> torch.Tensor:
+    weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+    if not weights.any():
+        raise ValueError("expected a sample weight above zero, but all are zero")
+    return torch.tensor(weights / weights.max(), dtype=torch.float32)
 
 
 def _checked_targets(y: Any) -> np.ndarray:

@@ -34,7 +34,7 @@ class Envelope:
     def pack(self, version: int, arrays: dict[str, Any], **texts: str) -> bytes:
         """The file's bytes. Equal contents give equal bytes."""
         metadata = texts | {"format": PREFIX + self.kind, "format_version": str(version)}
-        data = self.library.save(arrays, metadata | {"sha256": self._checksum(arrays, texts)})
+        data = self.library.save(arrays, metadata | {"sha256": self.checksum(arrays, texts)})
         header, end = _header(data)  # the library writes metadata in random order
         ordered = json.dumps(header, separators=(",", ":"), sort_keys=True, ensure_ascii=False).encode()
         return b"".join((data[:8], ordered.ljust(end - 8), memoryview(data)[end:]))
@@ -51,7 +51,7 @@ class Envelope:
         except (safetensors.SafetensorError, ValueError, LookupError, TypeError) as error:
             raise self.damaged(source, error) from None
         texts = {name: metadata[name] for name in self.text_names if name in metadata}
-        if metadata.get("sha256") != self._checksum(arrays, texts):
+        if metadata.get("sha256") != self.checksum(arrays, texts):
             raise self.error(f"{source} is damaged: its checksum does not match")
         return Contents(version, arrays, texts)
 
@@ -73,7 +73,7 @@ class Envelope:
             )
         return int(version)
 
-    def _checksum(self, arrays: dict[str, Any], texts: dict[str, str]) -> str:
+    def checksum(self, arrays: dict[str, Any], texts: dict[str, str]) -> str:
         digest = hashlib.sha256("".join(texts.get(name, "") for name in self.text_names).encode())
         for name, array in sorted(arrays.items()):
             digest.update(f"{name} {str(array.dtype).removeprefix('torch.')} {list(array.shape)}".encode())

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 
 from .._core.version import __version__
 from ..errors import BackendError
@@ -34,14 +34,27 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(arguments)
     try:
-        status = args.run(args) or 0
-        sys.stdout.flush()
-        return status
-    except BrokenPipeError:  # as in `haframe-fast predict ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
-        return 141
+        with _whole_output():
+            return args.run(args) or 0
+    except BrokenPipeError:  # as in `haframe-fast predict ... | head`, where the reader has what it wants
+        return 0 if args.command == "predict" else 141
     except (ValueError, OSError, BackendError) as error:
-        print(f"haframe-fast: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"haframe-fast: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+@contextmanager
+def _whole_output() -> Iterator[None]:
+    """Give standard output a buffer. With none, Python drops the part of a write that a full disk refuses."""
+    if sys.stdout is None or sys.stdout is not sys.__stdout__ or sys.stdout.isatty():
+        yield
+        return
+    sys.stdout.flush()
+    descriptor, encoding, errors = sys.stdout.fileno(), sys.stdout.encoding, sys.stdout.errors
+    with (
+        open(descriptor, "w", buffering=1, encoding=encoding, errors=errors, closefd=False) as buffered,
+        redirect_stdout(buffered),
+    ):
+        yield

@@ -12,13 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..classifier import Classifier
 from ..frame import build_frame
 from ..loss import FixedFrameLoss
 from ..synthetic import ranked_taxonomy
-from .comparison import Comparison, add_training_options, format_report
+from ..training.examples import Examples
+from ..training.temperature import HELD_SHARE
+from .comparison import DEFAULT_ACCURACY, Comparison
 from .demo_data import demo_taxonomy, generated_examples
+from .report import format_report
+from .training_options import add_training_options
 
-TRAIN_ROWS, TEST_ROWS = 20_000, 5_000
+TRAIN_ROWS, TEST_ROWS, CALIBRATION_ROWS = 8000, 4000, 1000
+SHOWN_ROWS = 6
 TIMED_CLASSES, TIMED_ROWS, TIMED_SECONDS = (100, 1000, 4000), 256, 0.7
 ALPHA = 0.4
 
@@ -29,25 +35,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     taxonomy = demo_taxonomy()
-    train, test = generated_examples(taxonomy, TRAIN_ROWS, TEST_ROWS)
+    train, test, calibration = generated_examples(taxonomy, TRAIN_ROWS, TEST_ROWS, CALIBRATION_ROWS)
     if not args.json:
         print(
             "A built-in taxonomy of animals, plants and objects, with generated features (not real data).\n"
         )
-    report = Comparison(taxonomy, args).run(train, 0.1, test).report
+    outcome = Comparison(taxonomy, args).run(train, HELD_SHARE, test, calibration)
     if not args.json:
-        print(format_report(report), flush=True)
+        print(format_report(outcome.report))
+        _show_answers(
+            outcome.classifier, test.take(slice(SHOWN_ROWS)), max(args.accuracy or [DEFAULT_ACCURACY])
+        )
     speed = [time_losses(count, torch.device(args.device)) for count in TIMED_CLASSES]
     if args.json:
-        print(json.dumps({**report, "data": "generated", "speed": speed}, indent=2))
+        print(json.dumps({**outcome.report, "data": "generated", "speed": speed}, indent=2))
         return
     threads = torch.get_num_threads()
-    where = f"{threads} CPU thread{'s' * (threads > 1)}" if args.device == "cpu" else args.device
+    where = f"CPU threads: {threads}" if args.device == "cpu" else args.device
     print(f"\nThe loss on generated trees, forward and backward, {TIMED_ROWS} rows of float32, {where}:")
     print(f"{'classes':>8}{'dense PyTorch':>17}{'haframe_fast':>17}{'speed-up':>11}")
     for row in speed:
         dense, fused = row["dense_ms"], row["haframe_fast_ms"]
         print(f"{row['num_classes']:8,}{dense:14.2f} ms{fused:14.2f} ms{dense / fused:10.1f}x")
+
+
+def _show_answers(model: Classifier, rows: Examples, accuracy: float) -> None:
+    with torch.no_grad():
+        logits = model(rows.features.to(model.frame.device))
+    classes, answers = model.frame.classes, model.calibration(accuracy).predict(logits).names
+    assert isinstance(answers, list)
+    print(f"\nThe first test rows:\n{'true class':20}{'best guess':20}answer at {100 * accuracy:g}%")
+    for label, guess, answer in zip(rows.labels.tolist(), logits.argmax(1).tolist(), answers):
+        print(f"{classes[label]:20}{classes[guess]:20}{answer}", flush=True)
 
 
 def time_losses(num_classes: int, device: torch.device) -> dict[str, float]:

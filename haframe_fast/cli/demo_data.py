@@ -32,24 +32,28 @@ GROUPS = {
     "object/tool/hand tool": "hammer chisel wrench pliers",
     "object/tool/garden tool": "spade rake hoe trowel",
 }
-WIDTH = 256
-NOISE = 7.0
+KINDS = 20  # classes under each name, such as "wolf 7"
+WIDTH = 128
+NOISE = 2.0
 
 
 def demo_taxonomy() -> Taxonomy:
     return Taxonomy.from_paths(
-        [*path.split("/"), name] for path, names in GROUPS.items() for name in names.split()
+        [*path.split("/"), name, f"{name} {kind}"]
+        for path, names in GROUPS.items()
+        for name in names.split()
+        for kind in range(1, KINDS + 1)
     )
 
 
 def generated_examples(taxonomy: Taxonomy, *sizes: int) -> list[Examples]:
-    """Noisy rows around class centres. Each node's centre is a random step from its parent's."""
+    """Noisy rows around the centres of random classes. A node's centre is a step from its parent's."""
     generator, tree = torch.Generator().manual_seed(0), taxonomy.tree
     centers = torch.randn(tree.num_nodes, WIDTH, generator=generator)
     for node, parent in enumerate(tree.parents[1:], 1):
         centers[node] += centers[parent]
     centers = centers[tree.class_nodes]
-    labels = [torch.arange(size) % taxonomy.num_classes for size in sizes]
+    labels = [torch.randint(taxonomy.num_classes, (size,), generator=generator) for size in sizes]
     return [
         Examples(centers[each] + NOISE * torch.randn(len(each), WIDTH, generator=generator), each)
         for each in labels

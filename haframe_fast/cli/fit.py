@@ -6,19 +6,26 @@ import argparse
 import importlib
 import io
 import json
+import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .._core.files import write_atomically
+from ..metrics.answers import ACCURACIES
+from ..prediction.calibration import rows_needed
 from ..taxonomy import Taxonomy
 from ..training.examples import Examples
+from ..training.temperature import HELD_SHARE
 from .arguments import check_output, note
-from .comparison import Comparison, Outcome, add_training_options, format_report
+from .comparison import Comparison, Outcome, answer_sizes
 from .embeddings import add_table_options, read_labelling, read_rows
+from .report import TITLES, answer_title, format_report
 from .taxonomy_options import add_taxonomy_options
+from .training_options import add_training_options
 
-DEFAULT_SHARE = 0.1
+ROLES = ("validation", "test", "calibration")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,43 +36,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--validation",
         "--val",  # a prefix that --validation-labels shares
         type=_file_or_share,
-        default=DEFAULT_SHARE,
+        default=HELD_SHARE,
         metavar="FILE|SHARE",
-        help="the rows that a sweep chooses on: a file, or a share of TRAIN (default: %(default)s)",
+        help="the rows that settings are chosen on: a file, or a share of TRAIN (default: %(default)s)",
     )
-    for option, rows in {"--labels": "TRAIN", "--test-labels": "TEST", "--validation-labels": "FILE"}.items():
-        parser.add_argument(option, metavar="LABELS", help=f"the labels of {rows}: lines, a table or .npy")
+    parser.add_argument(
+        "--calibration",
+        type=_file_or_share,
+        metavar="FILE|SHARE",
+        help="rows that no model trains on, from which `predict --accuracy` can answer",
+    )
+    parser.add_argument("--labels", metavar="LABELS", help="the labels of TRAIN: lines, a table or .npy")
+    for role in ROLES:
+        parser.add_argument(f"--{role}-labels", metavar="LABELS", help=f"those of the --{role} file")
     parser.add_argument(
         "--partial-labels",
         action="store_true",
         help="a label that has classes below it stands for an unknown one of them",
     )
     parser.add_argument("--save", metavar="MODEL", help="write the head and its frame here, as safetensors")
-    parser.add_argument("--plots", metavar="FOLDER", help="write four PNG pictures here; needs matplotlib")
+    parser.add_argument("--plots", metavar="FOLDER", help="write PNG pictures here; needs matplotlib")
     add_training_options(parser)
     add_table_options(parser)
     add_taxonomy_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    validation_path = args.validation if isinstance(args.validation, str) else None
-    paths = [args.train, validation_path, args.test]
-    label_paths = [args.labels, args.validation_labels, args.test_labels]
-    if any(labels and not path for path, labels in zip(paths, label_paths)):
-        raise ValueError("--test-labels needs --test, and --validation-labels needs a --validation file")
-    if args.save is not None:
-        check_output(args.save, [args.taxonomy, args.classes, *paths, *label_paths])
+    _check_paths(args)
     rows = read_rows(args.train, args, None, args.labels or args.train)
     assert rows.labels is not None
     labelling = read_labelling(rows.labels, args)
-    taxonomy, train = (
-        labelling.taxonomy,
-        Examples(rows.features, torch.from_numpy(labelling.encode(rows.labels))),
-    )
+    taxonomy = labelling.taxonomy
+    train = Examples(rows.features, torch.from_numpy(labelling.encode(rows.labels)))
     if args.partial_labels and train.labels.max() < taxonomy.num_classes:
         note(f"--partial-labels has no effect: no label of {args.train} names a group of the other classes")
 
-    def read(path: str, labels_from: str | None) -> Examples:
+    def read(path: Any, labels_from: str | None) -> Any:
+        if not isinstance(path, str):
+            return path  # a share, or None
         features, _, _, labels = read_rows(path, args, rows.columns, labels_from or path)
         if (width := features.shape[1]) != (expected := train.features.shape[1]):
             raise ValueError(
@@ -74,13 +82,12 @@ def run(args: argparse.Namespace) -> None:
         assert labels is not None
         return Examples(features, torch.from_numpy(labelling.encode(labels)))
 
-    validation = read(validation_path, args.validation_labels) if validation_path else args.validation
-    test = None if args.test is None else read(args.test, args.test_labels)
+    others = {role: read(getattr(args, role), getattr(args, f"{role}_labels")) for role in ROLES}
     comparison = Comparison(taxonomy, args, track_collapse=args.plots is not None)
     if args.plots is not None:
         _prepare_plots(Path(args.plots).expanduser())
 
-    outcome = comparison.run(train, validation, test)
+    outcome = comparison.run(train, **others)
     try:
         if args.save is not None:
             outcome.classifier.input_names = rows.columns
@@ -88,9 +95,27 @@ def run(args: argparse.Namespace) -> None:
     finally:  # neither a full disk nor a closed pipe should cost the other result
         print(json.dumps(outcome.report, indent=2) if args.json else format_report(outcome.report))
     if args.plots is not None:
-        _write_plots(
-            Path(args.plots).expanduser(), outcome, taxonomy, [gamma for gamma, _ in comparison.grid]
-        )
+        _write_plots(Path(args.plots).expanduser(), outcome, taxonomy, args.gamma)
+
+
+def _check_paths(args: argparse.Namespace) -> None:
+    files, label_files = {"train": args.train}, [args.labels]
+    for role in ROLES:
+        label_files.append(labels := getattr(args, f"{role}_labels"))
+        if isinstance(path := getattr(args, role), str):
+            files[role] = path
+        elif labels:
+            raise ValueError(f"--{role}-labels needs --{role} with a file")
+    if args.save is not None:
+        check_output(args.save, [args.taxonomy, args.classes, *files.values(), *label_files])
+    if "calibration" in files:
+        calibration = os.path.expanduser(files.pop("calibration"))
+        for role, path in files.items():
+            if os.path.samefile(calibration, os.path.expanduser(path)):
+                raise ValueError(
+                    f"{path} is also the {role} file, and calibration needs rows of its own: give another "
+                    "file, or a share of the training rows such as 0.1"
+                )
 
 
 def _file_or_share(text: str) -> str | float:
@@ -114,15 +139,19 @@ def _prepare_plots(folder: Path) -> None:
 def _write_plots(folder: Path, outcome: Outcome, taxonomy: Taxonomy, gammas: list[float]) -> None:
     from .. import plots
 
-    if len(set(gammas)) == 1 and taxonomy.is_tree:  # with no tree, other gammas may have no frame
+    if len(gammas) == 1 and taxonomy.is_tree:  # with no tree, other gammas may have no frame
         gammas = [gammas[0] * factor for factor in (0.5, 1, 2, 4)]
-    predicted = {"frame": outcome.frame.predicted, "cross-entropy": outcome.baseline.predicted}
+    predicted = {TITLES[name]: run.predicted for name, run in outcome.runs.items()}
     figures = {
-        "similarity_curves": plots.similarity_curves(taxonomy, sorted(set(gammas))),
+        "similarity_curves": plots.similarity_curves(taxonomy, sorted(gammas)),
         "similarity_matrix": plots.similarity_matrix(outcome.classifier.frame),
-        "severity_histogram": plots.severity_histogram(predicted, outcome.labels, taxonomy),
-        "collapse_history": plots.collapse_history(outcome.frame.collapse),
+        "severity_histogram": plots.severity_histogram(predicted, outcome.scored.labels, taxonomy),
+        "collapse_history": plots.collapse_history(outcome.runs["frame"].collapse),
     }
+    if rows := outcome.report["settings"]["calibration_rows"]:
+        accuracies = [accuracy for accuracy in ACCURACIES if rows_needed(accuracy) <= rows]
+        curves = {answer_title(size): outcome.answers(size, accuracies) for size in answer_sizes(taxonomy)}
+        figures["calibration_curve"] = plots.calibration_curve(curves)
     for name, figure in figures.items():
         picture = io.BytesIO()
         figure.savefig(picture, format="png", dpi=130)

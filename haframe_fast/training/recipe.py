@@ -1,4 +1,4 @@
-"""Training a head on stored embeddings, against a frame or with cross-entropy."""
+"""How a head is trained on stored embeddings, against a frame or as a baseline."""
 
 from __future__ import annotations
 
@@ -8,34 +8,48 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .._core.blocks import row_chunks
 from ..classifier import Classifier
 from ..collapse import CollapseStats
 from ..frame import Frame
 from ..frame.memory import free_memory
-from ..heads import DEFAULT_WIDTH, NarrowHead, PaperHead
-from ..loss import FixedFrameLoss
-from ..taxonomy import Taxonomy
+from ..heads import DEFAULT_WIDTH, Head, NarrowHead, PaperHead
 from .examples import Examples
-from .start import start_from_means
+from .start import discriminant_is_better, start_from_means
 
 DEFAULT_GAMMA = 3.0
-HEADS, STARTS = ("narrow", "paper"), ("means", "random")
+MARGIN = 7.0  # with many classes
+FEW_CLASSES = 100  # up to here the cosine term does better alone
+HEADS, STARTS, PRECISIONS = ("narrow", "paper"), ("means", "random"), ("float32", "bfloat16")
+OPTIONS = (  # those of `Recipe` that users set
+    "head",
+    "start",
+    "width",
+    "blocks",
+    "learning_rate",
+    "epochs",
+    "batch_size",
+    "weight_decay",
+    "device",
+    "precision",
+)
 FEW_ROWS = 5000
 MANY_ROWS, SMALL_CLASS = 20_000, 5  # with many rows in small classes, a random start ends better
 FEW_ROWS_WIDTH = 4096  # the start solves a system of this size
 PAPER_HEAD_LIMIT = 8192  # four matrices this wide take 4 GB with their gradients and AdamW's state
 
 
+def default_margin(num_classes: int, draws: int | None) -> float:
+    """It grows as the default alpha falls. The drawn gradient takes none."""
+    return 0.0 if draws else round(MARGIN * max(0.0, 1 - FEW_CLASSES / num_classes), 1)
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """AdamW with cosine decay. The frame and its baseline share all of it."""
+    """AdamW with cosine decay. The frame and its baselines share all of it."""
 
     head: str
     start: str
@@ -46,6 +60,8 @@ class Recipe:
     batch_size: int = 256
     weight_decay: float = 0.05
     device: str = "cpu"
+    precision: str = "float32"
+    discriminant: bool = False  # the form of a start from the means
 
     @classmethod
     def suited_to(cls, examples: Examples, num_classes: int, **options: Any) -> Recipe:
@@ -71,11 +87,16 @@ class Recipe:
             recipe = replace(recipe, start="random")
         recipe = replace(recipe, **given)
         recipe._check_memory(in_features, num_classes)
-        return recipe
+        if recipe.start == "random":
+            return recipe
+        # Chosen once, since a temperature carries over only between models that start alike.
+        with _seeded(0, "cpu"):
+            trial = NarrowHead(in_features, 1, width=recipe.width, blocks=0)
+        return replace(recipe, discriminant=discriminant_is_better(trial, examples, num_classes))
 
     def _check_memory(self, in_features: int, num_classes: int) -> None:
         """A weight, its gradient and AdamW's state take 16 bytes, as does an entry of the start's system."""
-        squares = max(2 * self.blocks, self.start == "means")
+        squares = max(2 * self.blocks, 1 if self.start == "means" else 0)
         needed = 16 * self.width * (in_features + squares * self.width + num_classes)
         if needed > min(free := free_memory(torch.device(self.device)), 2**50):
             raise ValueError(
@@ -89,109 +110,98 @@ class Recipe:
             return PaperHead(in_features, num_classes).to(self.device)
         head = NarrowHead(in_features, num_classes, width=self.width, blocks=self.blocks)
         if self.start == "means":
-            start_from_means(head, examples, frame)
+            start_from_means(head, examples, frame, self.discriminant)
         return head.to(self.device)
 
-    def steps_per_epoch(self, rows: int) -> int:
-        """Batches are of near-equal size, and never a single row, which BatchNorm cannot take."""
-        return min(math.ceil(rows / self.batch_size), rows // 2)
+    def steps(self, examples: Examples) -> int:
+        """Of all epochs. Batches are of near-equal size, and never one row, which BatchNorm cannot take."""
+        rows = len(examples.labels)
+        return self.epochs * min(math.ceil(rows / self.batch_size), rows // 2)
 
 
 def train_frame(
     examples: Examples,
     frame: Frame,
-    alpha: float,
+    options: dict[str, Any],
     recipe: Recipe,
     seed: int,
     progress: tqdm,
     collapse: list[dict[str, float]] | None = None,
 ) -> Classifier:
-    """Train against `frame`. `collapse`, if given, gains the diagnostics of each epoch's batches."""
-    with _seeded(seed):
-        model = Classifier(recipe.make_head(examples, frame.dim, frame), frame)
-    head, stats = model.head, None if collapse is None else CollapseStats(frame)
-    options: dict[str, Any] = {"alpha": alpha}
-    if examples.labels.max() >= frame.num_classes:
-        options["partial_labels"] = True
-    # The paper's head ends in no Linear that the loss could take in.
-    criterion = FixedFrameLoss(frame, **options) if recipe.head == "paper" else model.last_layer(**options)
-
-    def loss_of(inputs: Tensor, labels: Tensor) -> Tensor:
-        hidden = head.hidden(inputs)
-        if stats is not None:
-            known = labels < frame.num_classes
-            stats.update(head.output(hidden.detach()[known]), labels[known])
-        return criterion(hidden, labels)
-
-    for _ in _epochs(head, loss_of, examples, recipe, seed, progress):
-        if stats is not None and collapse is not None:
-            collapse.append(stats.compute())
-            stats.reset()
+    """Train with these `options` of the layer. `collapse`, if given, gains the diagnostics of each epoch."""
+    with _seeded(seed, recipe.device):
+        model = Classifier(recipe.make_head(examples, frame.dim, frame), frame, **options)
+        model.layer.partial_labels = bool(examples.labels.max() >= frame.num_classes)
+        model.layer.reduction = "mean" if examples.weights is None else "none"
+        epochs = _epochs(model, examples, recipe, seed, progress)
+        if collapse is None:
+            list(epochs)
+        else:
+            collapse.extend(_collapse_history(model, epochs))
+    model.layer.reduction = "mean"
     return model.eval()
 
 
 def train_baseline(
-    examples: Examples, taxonomy: Taxonomy, recipe: Recipe, seed: int, progress: tqdm
-) -> nn.Module:
-    """The same head, start and batches, with cross-entropy and a learned last layer."""
-    count = taxonomy.num_classes
-    with _seeded(seed):
-        model: nn.Module = recipe.make_head(examples, count, None)
-        if recipe.head == "paper":
-            model = nn.Sequential(model, nn.Linear(count, count).to(recipe.device))
-    loss = F.cross_entropy if examples.labels.max() < count else _node_cross_entropy(taxonomy, recipe.device)
-    for _ in _epochs(model, lambda x, y: loss(model(x), y), examples, recipe, seed, progress):
-        pass
-    return model.eval()
-
-
-def _node_cross_entropy(taxonomy: Taxonomy, device: str) -> Callable[[Tensor, Tensor], Tensor]:
-    """The mean of minus the log of the labelled node's probability, for classes and ancestors alike."""
-    tree = taxonomy.tree
-    nodes = np.append(tree.class_nodes, np.flatnonzero(tree.heights > 0))
-    begins, ends, positions = (
-        torch.tensor(values, device=device)
-        for values in (tree.begins[nodes], tree.ends[nodes], tree.positions)
-    )
-
-    def loss(logits: Tensor, labels: Tensor) -> Tensor:
-        below = (begins[labels, None] <= positions) & (positions < ends[labels, None])
-        return (logits.logsumexp(1) - logits.where(below, -torch.inf).logsumexp(1)).mean()
-
-    return loss
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Leaves the caller's random stream as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
-
-
-def _epochs(
-    model: nn.Module,
-    loss_of: Callable[[Tensor, Tensor], Tensor],
     examples: Examples,
+    num_classes: int,
+    baseline: Callable[[Head], nn.Module],
     recipe: Recipe,
     seed: int,
     progress: tqdm,
-) -> Iterator[None]:
-    """Train `model`, and yield after each epoch."""
-    device, rows = torch.device(recipe.device), len(examples.labels)
-    steps, shuffler = recipe.steps_per_epoch(rows), torch.Generator().manual_seed(seed)
+) -> nn.Module:
+    """The same head, start and batches, with the last layer and the loss of a `baseline`."""
+    with _seeded(seed, recipe.device):
+        model = baseline(recipe.make_head(examples, num_classes, None))
+        list(_epochs(model, examples, recipe, seed, progress))
+    return model.eval()
+
+
+def _collapse_history(model: Classifier, epochs: Iterator[int]) -> Iterator[dict[str, float]]:
+    stats, to_features = CollapseStats(model.frame), model.head.output
+
+    def watch(layer: nn.Module, arguments: tuple[Tensor, Tensor]) -> None:
+        hidden, labels = arguments
+        known = labels < model.frame.num_classes
+        stats.update(to_features(hidden.detach()[known]), labels[known])
+
+    with model.layer.register_forward_pre_hook(watch):
+        for _ in epochs:
+            yield stats.compute()
+            stats.reset()
+
+
+@contextmanager
+def _seeded(seed: int, device: str) -> Iterator[None]:
+    """Leaves the caller's random streams as they were."""
+    if (kind := torch.device(device).type) == "cpu":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    else:
+        with torch.random.fork_rng(range(torch.get_device_module(kind).device_count()), device_type=kind):
+            torch.manual_seed(seed)
+            yield
+
+
+def _epochs(model: nn.Module, examples: Examples, recipe: Recipe, seed: int, progress: tqdm) -> Iterator[int]:
+    """Train on ``model(inputs, labels)``, which for weighted rows is each row's loss. Yields each epoch."""
+    device, shares = torch.device(recipe.device), examples.shares()
+    steps, shuffler = recipe.steps(examples) // recipe.epochs, torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(
         model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps * recipe.epochs)
     for epoch in range(1, recipe.epochs + 1):
         total = torch.zeros((), device=device)
-        for batch in torch.randperm(rows, generator=shuffler).tensor_split(steps):
-            optimizer.zero_grad()
-            inputs, labels = examples.take(batch)
-            loss = loss_of(inputs.to(device, torch.float32), labels.to(device))
+        for rows in torch.randperm(len(shares), generator=shuffler).tensor_split(steps):
+            batch = examples.take(rows)
+            with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
+                losses = model(batch.features.to(device, torch.float32), batch.labels.to(device))
+            loss = (losses * shares[rows].to(device)).mean()
             loss.backward()
             optimizer.step()
+            optimizer.zero_grad()
             schedule.step()
             total += loss.detach()
             progress.update()
@@ -200,18 +210,4 @@ def _epochs(
                 f"the loss is not finite in epoch {epoch}: lower the learning rate, or scale the features"
             )
         progress.set_postfix(loss=f"{total.item() / steps:.3f}", refresh=False)
-        yield
-
-
-@torch.no_grad()
-def logits_in_chunks(model: nn.Module, features: Tensor, num_classes: int) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows, each with its logits, which take at most about 32 MB."""
-    weight = next(model.parameters())
-    for chunk in row_chunks(len(features), max(num_classes, 2048), 2**23):
-        logits = model(features[chunk].to(weight))
-        if not (finite := logits.isfinite().all(1)).all():
-            raise ValueError(
-                f"row {chunk.start + int(finite.int().argmin())} gives logits that are not finite: scale the "
-                "features, or train with a lower learning rate"
-            )
-        yield chunk, logits
+        yield epoch

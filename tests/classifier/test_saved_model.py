@@ -81,7 +81,7 @@ def test_no_damage_goes_unnoticed(path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": "3"}, "version 3, which is newer.*upgrade"),
+        ({"format_version": "4"}, "version 4, which is newer.*upgrade"),
         ({"input_names": '["a", "b", "c"]'}, "checksum"),
         ({"format": "pt"}, "not a haframe_fast classifier"),
         ({"head": json.dumps({"kind": "paper", "in_features": 3, "out_features": 5})}, "checksum"),
@@ -101,10 +101,10 @@ def test_a_frame_file_and_a_missing_file(path):
         hf.load_classifier(path.with_name("absent"))
 
 
-@pytest.mark.parametrize("layer", [nn.Linear(3, 5, bias=False), nn.Sequential(nn.Linear(3, 5), nn.ReLU())])
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(3, affine=False), nn.LayerNorm(3)])
 def test_a_head_that_could_not_be_loaded_is_not_saved(path, layer):
     model, before = model_of(), path.read_bytes()
-    model.head.output = layer
+    model.body.norm = layer
     with pytest.raises(ValueError, match="layers were changed"):
         model.save(path)
     assert path.read_bytes() == before
@@ -116,3 +116,51 @@ def test_the_head_must_fit():
         hf.Classifier(nn.Linear(3, 5), frame)
     with pytest.raises(ValueError, match="5 features, got 4"):
         hf.Classifier(hf.PaperHead(3, 4), frame)
+
+
+@pytest.mark.parametrize("head", [hf.NarrowHead, hf.PaperHead])
+def test_the_layer_trains_the_head_that_was_given(head):
+    frame, inputs, labels = model_of().frame, torch.randn(10, 3), torch.arange(10) % 5
+    given = head(3, frame.dim)
+    model = hf.Classifier(given, frame, alpha=0.2)
+    assert list(map(id, model.parameters())) == list(map(id, given.parameters()))
+    loss = model(inputs, labels)
+    torch.testing.assert_close(loss, hf.fixed_frame_loss(given(inputs), labels, frame, 0.2))
+    loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    logits = model.eval()(inputs)
+    torch.testing.assert_close(frame(given(inputs)), logits)
+    torch.testing.assert_close(hf.fold_frame(model)(inputs), logits)
+    torch.testing.assert_close(hf.fold_frame(model.head, model.frame)(inputs), logits)
+
+
+@pytest.mark.parametrize("head", [hf.NarrowHead, hf.PaperHead])
+def test_state_dicts_of_both_shapes_bring_their_frame(head):
+    source, inputs = model_of(head), torch.randn(4, 3)
+    older = nn.ModuleDict({"head": source.head, "frame": source.frame})
+    for stored in (source, older):
+        model = hf.Classifier(head(3, 5), hf.build_frame(small_tree(), gamma=4)).eval()
+        nn.Sequential(model).load_state_dict(nn.Sequential(stored).state_dict())
+        assert torch.equal(model(inputs), source(inputs))
+
+
+@pytest.mark.parametrize("max_nodes", [1, 2, 3, None])
+def test_a_calibration_is_stored(path, max_nodes):
+    model, inputs, labels = model_of(), torch.randn(60, 3), torch.arange(60) % 5
+    model.calibrate(inputs, labels)
+    model.save(path)
+    expected = hf.prediction.calibrate(model(inputs), labels, small_tree(), 0.8, max_nodes)
+    assert torch.equal(hf.load_classifier(path).calibration(0.8, max_nodes).scores, expected.scores)
+
+
+def test_a_calibration_ends_when_the_model_changes(path):
+    model = model_of()
+    model.calibrate(torch.randn(60, 3), torch.arange(60) % 5)
+    with pytest.raises(ValueError, match=r"max_nodes in \[1, 2, 3, None\], got 4"):
+        model.calibration(max_nodes=4)
+    carried = model.with_frame(model.frame)
+    model.layer.feature_bias.data[0] += 1
+    model.save(path)
+    for changed in (model, carried, hf.load_classifier(path)):
+        with pytest.raises(ValueError, match="not calibrated, or has changed"):
+            changed.calibration()

@@ -22,7 +22,12 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--head", "paper", "--method", "eigen"], ["--width", "16", "--blocks", "2"]]
+    "options",
+    [
+        [],
+        ["--head", "paper", "--method", "eigen"],
+        ["--width", "16", "--blocks", "2", "--precision", "bfloat16"],
+    ],
 )
 def test_the_report_is_that_of_the_saved_model(capsys, options):
     report = fit_json(capsys, "--test", "test.npz", "--save", "model.safetensors", *options)
@@ -67,10 +72,46 @@ def test_a_sweep_chooses_on_validation_rows_and_trains_again_on_all(capsys, sele
     assert tested["runs"] == direct["runs"]
 
 
-def test_a_validation_file_is_scored_like_a_test_file(capsys):
-    assert (
-        fit_json(capsys, "--validation", "test.npz")["runs"] == fit_json(capsys, "--test", "test.npz")["runs"]
+def test_the_rivals_are_chosen_on_validation_rows(capsys):
+    grids = ["--hxe-alpha", "0.1,8", "--soft-beta", "0.01,20", "--select", "top1"]
+    report = fit_json(capsys, "--compare", "--test", "test.npz", *grids)
+    assert report["rival_sweeps"] == fit_json(capsys, "--compare", *grids)["rival_sweeps"]
+    for name, option in {"hxe": "hxe_alpha", "soft_labels": "soft_beta"}.items():
+        best = max(report["rival_sweeps"][name], key=lambda entry: entry[name]["top1"])
+        assert report["settings"][option] == best[option]
+    assert min(report[f"{name}_reranked"]["top1"] for name in ("hxe", "soft_labels", "conditional")) > 75
+    assert report["frame"] == fit_json(capsys, "--test", "test.npz")["frame"]
+
+
+def test_the_temperature_mends_the_confidence_and_changes_no_ranking(capsys):
+    np.savez("noisy.npz", **arrays(3000, noise=0.7))
+    np.savez("test.npz", **arrays(3000, seed=1, noise=0.7))
+    options = ["--test", "test.npz", "--margin", "5", "--batch-size", "128"]
+    fitted, raw = (
+        fit_json(capsys, *options, *more, train="noisy.npz") for more in ([], ["--temperature", "1"])
     )
+    assert fitted["frame"] == raw["frame"]
+    assert abs(fitted["confidence"]["frame"] - fitted["frame"]["top1"]) < 5
+    assert raw["confidence"]["frame"] - raw["frame"]["top1"] > 15
+
+
+def test_no_model_trains_on_the_calibration_share(capsys):
+    settings = fit_json(capsys, "--test", "test.npz", "--calibration", "0.2")["settings"]
+    assert (settings["train_rows"], settings["calibration_rows"]) == (231, 58)
+
+
+def test_draws_reach_the_layer_and_repeat(capsys, monkeypatch):
+    monkeypatch.setattr("haframe_fast.ops.drawn.draws_are_faster", lambda *_: True)
+    first, second, exact = (
+        fit_json(capsys, *options) for options in (["--draws", "2"], ["--draws", "2"], [])
+    )
+    assert first == second and first["confidence"]["frame"] != exact["confidence"]["frame"]
+    assert first["frame"]["top1"] > 75
+
+
+def test_a_validation_file_is_scored_like_a_test_file(capsys):
+    validated, tested = (fit_json(capsys, role, "test.npz") for role in ("--validation", "--test"))
+    assert validated["frame"] == tested["frame"]
 
 
 def test_classes_are_matched_by_name(capsys):
@@ -145,11 +186,12 @@ def test_ancestor_labels_in_every_form_train_the_same_model(capsys):
 
 def test_the_table_and_the_pictures(capsys):
     pytest.importorskip("matplotlib")
-    assert main(["fit", "tree.csv", "train.npz", *QUICK, "--gamma", "1,2", "--plots", "out/pictures"]) == 0
+    options = ["--gamma", "1,2", "--calibration", "test.npz", "--plots", "out/pictures"]
+    assert main(["fit", "tree.csv", "train.npz", *QUICK, *options]) == 0
     output = capsys.readouterr().out
     assert "On 29 validation rows" in output and "cross-entropy, re-ranked" in output
     assert output.count(" *") == 1
-    assert [path.read_bytes()[:4] for path in Path("out/pictures").iterdir()] == [b"\x89PNG"] * 4
+    assert [path.read_bytes()[:4] for path in Path("out/pictures").iterdir()] == [b"\x89PNG"] * 5
 
 
 def test_the_progress_bar_goes_to_standard_error_unless_quiet(capsys):
@@ -201,6 +243,11 @@ def test_a_cut_file(capsys, size):
         ("--width 1000000000000", "lower the width"),
         ("--width 3000000 --blocks 0", "lower the width"),
         ("--test-labels test.npz", "needs --test"),
+        ("--calibration 0.05", "needs at least 19 calibration rows, got 14"),
+        ("--calibration train.npz", "also the train file"),
+        ("--accuracy 0.9", "pass --calibration"),
+        ("--calibration 0.5 --accuracy 95", "above 0 and below 1"),
+        ("--draws 8 --margin 2", "does not go with --draws"),
         ("--save loop", "Too many levels of symbolic links"),
         ("--device abacus", "cannot use 'abacus'"),
         ("--save nowhere/model", "folder does not exist"),

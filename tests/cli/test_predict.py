@@ -1,5 +1,7 @@
 import csv
 import io
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -48,6 +50,33 @@ def test_levels_and_backing_off(report, capsys):
     rows = predict(capsys, "--threshold", "0.8")
     assert len(rows) == 120 and min(float(row["probability"]) for row in rows) >= 0.8
     assert len({row["level"] for row in rows}) > 1
+
+
+@pytest.mark.parametrize(("option", "max_nodes"), [("1", 1), ("3", 3), ("classes", None)])
+def test_answers_reach_the_accuracy_that_fit_reported(report, capsys, option, max_nodes):
+    for seed, name in enumerate(["train.npz", "held.npz", "test.npz"]):
+        np.savez(name, **arrays(1000, seed, noise=0.6))
+    options = ["--calibration", "held.npz", "--accuracy", "0.9", "--batch-size", "128", "--temperature", "1"]
+    answers = fit_json(capsys, "--test", "test.npz", "--save", "model", *options)["answers"]
+    (reported,) = (answer for answer in answers if answer["max_nodes"] == max_nodes)
+    rows, taxonomy = predict(capsys, "--accuracy", "0.9", "--max-nodes", option), hf.Taxonomy.read("tree.csv")
+    true = taxonomy.encode([CLASSES[int(row["row"]) % 6] for row in rows])
+    reached = taxonomy.holds(taxonomy.encode([row["name"] for row in rows]), true).sum().item() / 1000
+    assert reached == pytest.approx(reported["reached"]) and 0.87 < reached < 0.93
+
+
+def test_a_full_disk_is_a_failure(report):
+    pytest.importorskip("resource")
+    # A file that may not pass 1,000 bytes takes a part of one write, as a disk that fills up does.
+    program = (
+        "import resource, sys; from haframe_fast.cli import main; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); sys.exit(main())"
+    )
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    with open("out.csv", "w") as file:
+        command = [sys.executable, "-B", "-c", program, "predict", "model", "test.npz"]
+        done = subprocess.run(command, stdout=file, stderr=subprocess.PIPE, text=True, env=environment)
+    assert done.returncode == 1 and done.stderr.endswith("File too large\n")
 
 
 def test_limits(report, capsys):
@@ -102,6 +131,10 @@ def test_no_name_can_act_as_a_formula(report):
         ("model test.npz --threshold 0.5 --top 2", "does not go with --top"),
         ("model test.npz --threshold 0.5 --rerank", "not allowed with"),
         ("model test.npz --subtree fungus", "unknown class or node 'fungus'"),
+        ("model test.npz --accuracy 0.9", "fit it with --calibration"),
+        ("model test.npz --accuracy 0.9 --subtree pet", "holds for all classes"),
+        ("model test.npz --accuracy 0.9 --top 2", "does not go with --top"),
+        ("model test.npz --max-nodes 3", "needs --accuracy"),
         ("model test.npz --output model", "one of the inputs"),
     ],
 )

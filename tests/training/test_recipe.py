@@ -5,8 +5,11 @@ from tqdm import tqdm
 
 import haframe_fast as hf
 from haframe_fast.synthetic import ragged_taxonomy
-from haframe_fast.training.examples import Examples, groups_as_ancestors
-from haframe_fast.training.recipe import FEW_ROWS, Recipe, _node_cross_entropy, train_baseline, train_frame
+from haframe_fast.taxonomy.pruning import groups_as_ancestors
+from haframe_fast.training.examples import Examples
+from haframe_fast.training.recipe import FEW_ROWS, Recipe, default_margin, train_baseline, train_frame
+from haframe_fast.training.rivals import CrossEntropy
+from haframe_fast.training.temperature import apply_temperature
 from tests.support import relative_error
 
 TAXONOMY = ragged_taxonomy(12)
@@ -23,7 +26,9 @@ TAXONOMY = ragged_taxonomy(12)
     ],
 )
 def test_the_recipe_suits_the_rows(rows, options, expected):
-    recipe = Recipe.suited_to(Examples(torch.zeros(()).expand(rows, 768), torch.zeros(rows)), 12, **options)
+    recipe = Recipe.suited_to(
+        Examples(torch.zeros(()).expand(rows, 768), torch.zeros(rows).long()), 12, **options
+    )
     assert (recipe.start, recipe.width, recipe.blocks, recipe.learning_rate) == expected
 
 
@@ -31,7 +36,7 @@ def test_the_recipe_suits_the_rows(rows, options, expected):
     ("rows", "classes", "start"), [(47_005, 18_386, "random"), (39_166, 2207, "means"), (7782, 3500, "means")]
 )
 def test_only_many_rows_in_small_classes_start_at_random(rows, classes, start):
-    assert Recipe.suited_to(Examples(torch.zeros(rows, 1), torch.zeros(rows)), classes).start == start
+    assert Recipe.suited_to(Examples(torch.zeros(rows, 1), torch.zeros(rows).long()), classes).start == start
 
 
 @pytest.mark.parametrize("method", ["tree", "eigen"])
@@ -61,18 +66,28 @@ def test_rows_with_ancestor_labels_teach_both_models():
     settings = Recipe.suited_to(examples, 4, epochs=30, learning_rate=0.2), 0, tqdm(disable=True)
     frame, state = hf.build_frame(taxonomy, gamma=3), torch.get_rng_state()
     for model in (
-        train_frame(examples, frame, 0.1, *settings, []),
-        train_baseline(examples, taxonomy, *settings),
+        train_frame(examples, frame, {"alpha": 0.1}, *settings, []),
+        train_baseline(examples, 4, lambda head: CrossEntropy(head, taxonomy), *settings),
     ):
         assert (model(torch.eye(6)[4:]).softmax(1).reshape(2, 2, 2).sum(2).diagonal() > 0.95).all()
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_the_baseline_scores_ancestors_as_the_loss_does():
-    frame, labels = hf.build_frame(TAXONOMY, gamma=3), torch.arange(TAXONOMY.tree.num_nodes)
-    features = torch.randn(len(labels), 12)
-    expected = hf.FixedFrameLoss(frame, 0.0, partial_labels=True)(features, labels)
-    assert relative_error(_node_cross_entropy(TAXONOMY, "cpu")(frame(features), labels), expected) < 1e-5
+def test_the_default_margin_grows_with_the_classes():
+    assert [default_margin(count, None) for count in (10, 100, 200, 2207, 18_386)] == [0, 0, 3.5, 6.7, 7]
+    assert default_margin(2207, 32) == 0
+
+
+@pytest.mark.parametrize("head", [hf.NarrowHead, hf.PaperHead])
+def test_a_temperature_goes_into_the_weights(head, tmp_path):
+    model, inputs = hf.Classifier(head(5, 12), hf.build_frame(TAXONOMY, gamma=3)), torch.randn(9, 5)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model(inputs + 1)  # moves the BatchNorm statistics
+    expected = model.eval()(inputs) / 2.5
+    apply_temperature(model, 2.5)
+    model.save(tmp_path / "model")
+    assert relative_error(hf.load_classifier(tmp_path / "model")(inputs), expected) < 1e-5
 
 
 def test_groups_become_ancestors_even_above_the_new_root():

@@ -28,10 +28,13 @@ ROWS = arrays(120)
 X, NAMES = ROWS["features"], ROWS["classes"][ROWS["labels"]]
 PATHS = ["animal bird owl", "animal pet cat", "tree  oak", "animal pet dog", "tree  fir", "animal bird hen"]
 RANKS = np.array([path.split(" ") for path in PATHS], dtype=object)[ROWS["labels"]]
+NOT_REPEATS = {
+    "check_sample_weight_equivalence_on_dense_data": "repeated rows make other batches than weights do"
+}
 
 
 @pytest.mark.filterwarnings("ignore:no taxonomy is given")
-@parametrize_with_checks([HAFrameClassifier(epochs=1)])
+@parametrize_with_checks([HAFrameClassifier(epochs=1)], expected_failed_checks=lambda _: NOT_REPEATS)
 def test_the_checks_of_scikit_learn(estimator, check):
     check(estimator)
 
@@ -45,6 +48,41 @@ def test_it_trains_the_model_that_fit_trains(tmp_path, monkeypatch):
     expected = hf.load_classifier("model")(torch.tensor(X).float()).softmax(1)[:, np.argsort(CLASSES)]
     assert model.classes_.tolist() == sorted(CLASSES)
     np.testing.assert_allclose(model.predict_proba(X), expected.detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"start": "random", "epochs": 30, "learning_rate": 0.02}])
+def test_sample_weights_settle_rows_that_disagree(options):
+    twice, others = np.tile(X, (2, 1)), np.roll(NAMES, 1)
+    for weights, expected in {(20, 1): NAMES, (1e-3, 0.02): others}.items():
+        model = HAFrameClassifier(TAXONOMY, **options).fit(
+            twice, [*NAMES, *others], np.repeat(weights, len(X))
+        )
+        assert model.score(X, expected) > 0.9
+
+
+def test_a_row_of_weight_zero_is_left_out():
+    seen = NAMES != "cat"
+    weighted, cut = (
+        HAFrameClassifier(TAXONOMY).fit(X, NAMES, seen),
+        HAFrameClassifier(TAXONOMY, temperature=1),
+    )
+    assert weighted.predict(X).tolist() == cut.fit(X[seen], NAMES[seen]).predict(X).tolist()
+    with pytest.raises(ValueError, match="Negative values"):
+        cut.fit(X, NAMES, -np.ones(len(X)))
+
+
+def test_answers_at_a_stated_accuracy():
+    train, test = arrays(3000, noise=0.6), arrays(2000, seed=1, noise=0.6)
+    model = make_pipeline(StandardScaler(), HAFrameClassifier(TAXONOMY, calibration=0.4))
+    model.fit(train["features"], train["classes"][train["labels"]])
+    for accuracy in (0.8, 0.95):
+        nodes = TAXONOMY.encode(model.predict(test["features"], accuracy=accuracy))
+        assert TAXONOMY.holds(nodes, test["labels"]).double().mean() == pytest.approx(accuracy, abs=0.03)
+    sets = model.predict(test["features"], accuracy=0.9, max_nodes=None)
+    held = [CLASSES[label] in names for label, names in zip(test["labels"], sets)]
+    assert np.mean(held) == pytest.approx(0.9, abs=0.03)
+    with pytest.raises(ValueError, match="not calibrated"):
+        HAFrameClassifier(TAXONOMY).fit(X, NAMES).predict(X, accuracy=0.9)
 
 
 def test_classes_that_y_lacks_are_not_predicted():
