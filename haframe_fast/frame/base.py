@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from .._core import private
 from .._core.blocks import row_chunks
 from .._core.checks import check_rows, classes_back, classes_last
 from .._core.symbolic import LeafModule
@@ -47,6 +48,7 @@ class Frame(LeafModule):
     dim: int
     tables: Any  # what the back ends read
     _record: Record
+    _is_captured = False  # by a CUDA graph
 
     def __init__(self, record: Record, device: torch.device | str | None, dtype: torch.dtype) -> None:
         super().__init__()
@@ -120,7 +122,10 @@ class Frame(LeafModule):
         raise NotImplementedError
 
     def device_for(self, rows: Any) -> torch.device:
-        """Where `rows` must be."""
+        """Where `rows` must be. Every call on rows asks it."""
+        is_eager_gpu = isinstance(rows, Tensor) and rows.is_cuda and not torch.compiler.is_compiling()
+        if is_eager_gpu and not private.dispatch_modes() and torch.cuda.is_current_stream_capturing():
+            self._is_captured = True
         return self.device
 
     def _map(
@@ -151,7 +156,7 @@ class Frame(LeafModule):
         return self._record.as_tensor(ranks)
 
     def set_extra_state(self, state: Tensor) -> None:
-        record = record_to_load(self._record, state)
+        record = self._record_to_load(state)
         if self.device.type == "meta":  # as with load_state_dict(assign=True)
             self.device = state.device
             self._place()
@@ -160,7 +165,16 @@ class Frame(LeafModule):
 
     def _is_replaced_by(self, state: Tensor | None) -> bool:
         """Whether loading `state` would give another frame. One that cannot be loaded is an error."""
-        return state is not None and record_to_load(self._record, state) is not self._record
+        return state is not None and self._record_to_load(state) is not self._record
+
+    def _record_to_load(self, state: Tensor) -> Record:
+        record = record_to_load(self._record, state)
+        if self._is_captured and record is not self._record:
+            raise FrameError(
+                "a CUDA graph was captured with this frame, and would go on using it in place of the "
+                "state_dict's: load before the capture, or into a new model"
+            )
+        return record
 
     def _load_from_state_dict(
         self,
@@ -190,6 +204,7 @@ class Frame(LeafModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
+        state.pop("_is_captured", None)
         # A tensor heeds map_location. It is empty, or a new process would get memory that is freed by then.
         return state | {"device": torch.empty(0, device=self.device)}
 

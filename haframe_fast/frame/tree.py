@@ -47,7 +47,8 @@ class TreeFrame(Frame):
 
     def device_for(self, rows: Any) -> torch.device:
         """A tree frame follows its input: its tables are made on each device at their first use there."""
-        return rows.device if isinstance(rows, Tensor) else self.device
+        own = super().device_for(rows)
+        return rows.device if isinstance(rows, Tensor) else own
 
     def forward(self, features: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
         def product(rows: Tensor) -> Tensor:

@@ -110,7 +110,7 @@ def tables_of(frame: Frame | Tensor, features: Tensor) -> tuple[Tables, torch.de
         return frame.tables, frame.device_for(features)
     dtype = getattr(features, "dtype", torch.float32)
     if isinstance(frame, DenseFrame):
-        return frame.tables_for(dtype), frame.device
+        return frame.tables_for(dtype), frame.device_for(features)
     check_vectors(frame)
     return DenseTables.of(cast(Tensor, frame).to(sum_type(dtype))), frame.device
 

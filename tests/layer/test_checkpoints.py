@@ -61,6 +61,8 @@ def test_a_lenient_load_takes_the_weights_and_the_frame_together():
     model, saved = network(frame_of()), network(frame_of(seed=1), weight=torch.ones(CLASSES))
     with pytest.raises(RuntimeError, match="1.feature_weight is missing"):
         model.load_state_dict(without(saved.state_dict(), "1.feature_weight"), strict=False)
+    with pytest.raises(RuntimeError, match="_extra_state was taken out"):
+        model.load_state_dict(without(saved.state_dict(), "1.criterion.frame._extra_state"), strict=False)
     assert model[1].frame.seed == 0
     result = model.load_state_dict(without(saved.state_dict(), "0.bias"), strict=False)
     assert tuple(result) == (["0.bias"], ["1.criterion.weight"])
@@ -87,6 +89,17 @@ def test_other_classes_are_refused_with_a_remedy_that_works(paths, message, stri
     old.load_state_dict(state)
     cat = saved.frame.classes.index("cat")
     torch.testing.assert_close(old.with_frame(layer.frame)(HIDDEN)[:, 0], saved(HIDDEN)[:, cat])
+
+
+@pytest.mark.gpu
+def test_a_captured_frame_is_not_replaced():
+    layer, hidden = hf.FrameLinear(WIDTH, frame_of(), device="cuda"), HIDDEN.cuda()
+    layer(hidden)
+    with torch.no_grad(), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        layer(hidden)
+    layer.load_state_dict(hf.FrameLinear(WIDTH, frame_of()).state_dict())
+    with pytest.raises(hf.FrameError, match="CUDA graph"):
+        layer.load_state_dict(hf.FrameLinear(WIDTH, frame_of(seed=1)).state_dict())
 
 
 def test_vectors_without_names_fit_any_names():
