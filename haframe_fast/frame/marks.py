@@ -23,25 +23,19 @@ LogSoftmax UpsampleBilinear2D UpsampleNearest2D _DDPSink"""
 _JOINS = frozenset(["CatBackward", "StackBackward", "GatherBackward"])
 _KEEP_LOGITS = frozenset(f"{step}Backward" for step in _STEPS.split()) | _JOINS
 
-# Without autograd a cast leaves no trace but its values, so a few of the last logits are kept.
-_SAMPLE = torch.arange(32, device="cpu")
-_FEWEST_SAMPLES = 8
-_last_sample: Tensor | None = None
+# Without autograd a cast leaves no trace but its values. So the first few of the last logits on the CPU are
+# kept, beside those of their features, which an identity would make look like logits.
+_FIRST = torch.arange(8, device="cpu")
+_last_samples: tuple[Tensor, Tensor] | None = None
 
 
 def mark_logits(logits: Tensor, features: Tensor) -> None:
     """Note that a frame made `logits` from `features`."""
-    global _last_sample
+    global _last_samples
     if not torch.compiler.is_compiling():
         _mark(logits)
-        if not logits.requires_grad and (sample := _sample(logits)) is not None:
-            source = _sample(features)  # which an identity would make look like its logits
-            is_alike = (
-                source is not None
-                and source.shape == sample.shape
-                and sample.allclose(source.to(sample), 0.02, 0)
-            )
-            _last_sample = None if is_alike else sample
+        if not logits.requires_grad and _can_sample(logits) and features.numel() >= _FIRST.numel():
+            _last_samples = logits.take(_FIRST), features.detach().take(_FIRST)
     elif not is_exporting():
         torch.ops.haframe_fast.mark_logits(logits)
         setattr(logits, MARK, True)  # Dynamo sets this again on a graph's result
@@ -71,10 +65,18 @@ def _refuse(name: str, values: Tensor) -> None:
         raise _twice(name)
     if values.grad_fn is not None and _leads_to_logits(values.grad_fn):
         raise _twice(name)
-    if (last := _last_sample) is not None and not values.requires_grad:
-        sample = _sample(values)
-        if sample is not None and torch.equal(sample, last.to(sample.dtype)):
-            raise _twice(name)
+    if not values.requires_grad and _has_last_values(values):
+        raise _twice(name)
+
+
+def _has_last_values(values: Tensor) -> bool:
+    if (last := _last_samples) is None or not _can_sample(values):
+        return False
+    logits, features = last
+    if not values.take(_FIRST).equal(logits.to(values.dtype)):
+        return False
+    is_varied = logits.to(values.dtype).unique().numel() > _FIRST.numel() // 2  # zeros prove nothing
+    return is_varied and not logits.allclose(features.to(logits), rtol=0.02, atol=0)
 
 
 def _twice(name: str) -> ValueError:
@@ -111,15 +113,10 @@ def _memory(values: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
-def _sample(values: Tensor) -> Tensor | None:
-    """The first few values, where they can be read at no wait and outside any trace."""
-    if not values.is_cpu or not values.is_floating_point() or values.numel() < _FEWEST_SAMPLES:
-        return None
-    if (
-        type(values) is not Tensor
-        or _memory(values) is None
-        or private.dispatch_modes()
-        or private.under_jit_trace()
-    ):
-        return None
-    return values.detach().take(_SAMPLE[: values.numel()])
+def _can_sample(values: Tensor) -> bool:
+    """Whether they can be read at no wait and outside any trace."""
+    if type(values) is not Tensor or not values.is_cpu or values.layout != torch.strided:
+        return False
+    if private.dispatch_modes() or private.under_jit_trace() or private.under_torch_func():
+        return False
+    return values.is_floating_point() and values.numel() >= _FIRST.numel()

@@ -22,7 +22,7 @@ from ..ops.linear import linear_loss
 from ..ops.loss import Call
 from . import class_view, state
 from .checks import default_alpha
-from .folding import CONVOLUTIONS, fold, is_pointwise, plain_linear, unfold
+from .folding import CONVOLUTIONS, check_plain, fold, is_pointwise, plain_linear, unfold
 from .from_logits import loss_from_logits
 from .module import FixedFrameLoss, is_traced
 from .relatives import ClassChanges, Relatives
@@ -173,6 +173,7 @@ class FrameLinear(LeafModule):
             class_dim = 1
         else:
             raise TypeError(f"expected a Linear or a 1 x 1 convolution, got {linear!r:.100}")
+        check_plain(linear)
         weight, bias = unfold(frame, linear.weight.flatten(1), linear.bias)
         layer = cls._around(weight, bias, frame, **{"class_dim": class_dim} | options)
         layer.kernel_size = getattr(linear, "kernel_size", ())
@@ -229,7 +230,8 @@ class FrameLinear(LeafModule):
         hidden, class_dim = self._width_last(hidden), self.criterion.class_dim
         if target is None:
             logits = classes_back(self._logits(hidden), class_dim)
-            mark_logits(logits, hidden)  # as the frame did, but these are another view or a graph's result
+            if hidden.dim() != 2:  # the frame marked another view of them
+                mark_logits(logits, hidden)
             return logits
         if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
             target = classes_last("probabilities", target, self.out_features, class_dim)

@@ -23,10 +23,8 @@ def without_guard(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
             f"{prefix}weight in the state_dict is that of a plain Linear: load it into one, and then "
             "call FrameLinear.from_linear(linear, frame)"
         )
-    if {
-        f"{prefix}weight",
-        f"{prefix}feature_weight",
-    } <= state_dict.keys() and prefix + FRAME_KEY not in state_dict:
+    is_a_layers = f"{prefix}weight" in state_dict and f"{prefix}feature_weight" in state_dict
+    if is_a_layers and prefix + FRAME_KEY not in state_dict:
         raise RuntimeError(
             f"{prefix}{FRAME_KEY} was taken out of the state_dict, and the weights mean nothing without "
             f"that frame: keep it, or take out all keys under {prefix!r} to start the layer afresh"

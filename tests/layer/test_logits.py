@@ -206,3 +206,9 @@ def test_fx_traces_a_layer_alone_and_runs_its_hooks_once():
     )
     layer.register_forward_hook(lambda module, inputs, logits: logits / 2)
     torch.testing.assert_close(fx.symbolic_trace(nn.Sequential(layer))(hidden), layer(hidden))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_jit_traces_the_logits_alike_with_and_without_gradients():
+    layer, hidden = hf.FrameLinear(WIDTH, frame_of()), torch.randn(4, WIDTH)
+    torch.testing.assert_close(torch.jit.trace(layer, hidden)(2 * hidden), layer(2 * hidden))

@@ -45,6 +45,20 @@ def test_a_frame_that_cannot_give_the_logits_is_refused():
         hf.FrameLinear.from_linear(nn.Conv2d(WIDTH, 7, 3), frame_of())
 
 
+def test_a_subclass_is_taken_over_only_with_its_own_logits():
+    class Scaled(nn.Linear):
+        scale = 1.0
+
+        def forward(self, rows):
+            return self.scale * super().forward(rows)
+
+    linear, hidden = Scaled(WIDTH, len(PATHS)), torch.randn(5, WIDTH)
+    assert relative_error(hf.FrameLinear.from_linear(linear, frame_of())(hidden), linear(hidden)) < 1e-5
+    linear.scale = 16.0
+    with pytest.raises(TypeError, match="Scaled are not those of its weight and bias"):
+        hf.FrameLinear.from_linear(linear, frame_of())
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -72,7 +86,8 @@ def test_a_convolution_goes_in_and_out_along_dimension_1():
     conv, images = nn.Conv2d(WIDTH, len(PATHS), 1), torch.randn(2, WIDTH, 3, WIDTH)
     layer = hf.FrameLinear.from_linear(conv, frame_of())
     assert relative_error(layer(images), conv(images)) < 1e-5
-    assert relative_error(hf.fold_frame(layer)(images), conv(images)) < 1e-5
+    folded = hf.fold_frame(layer.with_frame(frame_of(seed=1)))
+    assert type(folded) is nn.Conv2d and relative_error(folded(images), conv(images)) < 1e-5
 
 
 @pytest.mark.parametrize("strict", [True, False])
