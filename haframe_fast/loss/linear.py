@@ -48,7 +48,7 @@ class FrameLinear(LeafModule):
     """A classifier's last layer: a Linear into a fixed frame, with the HAFrame loss fused in.
 
     It replaces ``nn.Linear(in_features, frame.num_classes)``. The options from `alpha` to `backend` are
-    those of `FixedFrameLoss`, and all but `weight` can be assigned later.
+    those of `FixedFrameLoss`. They, `draws` and `chunk_size` can be assigned later, all but `weight`.
 
     Args:
         in_features: The width of the input.
@@ -347,7 +347,7 @@ class FrameLinear(LeafModule):
         state.add_guard(self, destination, prefix)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        state_dict = state.without_guard(state_dict, prefix)
+        state.take_guard(state_dict, prefix)
         if state.may_load(self, state_dict, prefix, *rest):
             super()._load_from_state_dict(state_dict, prefix, *rest)
 

@@ -17,7 +17,8 @@ def add_guard(layer: Any, state_dict: dict[str, Any], prefix: str) -> None:
     state_dict[f"{prefix}weight"] = torch.zeros((), dtype=like.dtype, device=like.device)
 
 
-def without_guard(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+def take_guard(state_dict: dict[str, Any], prefix: str) -> None:
+    """Take that key out of torch's copy of a state, and refuse a state that is not a whole layer's."""
     if getattr(state_dict.get(f"{prefix}weight"), "ndim", 0):
         raise RuntimeError(
             f"{prefix}weight in the state_dict is that of a plain Linear: load it into one, and then "
@@ -29,7 +30,7 @@ def without_guard(state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
             f"{prefix}{FRAME_KEY} was taken out of the state_dict, and the weights mean nothing without "
             f"that frame: keep it, or take out all keys under {prefix!r} to start the layer afresh"
         )
-    return {key: value for key, value in state_dict.items() if key != f"{prefix}weight"}
+    state_dict.pop(f"{prefix}weight", None)
 
 
 def may_load(
