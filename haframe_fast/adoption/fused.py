@@ -81,7 +81,10 @@ def _only_layer(model: nn.Module) -> FrameLinear:
 
 def _check_marks(output: Any) -> None:
     if not isinstance(output, Tensor):
-        raise ValueError(f"expected a model that gives a tensor of logits, got {type(output).__name__}")
+        raise ValueError(
+            f"expected a model that gives a tensor of logits, got {type(output).__name__}: for a "
+            "Hugging Face model, use model(**batch, labels=target).loss"
+        )
     is_same = output.dim() >= 2 and all(row == list(_MARKS) for row in output.flatten(1)[:, 1:].tolist())
     if not is_same:
         raise ValueError(f"the model changes its last layer's logits, which the fused loss misses: {_REMEDY}")

@@ -2,39 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 
 from .._core.tensors import FLOAT_TYPES
 from ..frame import Frame, build_frame
 from ..loss import FrameLinear
-from ..loss.folding import CONVOLUTIONS, is_pointwise, plain_linear
+from ..loss.folding import CONVOLUTIONS, is_pointwise
 from ..taxonomy import Taxonomy
-from . import peft, plain
-from .library import LAYERS, Library, ancestors, join, last_layer
+from . import peft
+from .finding import find_heads, library_of
+from .library import LAYERS, ancestors
 from .pretrained import PretrainedHead
-from .timm import Timm
-from .torchvision import Torchvision
-from .transformers import Transformers
+from .start import new_layer
 
-LIBRARIES = (Transformers(), Timm(), Torchvision())
 DEFAULT_GAMMA = 3.0
 _PARALLEL = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
-
-
-class Owner(NamedTuple):
-    """A library's model around the head. It is the whole model, or a part of the user's own."""
-
-    prefix: str
-    model: nn.Module
-    library: Library
-
-    def heads(self, num_classes: int) -> list[str]:
-        return [join(self.prefix, name) for name in self.library.heads(self.model, num_classes)]
 
 
 def replace_head(
@@ -84,13 +68,14 @@ def replace_head(
     frame = _as_frame(frame, options)
     FrameLinear(1, frame, device="meta", **options)  # bad options raise before the model changes
 
-    library = _library_of(model)
-    if library is not None and name is None and library.lacks_heads(model):
+    library = library_of(model)
+    may_be_empty = name is None or isinstance(dict(model.named_modules()).get(name), nn.Identity)
+    if library is not None and may_be_empty and library.lacks_heads(model):
         if keep_logits:
             raise ValueError("keep_logits=True, but the model was built without a classifier")
         library.add_heads(model, frame.num_classes)
         keep_logits = False
-    heads, owners = _find(model, name, frame.num_classes)
+    heads, owners = find_heads(model, name, frame.num_classes)
     _check_place(model, heads[0])
 
     old = {each: model.get_submodule(each) for head in heads for each in peft.copies(model, head)}
@@ -99,17 +84,19 @@ def replace_head(
     new = {}
     for each, head in old.items():
         _check_head(each, head)
-        layer = new[each] = _new_layer(kind, head, old_names, frame, keep_logits, options)
+        layer = new[each] = new_layer(kind, head, old_names, frame, keep_logits, options)
         layer.train(head.training).requires_grad_(peft.is_in_use(model, each))
         layer.kernel_size = getattr(head, "kernel_size", ())
+    main, *others = new.values()
+    for layer in others:
         if isinstance(layer, PretrainedHead):
-            layer.is_main = len(new) == 1
+            layer.is_main = False
 
     for each in old:
         _install(model, each, new[each])
     for owner in owners:
         owner.library.update(owner.model, [str(each) for each in frame.classes])
-    return next(iter(new.values()))
+    return main
 
 
 def _as_frame(frame: Frame | Taxonomy, options: dict[str, Any]) -> Frame:
@@ -122,47 +109,6 @@ def _as_frame(frame: Frame | Taxonomy, options: dict[str, Any]) -> Frame:
     if settings:
         raise TypeError(f"{next(iter(settings))}= is for a Taxonomy, but this frame is already built")
     return frame
-
-
-def _find(model: nn.Module, name: str | None, num_classes: int) -> tuple[list[str], list[Owner]]:
-    """The names of the heads, the main one first, and the library models whose heads they are."""
-    if name is None:
-        inner = peft.base_name(model)
-        library = _library_of(model.get_submodule(inner))
-        if library and (found := Owner(inner, model.get_submodule(inner), library).heads(num_classes)):
-            return found, _owners(model, found[0])
-        head = plain.last_linear(model)
-    elif name and name in dict(model.named_modules(remove_duplicate=False)):
-        head = last_layer(model, name)
-    else:
-        raise ValueError(f"the model has no module named {name!r}: see model.named_modules()")
-
-    owners = _owners(model, head)
-    found = owners[0].heads(num_classes) if owners else []
-    if not found:
-        if name is None:
-            plain.check_is_clear(model, head, num_classes, settled=head)
-        return [head], owners
-    if name is None:
-        plain.check_is_clear(model, found[0], num_classes, settled=owners[0].prefix)
-    elif peft.plain_name(head) not in map(peft.plain_name, found):
-        if isinstance(owners[0].library, Transformers):
-            raise ValueError(f"from_pretrained could not open a new {head!r}: the classifier is {found[0]!r}")
-        return [head], []
-    return found, _owners(model, found[0])
-
-
-def _library_of(model: nn.Module) -> Library | None:
-    return next((library for library in LIBRARIES if library.recognises(model)), None)
-
-
-def _owners(model: nn.Module, name: str) -> list[Owner]:
-    """The outermost model of each library, from the outside in: Hugging Face wraps timm's models."""
-    owners: dict[Library, Owner] = {}
-    for prefix, module in ancestors(model, name).items():
-        if library := _library_of(module):
-            owners.setdefault(library, Owner(prefix, module, library))
-    return list(owners.values())
 
 
 def _check_place(model: nn.Module, name: str) -> None:
@@ -178,85 +124,20 @@ def _check_place(model: nn.Module, name: str) -> None:
 def _check_head(name: str, head: Any) -> None:
     if not isinstance(head, LAYERS) or (isinstance(head, CONVOLUTIONS) and not is_pointwise(head)):
         raise ValueError(f"expected a Linear or a 1 x 1 convolution at {name!r}, got {head!r:.100}")
-    weight = _parameter(head)
+    weight = head.weight
     if nn.parameter.is_lazy(weight):
         raise ValueError(f"the width of {name!r} is not known yet: call the model once first")
     if weight.dtype not in FLOAT_TYPES:
         raise ValueError(f"{name!r} is quantised to {weight.dtype}: leave the classifier out of that")
+    if hasattr(weight, "full_tensor") or hasattr(weight, "ds_id"):  # FSDP's, or DeepSpeed's
+        raise ValueError(f"{name!r} is sharded: call replace_head first")
     if weight.is_meta and hasattr(head, "_hf_hook"):
         raise ValueError(f"{name!r} is offloaded: give the classifier a device in the device map")
 
 
-def _parameter(head: Any) -> Any:
-    return head.feature_weight if isinstance(head, FrameLinear) else head.weight
-
-
-def _new_layer(
-    kind: type[FrameLinear],
-    head: Any,
-    old_names: list[str] | None,
-    frame: Frame,
-    keep_logits: bool | None,
-    options: dict[str, Any],
-) -> FrameLinear:
-    class_dim = 1 if isinstance(head, CONVOLUTIONS) else getattr(head, "class_dim", None) or -1
-    start = None if keep_logits is False else _old_logits(head, old_names, frame, bool(keep_logits))
-    if start is None:
-        weight, bias = _parameter(head), head.feature_bias if isinstance(head, FrameLinear) else head.bias
-        like = {"bias": bias is not None, "device": weight.device, "dtype": weight.dtype}
-        return kind(weight.shape[1], frame, class_dim=class_dim, **like, **options)
-    try:
-        return kind.from_linear(start, frame, class_dim=class_dim, **options)
-    except ValueError as error:
-        raise ValueError(f"{error}. With keep_logits=False, the head starts anew") from error
-
-
-@torch.no_grad()
-def _old_logits(head: Any, old_names: list[str] | None, frame: Frame, is_asked: bool) -> nn.Linear | None:
-    """A Linear that gives the old head's logits for the frame's classes, if it has them."""
-    if isinstance(head, FrameLinear):
-        if not set(head.frame.classes).isdisjoint(frame.classes):
-            return head.with_frame(frame).to_linear()
-        head = head.to_linear()
-    count = len(head.weight)
-    known = [str(name) for name in old_names] if old_names and len(old_names) == count else []
-    uses = Counter(known)
-    labels = {name: label for label, name in enumerate(known) if uses[name] == 1}
-    names = [str(name) for name in frame.classes]
-    if names == known:
-        rows = list(range(count))
-    elif labels.keys() >= set(names):
-        rows = [labels[name] for name in names]
-    elif not is_asked:
-        return None
-    elif count != len(names):
-        raise ValueError(f"keep_logits=True, but the head has {count:,} outputs for {len(names):,} classes")
-    else:
-        rows = list(range(count))
-        for label, name in enumerate(names):
-            if labels.get(name, label) != label:
-                raise ValueError(
-                    f"keep_logits=True, but {name!r} is the model's label {labels[name]} and the frame's "
-                    f"{label}: put the taxonomy in the model's order, with classes="
-                )
-    _check_is_linear(head)
-    return plain_linear(head.weight.flatten(1)[rows], None if head.bias is None else head.bias[rows])
-
-
-def _check_is_linear(head: Any) -> None:
-    """A subclass may do more than multiply, as a cosine classifier does."""
-    weight = head.weight.flatten(1)
-    if type(head) in LAYERS or weight.is_meta:
-        return
-    probe = torch.arange(weight.shape[1], device=weight.device).cos().to(weight.dtype)[None]
-    logits = head(probe.reshape(1, *head.weight.shape[1:])).flatten(1)
-    if not torch.allclose(logits, F.linear(probe, weight, head.bias), rtol=0.02, atol=1e-3):
-        raise ValueError(f"the logits of this {type(head).__name__} are not linear: pass keep_logits=False")
-
-
 def _install(model: nn.Module, name: str, layer: FrameLinear) -> None:
-    old = model.get_submodule(name)
-    old_count = old.out_features if isinstance(old, FrameLinear) else len(_parameter(old))
+    old: Any = model.get_submodule(name)
+    old_count = old.weight.shape[0]
     for module in ancestors(model, name).values():
         for attribute in ("num_classes", "num_labels"):
             if vars(module).get(attribute) in (0, old_count):

@@ -35,7 +35,11 @@ class Timm(Library):
         return model.num_classes == 0 or isinstance(model.get_classifier(), nn.Identity)
 
     def add_heads(self, model: Any, num_classes: int) -> None:
-        model.reset_classifier(num_classes)
+        pooling = getattr(getattr(model, "global_pool", None), "pool_type", None)
+        if pooling is None:
+            model.reset_classifier(num_classes)
+        else:  # older releases would go back to the average
+            model.reset_classifier(num_classes, pooling)
 
     def class_names(self, model: Any) -> list[str] | None:
         names = getattr(model, "pretrained_cfg", {}).get("label_names")

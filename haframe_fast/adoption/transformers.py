@@ -63,14 +63,19 @@ class Transformers(Library):
 
 def _check_is_classifier(model: Any) -> None:
     name = type(model).__name__
-    if comes_from(model, "transformers"):
-        if "Classification" not in name:
-            raise ValueError(
-                f"{name} is no classification model: load the weights with a class such as "
-                "AutoModelForSequenceClassification, or if it is a backbone, choose your own head with name="
-            )
-        if "target_values" in inspect.signature(own_class(model).forward).parameters:
-            raise ValueError(f"{name} computes its loss from target_values, and not from labels")
+    tasks = [
+        kind.__name__
+        for kind in type(model).__mro__
+        if kind.__module__.startswith("transformers.models.")
+        and not kind.__name__.endswith("PreTrainedModel")
+    ]
+    if (tasks or model.can_generate()) and not any("Classif" in each for each in [name, *tasks]):
+        raise ValueError(
+            f"{name} is no classification model: load the weights with a class such as "
+            "AutoModelForSequenceClassification, or if it is a backbone, choose your own head with name="
+        )
+    if "target_values" in inspect.signature(own_class(model).forward).parameters:
+        raise ValueError(f"{name} computes its loss from target_values, and not from labels")
     if model.config.problem_type not in (None, "single_label_classification"):
         raise ValueError(
             f"the model's config has problem_type={model.config.problem_type!r}, but the loss is for one "

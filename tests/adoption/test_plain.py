@@ -1,6 +1,7 @@
 """Models of no library."""
 
 import copy
+import socket
 from collections import OrderedDict
 
 import pytest
@@ -172,7 +173,8 @@ def test_the_fused_route_compiles_once_beside_the_logits():
 
 
 @pytest.fixture
-def one_rank():
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     yield
     torch.distributed.destroy_process_group()
