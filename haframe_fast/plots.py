@@ -178,7 +178,8 @@ def _draw_curves(
     curves: Curve | Mapping[str, Curve], kind: str, marked: Sequence[float], ax: Axes | None
 ) -> Axes:
     ax, named = _axes(ax), curves if isinstance(curves, Mapping) else {"model": curves}
-    lines, is_turned = [], kind == "calibration_curve"
+    is_turned = kind == "calibration_curve"
+    lines: list[Any] = []
     for curve in named.values():
         if not isinstance(curve, Curve):
             raise TypeError(f"expected what metrics.{kind} gives, got {type(curve).__name__}")

@@ -43,9 +43,11 @@ def class_scores(name: str, scores: Any, num_classes: int, class_dim: int | None
 
 def _are_probabilities(scores: Tensor) -> bool:
     """False for so few values that logits might look so by chance, and where nothing may wait for values."""
-    if torch.compiler.is_compiling() or scores.numel() < 6 or scores.is_meta or private.dispatch_modes():
+    if torch.compiler.is_compiling() or private.under_jit_trace() or private.under_torch_func():
         return False
-    if private.under_torch_func() or (scores.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if scores.numel() < 6 or scores.is_meta or private.dispatch_modes():
+        return False
+    if scores.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
     slack = max(1e-3, 2 * torch.finfo(scores.dtype).eps)
     for rows in (scores[(0,) * (scores.dim() - 1)], scores):  # the first row nearly always settles it

@@ -196,8 +196,8 @@ def predict_each(
     make = of_classes if max_nodes is None else of_nodes
     set_dim = -1 if class_dim is None else class_dim
     predictions = []
-    for answers in zip(*chunks):
-        items, chances = zip(*answers)
+    for parts in zip(*chunks):
+        items, chances = zip(*parts)
         probabilities = joined(chances, 0).to(sum_type(rows.dtype))
         predictions.append(
             make(joined(items, -1), probabilities, taxonomy, None if max_nodes == 1 else set_dim)

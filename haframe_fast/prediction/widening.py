@@ -6,7 +6,8 @@ greater. So one bound on the scores gives all rows the same rate of exchange, wh
 specificity greatest for a given accuracy.
 
 Calibration needs only that the answers are nested and depend on their own row alone. All else here bears
-on how specific they are.
+on how specific they are. Saved classifiers hold scores, so a change to the steps or to their scores needs a
+new format for those.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .._core.names import clean, is_index
 from ..inputs.forest import Forest
-from .tree import Ints, Name, Tree
+from .tree import Ints, Name, Tree, pick
 
 
 def find_aliases(forest: Forest, tree: Tree, sources: Ints, nodes: Ints) -> tuple[Name, ...]:
@@ -15,17 +15,13 @@ def find_aliases(forest: Forest, tree: Tree, sources: Ints, nodes: Ints) -> tupl
     `sources` has their nodes in `forest`, and `nodes` those of the classes. Ids that are plain numbers are
     kept only where they name the classes. Elsewhere they would be taken for labels.
     """
-    ids = _own_ids(forest)
-    if not ids:
+    if not forest.ids and not forest.aliases:
         return ()
-    known = {clean(value) for value in forest.aliases}.union(*(values for values, _ in forest.ids))
-    by_id = {
-        node: (leaf, tree.names[leaf])
-        for node, leaf in zip(nodes.tolist(), tree.class_nodes.tolist())
-        if tree.names[leaf] != forest.names[node] and clean(tree.names[leaf]) in known
-    }
-    are_terms = len(ids) == len(forest.names) and not any(is_index(str(value)) for value in ids.values())
-    if not (by_id or are_terms or forest.aliases):
+    by_id = _classes_named_by_id(forest, tree, nodes)
+    has_terms = any(
+        len(values) == len(forest.names) and not any(map(is_index, values)) for values, _ in forest.ids
+    )
+    if not (by_id or has_terms or forest.aliases) or not (ids := _own_ids(forest)):
         return ()
     places = {source: place for place, source in enumerate(sources.tolist())}  # a group comes after its class
     aliases: list[Name] = [""] * len(sources)
@@ -37,6 +33,16 @@ def find_aliases(forest: Forest, tree: Tree, sources: Ints, nodes: Ints) -> tupl
         else:  # the class is a group too, which this name so reaches
             aliases[places[node]] = name
     return tuple("" if alias == name else alias for alias, name in zip(aliases, tree.all_names))
+
+
+def _classes_named_by_id(forest: Forest, tree: Tree, nodes: Ints) -> dict[int, tuple[int, Name]]:
+    """For the node in `forest` of each such class, its leaf and its name."""
+    classes, titles = pick(tree.names, tree.class_nodes), pick(forest.names, nodes)
+    if classes == titles:
+        return {}
+    known = {clean(value) for value in forest.aliases}.union(*(values for values, _ in forest.ids))
+    rows = zip(nodes.tolist(), tree.class_nodes.tolist(), classes, titles)
+    return {node: (leaf, name) for node, leaf, name, title in rows if name != title and clean(name) in known}
 
 
 def _own_ids(forest: Forest) -> dict[int, Name]:

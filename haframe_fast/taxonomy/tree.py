@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -153,9 +153,11 @@ class _CycleFound(TaxonomyError):
         self.node = node
 
 
-def build_tree(parents: ArrayLike, names: Sequence[Name], class_nodes: ArrayLike, *options: Any) -> Tree:
+def build_tree(
+    parents: ArrayLike, names: Sequence[Name], leaves: ArrayLike, heights: ArrayLike | None = None
+) -> Tree:
     """`arrange_tree` for callers that need only the tree."""
-    return arrange_tree(parents, names, class_nodes, *options)[0]
+    return arrange_tree(parents, names, leaves, heights)[0]
 
 
 def arrange_tree(

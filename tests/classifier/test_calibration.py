@@ -109,6 +109,15 @@ def test_an_ancestor_label_counts_as_its_hardest_class(taxonomy, max_nodes):
     torch.testing.assert_close(scores, scores[:count].where(taxonomy.class_mask(labels), -torch.inf).amax(1))
 
 
+@pytest.mark.parametrize("max_nodes", [1, 3, None])
+def test_scores_mean_what_stored_ones_do(max_nodes):
+    """From the formula, for the dog, which is the best class's sibling and the runner-up."""
+    logits, dog = torch.tensor([[0.5, 0.1, 0.05, 0.3, 0.05]]).log(), torch.tensor([3])
+    sharpened = float((1.5 * logits).softmax(1)[0, 3])
+    expected = {1: math.log(2) / sharpened, 3: math.log(4 / 3) / sharpened, None: 1 / 0.3}[max_nodes]
+    assert conformal_scores(logits, dog, small_tree(), max_nodes).exp().item() == pytest.approx(expected)
+
+
 def test_several_nodes_name_a_far_rival_without_the_root():
     taxonomy = hf.Taxonomy.from_paths(
         ["canid > wolf", "canid > fox", "canid > dog", "cat > lynx", "cat > lion", "oak"]

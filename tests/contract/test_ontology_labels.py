@@ -92,6 +92,15 @@ def test_under_compile(case):
     assert_within_contract(loss, exact_loss(features.double(), vectors), torch.float32)
 
 
+@pytest.mark.parametrize("options", [{}, {"margin": 3.0}, {"draws": 4}], ids=str)
+def test_the_layers_other_routes(options):
+    layer = hf.FrameLinear(3, hf.build_frame(TAXONOMY, gamma=2.0), alpha=0.4, partial_labels=True, **options)
+    hidden, groups = torch.randn(TAXONOMY.num_nodes - K, 3), torch.arange(K, TAXONOMY.num_nodes)
+    expected = -0.6 * (layer(hidden).softmax(1) * NAMED[K:]).sum(1).log().mean().item()
+    assert layer(hidden, groups).item() == pytest.approx(expected, rel=1e-5)
+    assert layer.loss_from_logits(layer(hidden), groups).item() == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_label_past_the_last_group_is_named():
     frame, last = hf.build_frame(TAXONOMY, gamma=2.0), TAXONOMY.num_nodes - 1
     with pytest.raises(IndexError, match=f"label {last + 1} is out of range: expected 0 to {last}"):
