@@ -15,7 +15,7 @@ def mean_divisor(target: Tensor, weight: Tensor | None, ignore_index: int, dtype
         return torch.full((), len(target), dtype=dtype, device=target.device)
     counted = target != ignore_index
     if weight is None:
-        return counted.sum().to(dtype)
+        return counted.sum(dtype=dtype)
     return (weight[target.clamp(0, len(weight) - 1)] * counted).sum(dtype=dtype)
 
 
@@ -30,8 +30,9 @@ def reduce_terms(
     terms = row_terms if options.reduction == "none" else row_terms.sum(1)
     if divisor is not None:
         terms = terms / divisor
-    (alpha, beta), (cross_entropy, cosine) = term_weights.unbind(), terms.unbind()
-    return torch.addcmul(beta * cross_entropy, alpha, cosine).to(terms.dtype), terms
+    alpha, beta = term_weights.to(terms.dtype).unbind()
+    cross_entropy, cosine = terms.unbind()
+    return (beta * cross_entropy).addcmul_(alpha, cosine), terms
 
 
 def ancestor_cross_entropy(

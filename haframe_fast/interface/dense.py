@@ -42,8 +42,8 @@ def chunked_loss(
     row_kernel: Callable[[Chunk], None], tables: DenseTables, features: Tensor, call: Call, out: Tensor | None
 ) -> LossResult:
     _, target, weight, term_weights, options = call
-    vectors, count, device = tables.vectors, len(features), features.device
-    num_classes, dtype = len(vectors), vectors.dtype
+    vectors, count, device = tables.vectors, features.shape[0], features.device
+    num_classes, dtype = vectors.shape[0], vectors.dtype
     mean = options.reduction == "mean"
     divisor = common.mean_divisor(target, weight, options.ignore_index, dtype) if mean else None
     factor = vectors.new_ones(()) if divisor is None else common.grad_factor(divisor)
@@ -58,8 +58,9 @@ def chunked_loss(
         frame = products(vectors, features)
         norms = _similarity_norms(tables) if target.is_floating_point() else None
         for rows in row_chunks(count, max(vectors.shape), CHUNK_ELEMENTS[device.type]):
-            x, labels, spread, ancestors = features[rows].to(dtype), target[rows], None, None
-            z = frame.logits(features[rows], x)
+            given, labels, terms = _part(features, rows), _part(target, rows), _part(row_terms, rows)
+            x, spread, ancestors = given if given.dtype == dtype else given.to(dtype), None, None
+            z = frame.logits(given, x)
             if logits is not None:
                 logits[rows] = z
             if options.partial_labels and norms is None:
@@ -73,9 +74,10 @@ def chunked_loss(
                 cosines = tables.similarity
             else:
                 cosines = tables.similarity_rows(labels.clamp(0, num_classes - 1))
-            dx = None if grad is None else grad[rows] if grad.dtype == dtype else torch.empty_like(x)
-            by_label, terms = cosines is tables.similarity, row_terms[rows]
-            of_rows = call._replace(target=labels)
+            dx = None
+            if grad is not None:
+                dx = _part(grad, rows) if grad.dtype == dtype else torch.empty_like(x)
+            by_label, of_rows = cosines is tables.similarity, call._replace(target=labels)
             row_kernel(Chunk(z, x, of_rows, cosines, by_label, tables.inv_norms, factor, terms, dx))
             if spread is not None:
                 terms[:, 1] += spread
@@ -88,8 +90,13 @@ def chunked_loss(
                 if grad.dtype != dtype:
                     common.store_grad(dx, grad[rows], None if grad_scale is None else grad_scale[rows])
 
-    loss, terms = common.reduce_terms(row_terms.T.contiguous(), term_weights, divisor, options)
+    loss, terms = common.reduce_terms(row_terms.T, term_weights, divisor, options)
     return LossResult(loss, terms, grad, grad_scale, logits)
+
+
+def _part(values: Tensor, rows: slice) -> Tensor:
+    """``values[rows]``, without the cost of a view where that is all of them."""
+    return values if rows.stop - rows.start == values.shape[0] else values[rows]
 
 
 class _AncestorRows(NamedTuple):

@@ -151,10 +151,14 @@ def takes_padded_rows(call: Call) -> bool:
 
 
 def _packed_tables(tables: DenseTables, sum_dtype: torch.dtype) -> DenseTables:
-    return DenseTables._make(
-        packed(part.to(sum_dtype)) if part is not None and part.is_floating_point() else part
-        for part in tables
-    )
+    for name, part in zip(tables._fields, tables):
+        if (
+            part is not None
+            and part.is_floating_point()
+            and (part.dtype != sum_dtype or packed(part) is not part)
+        ):
+            tables = tables._replace(**{name: packed(part.to(sum_dtype))})
+    return tables
 
 
 def _empty_batch(features: Tensor, call: Call) -> LossResult:
