@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +18,7 @@ _NO_MEMORY = (
     "this needs the memory of a FrameLinear's weight or bias, which have none, since they are worked out "
     "through the frame: take a .clone() first"
 )
+_views: weakref.WeakValueDictionary[int, ClassView] = weakref.WeakValueDictionary()  # all that are held
 
 
 def class_view(layer: Any, name: str) -> Tensor | None:
@@ -33,11 +35,25 @@ def class_view(layer: Any, name: str) -> Tensor | None:
     return view
 
 
-def assign(layer: Any, name: str, values: Any) -> None:
-    """Set the parameter behind the layer's "weight" or "bias" so that it gives these values."""
+def assign(layer: Any, name: str, values: Any, *, as_data: bool = False) -> None:
+    """``layer.weight = values``, or with `as_data`, ``layer.weight.data = values``; the same for "bias".
+
+    As with a Linear, views that were taken before keep the old values, so that they can be assigned back.
+    """
+    if isinstance(values, ClassView) and values._stands_for(layer, name) and values._is_all():  # as in `+=`
+        return
+    held = [view for view in _views.values() if view._stands_for(layer, name)]
+    held = [view for view in held if not (as_data and view._is_whole)]
+    former = held[0]._whole_values() if held else None
     if values is None and name == "bias":
         layer.feature_bias = None
-        return
+    else:
+        _write(layer, name, values)
+    for view in held:
+        view._former, view._is_whole = former, False
+
+
+def _write(layer: Any, name: str, values: Any) -> None:
     shape = _shape(layer, name)
     if not isinstance(values, Tensor):
         raise TypeError(f"expected {name} to be a tensor, got {type(values).__name__}")
@@ -79,7 +95,8 @@ class ClassView(Tensor):
     _layer: Any
     _name: str
     _layout: Tensor  # this view of a tensor like the whole, which is on the meta device until `detach`
-    _is_whole = False
+    _is_whole = False  # it is what the attribute gave, and not a view of that
+    _former: Tensor | None = None  # the whole as it was, once the attribute has been assigned anew
 
     @torch.inference_mode(False)
     def __new__(cls, layer: Any, name: str, layout: Tensor, device: torch.device) -> ClassView:
@@ -89,6 +106,7 @@ class ClassView(Tensor):
         else:
             view = Tensor._make_subclass(cls, layout)
         view._layer, view._name, view._layout = layer, name, layout
+        _views[id(view)] = view
         return view
 
     @classmethod
@@ -102,9 +120,22 @@ class ClassView(Tensor):
             return _run(func, args, kwargs)
         view, *rest = args
         layouts = func(view._layout, *rest, **kwargs)
-        return map_aggregate(layouts, lambda part: cls(view._layer, view._name, part, view.device))
+        return map_aggregate(layouts, view._with_layout)
+
+    def _with_layout(self, layout: Any) -> ClassView:
+        view = ClassView(self._layer, self._name, layout, self.device)
+        view._former = self._former
+        return view
+
+    def _stands_for(self, layer: Any, name: str) -> bool:
+        return self._layer is layer and self._name == name and self._former is None
+
+    def _is_all(self) -> bool:
+        return self.shape == _shape(self._layer, self._name) and self.is_contiguous()
 
     def _whole_values(self) -> Tensor:
+        if self._former is not None:
+            return self._former
         _refuse_shards(self._layer, self._name)
         return to_classes(self._layer.frame, self._parameter()).to(self.device, self.dtype)
 
@@ -122,7 +153,7 @@ class ClassView(Tensor):
     @torch.inference_mode(False)
     def detach(self) -> Tensor:
         """Its memory holds the present values, for ``other.data = view``, which takes memory as it is."""
-        return ClassView(self._layer, self._name, self._within(self._whole_values()), self.device)
+        return self._with_layout(self._within(self._whole_values()))
 
     @property
     def data(self) -> Tensor:
@@ -132,7 +163,7 @@ class ClassView(Tensor):
     def data(self, values: Tensor) -> None:
         if not self._is_whole:
             raise RuntimeError(f"a view of a FrameLinear's {self._name} cannot take new data: use copy_")
-        assign(self._layer, self._name, values)
+        assign(self._layer, self._name, values, as_data=True)
 
     @property
     def requires_grad(self) -> bool:
@@ -144,6 +175,8 @@ class ClassView(Tensor):
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
         if not self._is_whole:
+            if requires_grad and not self.requires_grad:  # as in nn.Parameter(layer.weight.data)
+                self._refuse_memory()
             return super().requires_grad_(requires_grad)
         self._parameter().requires_grad_(requires_grad)
         return getattr(self._layer, self._name)
@@ -173,6 +206,9 @@ class ClassView(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self._values())
 
+    def __format__(self, spec: str) -> str:
+        return format(self._values(), spec)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._values().__reduce_ex__(protocol)
 
@@ -187,6 +223,8 @@ def _run(func: Any, args: Any, kwargs: Any) -> Any:
     def values_of(argument: Any) -> Any:
         if not isinstance(argument, ClassView):
             return argument
+        if argument._former is not None:
+            return argument._within(argument._former)
         if (key := (argument._layer, argument._name)) not in wholes:
             wholes[key] = argument._whole_values()
         return argument._within(wholes[key])
@@ -197,8 +235,8 @@ def _run(func: Any, args: Any, kwargs: Any) -> Any:
             continue
         written = args[position] if position < len(args) else kwargs.get(parameter.name)
         for view in written if isinstance(written, list | tuple) else [written]:
-            if isinstance(view, ClassView):
-                assign(view._layer, view._name, wholes[view._layer, view._name])
+            if isinstance(view, ClassView) and view._former is None:
+                _write(view._layer, view._name, wholes[view._layer, view._name])
     return result
 
 
