@@ -63,7 +63,7 @@ def clamp_k(k: int, count: int) -> int:
 
 
 def integer_target(target: Any, device: torch.device) -> Tensor:
-    target = as_tensor("target", target)
+    target = as_tensor("target", np.asarray(target) if isinstance(target, list) else target)
     if target.dtype not in INTEGER_TYPES:
         raise TypeError(f"expected target to be a tensor of integer labels, got {target.dtype}")
     return target.to(device, torch.int64)

@@ -90,7 +90,7 @@ def ranked(
         if ranking.device.type == "cpu" and (ranking == -1).any():
             raise IndexError(
                 "label -1 is out of range. In a Prediction it marks an empty place or a group of classes: to "
-                "score groups, give the Prediction itself to hierarchical_precision, _recall or _f1"
+                "score groups, give the Prediction itself to coverage or hierarchical_f1"
             )
     limit = num_labels or num_classes
     return as_labels(ranking, limit), as_labels(labels[kept], limit)

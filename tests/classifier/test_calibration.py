@@ -148,7 +148,7 @@ def test_too_few_rows_give_the_number_needed(accuracy, rows):
 @pytest.mark.parametrize("max_nodes", [1, 3, None])
 def test_shapes_types_and_chunks(max_nodes, monkeypatch):
     tree, logits, labels = small_tree(), 3 * torch.randn(2, 5, 6, 4), torch.randint(5, (2, 6, 4))
-    flat = calibrate(logits.movedim(1, -1).reshape(-1, 5), labels.reshape(-1), tree, 0.6, max_nodes)
+    flat = calibrate(logits.movedim(1, -1).reshape(-1, 5), labels.flatten().tolist(), tree, 0.6, max_nodes)
     expected = flat.predict(logits.movedim(1, -1))
     assert expected.nodes.shape[:3] == (2, 6, 4) and expected.nodes.dim() == (3 if max_nodes == 1 else 4)
     assert flat.predict(torch.zeros(0, 5)).sizes.shape == (0,)
