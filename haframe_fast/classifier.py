@@ -81,6 +81,11 @@ class Classifier(nn.Module):
         output.weight, output.bias = self.layer.feature_weight, self.layer.feature_bias  # type: ignore[assignment]
         return self.body.ending_in(output)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("head", "frame"):  # `nn.Module` would keep it, to no effect
+            raise AttributeError(f"the {name} cannot be assigned: make a new Classifier, or use with_frame")
+        super().__setattr__(name, value)
+
     def last_layer(self, **options: Any) -> FrameLinear:
         """Another `FrameLinear` on the parameters of `layer`, with these options."""
         layer = _split(self.head, self.frame, **options)[1]

@@ -59,8 +59,11 @@ class Head(nn.Module):
 
     def ending_in(self, output: nn.Module) -> Head:
         """A head that shares all layers with this one, but for the last."""
-        head = copy.copy(self)
-        head._modules = {**self._modules, "output": output}
+        head = object.__new__(type(self))  # a shallow copy would share the hooks too
+        nn.Module.__init__(head)
+        for name in ("in_features", "out_features", "width", "training", "projection", "norm", "blocks"):
+            setattr(head, name, getattr(self, name))
+        head.output = output
         return head
 
 

@@ -116,6 +116,8 @@ def test_the_head_must_fit():
         hf.Classifier(nn.Linear(3, 5), frame)
     with pytest.raises(ValueError, match="5 features, got 4"):
         hf.Classifier(hf.PaperHead(3, 4), frame)
+    with pytest.raises(AttributeError, match="cannot be assigned"):
+        model_of().frame = frame
 
 
 @pytest.mark.parametrize("head", [hf.NarrowHead, hf.PaperHead])

@@ -11,7 +11,7 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast.cli import main
-from tests.cli.fitting import CLASSES, arrays, error_of, fit_json, write_files
+from tests.cli.fitting import CLASSES, EDGES, arrays, error_of, fit_json, write_files
 
 
 @pytest.fixture
@@ -93,6 +93,14 @@ def test_a_level_by_its_rank_name(report, capsys):
     table = {"order": ["a", "a", "b"], "family": ["a1", "a2", "b1"], "species": ["x", "y", "z"]}
     save_untrained(hf.Taxonomy.from_table(table))
     assert {row["name"] for row in predict(capsys, "--level", "family", "-k", "9")} == {"a1", "a2", "b1"}
+
+
+def test_an_ontologys_group_that_is_not_in_the_tree(report, capsys):
+    Path("tree.csv").write_text(EDGES + "life,farm\nfarm,hen\nfarm,dog\n")
+    fit_json(capsys, "--save", "model", "--compare", "--epochs", "1", "--calibration", "0.2")
+    rows = predict(capsys, "--level", "1", "--top", "9")
+    assert {(row["name"], row["level"]) for row in rows} == {("animal", "1"), ("tree", "1"), ("farm", "1")}
+    assert len(predict(capsys, "--accuracy", "0.9")) == 120
 
 
 def test_a_terminal_gets_no_control_characters(report, capsys, monkeypatch):
