@@ -48,6 +48,11 @@ def comes_from(module: nn.Module, package: str) -> bool:
     return f"{type(module).__module__}.".startswith(f"{package}.")
 
 
+def in_label_order(names: dict[Any, Any]) -> list[str]:
+    """From names by label. JSON turns the labels into text."""
+    return [str(names.get(label, names.get(str(label)))) for label in range(len(names))]
+
+
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 

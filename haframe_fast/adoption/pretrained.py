@@ -95,7 +95,7 @@ def adopt(model: nn.Module) -> None:
     _set_class(model, _adopted_class(own_class(model)))
 
 
-def own_class(model: nn.Module) -> type:
+def own_class(model: nn.Module) -> Any:
     return model._own_class if isinstance(model, Adopted) else type(model)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from .library import Library, auxiliary_heads, last_layer
+from .library import Library, auxiliary_heads, in_label_order, last_layer
 
 
 class Timm(Library):
@@ -43,9 +43,7 @@ class Timm(Library):
 
     def class_names(self, model: Any) -> list[str] | None:
         names = getattr(model, "pretrained_cfg", {}).get("label_names")
-        if isinstance(names, dict):
-            return [names.get(str(label), names.get(label)) for label in range(len(names))]
-        return names
+        return in_label_order(names) if isinstance(names, dict) else names
 
     def update(self, model: Any, names: list[str]) -> None:
         model.num_classes = len(names)

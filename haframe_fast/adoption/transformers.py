@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .library import LAYERS, Library, comes_from
+from .library import LAYERS, Library, comes_from, in_label_order
 from .peft import plain_name
 from .pretrained import PretrainedHead, adopt, own_class
 
@@ -46,8 +46,7 @@ class Transformers(Library):
             model.set_submodule(name, head.to_empty(device=model.device).to(model.dtype))
 
     def class_names(self, model: Any) -> list[str] | None:
-        names = model.config.id2label or {}
-        return [names.get(label) for label in range(len(names))]
+        return in_label_order(model.config.id2label or {})
 
     def update(self, model: Any, names: list[str]) -> None:
         # Models that were built from one config share it, and so do a model's parts.
