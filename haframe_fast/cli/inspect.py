@@ -14,7 +14,7 @@ from ..errors import TaxonomyError
 from ..frame import build_frame
 from ..taxonomy import Name, Taxonomy, Tree
 from .frame_options import add_similarity_options, describe_mapping
-from .taxonomy_options import add_taxonomy_options, read_with_notes
+from .taxonomy_options import add_taxonomy_options, as_flags, read_with_reading
 
 SHOWN_CLASSES = 10
 SHOWN_CHILDREN = 5
@@ -32,17 +32,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.s_min is not None and args.gamma is None and args.mapping == "exponential":
         raise ValueError("--s-min needs --gamma")
-    taxonomy, job = read_with_notes(args.taxonomy, args)
-    is_edges = job.found in ("parent-child", "child-parent")
-    facts = [("format", f"edges, {job.found}" if is_edges else job.found)]
-    facts += [("", note) for note in job.notes]
-    facts.append(("classes", f"{taxonomy.num_classes:,}"))
+    taxonomy, reading = read_with_reading(args.taxonomy, args)
+    facts = [("reading", as_flags(str(reading))), ("classes", f"{taxonomy.num_classes:,}")]
     try:
         facts.append(("nodes", f"{taxonomy.tree.num_nodes:,}"))
     except TaxonomyError as error:
         facts += [("nodes", f"none: {error}"), ("", "its frame needs --method eigen")]
+    if taxonomy.num_extra_parents:
+        facts.append(
+            ("parents", f"{taxonomy.num_extra_parents:,} more lie outside the tree, and count for 'is a'")
+        )
     facts.append(("height", f"{taxonomy.height:g}"))
     facts.append(("labels", show_some(taxonomy.classes, SHOWN_CLASSES)))
+    if not taxonomy.has_order:
+        facts.append(("", "sorted by name: --classes gives another order"))
     _print_facts(facts)
     if taxonomy.is_tree and args.nodes > 0:
         _print("\n" + "\n".join(draw(taxonomy.tree, args.nodes)))
@@ -71,7 +74,7 @@ def draw(tree: Tree, most: int) -> Iterator[str]:
             yield branch + item
             continue
         count = starts[item + 1] - starts[item]
-        size = f"({sizes[item]:,} class{'es' * int(sizes[item] > 1)})"
+        size = "(1 class)" if sizes[item] == 1 else f"({sizes[item]:,} classes)"
         yield f"{branch}{_clip(tree.names[item])}  {size if count else f'[{tree.labels[tree.begins[item]]}]'}"
         hidden = count - len(shown[item]) if shown[item] else 0
         below: list[int | str] = [*shown[item], *([f"... {hidden:,} more"] if hidden else [])]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import dataclasses
 import os
 import re
 import shlex
@@ -13,10 +14,12 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from ..errors import TaxonomyError
+from ..inputs.reading import FORMATS, Reading, checked
 from ..taxonomy import Name, Taxonomy
-from ..taxonomy.io import FORMATS, Job
 from ..taxonomy.loading import load
 from ..taxonomy.parents import RULES
+
+OPTIONS = [field.name for field in dataclasses.fields(Reading) if field.compare]
 
 
 def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +32,13 @@ def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--ranks", metavar="A,B,C", help="a table's rank columns, from the root down")
     group.add_argument(
+        "--columns",
+        type=_roles,
+        metavar="ROLE=A,ROLE=B",
+        help="a table's id, parent, name, label, code, path or depth column, by title or by number from 1",
+    )
+    group.add_argument("--separator", metavar="TEXT", help="what separates the names of a path in a column")
+    group.add_argument(
         "--multiple-parents",
         choices=RULES,
         default="all",
@@ -38,9 +48,13 @@ def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether the first row is a header, not data"
     )
+    group.add_argument("--skip", type=int, metavar="N", help="the lines above the header or the data")
     group.add_argument("--delimiter", metavar="TEXT", help="what separates fields, or the names of a path")
     group.add_argument("--encoding", metavar="NAME", help="the text's encoding, such as cp1250")
     group.add_argument("--sheet", metavar="NAME", help="the sheet of a workbook")
+    group.add_argument(
+        "--key", metavar="NAME", help="the key of a JSON or YAML object that holds the hierarchy"
+    )
     group.add_argument(
         "--missing",
         metavar="TEXT",
@@ -49,27 +63,27 @@ def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _roles(text: str) -> dict[str, str]:
+    return dict(part.partition("=")[::2] for part in re.split(r",(?=\w+=)", text))
+
+
 def read_taxonomy(
     path: str | os.PathLike[str], args: argparse.Namespace, classes: Iterable[Name] | None = None
 ) -> Taxonomy:
     """Read `path` as the options say. `classes` is the label order where --classes gives none."""
-    return read_with_notes(path, args, classes)[0]
+    return read_with_reading(path, args, classes)[0]
 
 
-def read_with_notes(
+def read_with_reading(
     path: str | os.PathLike[str], args: argparse.Namespace, classes: Iterable[Name] | None = None
-) -> tuple[Taxonomy, Job]:
+) -> tuple[Taxonomy, Reading]:
     listed = classes if args.classes is None else args.classes
     try:
-        job = Job(
-            args.format, args.ranks, args.header, args.delimiter, args.encoding, args.sheet, args.missing
-        )
-        taxonomy = Taxonomy(*load(path, listed, args.multiple_parents, job))
+        with warnings_as_lines():
+            given = checked(**{name: getattr(args, name) for name in OPTIONS})
+            return load(Taxonomy, path, listed, args.multiple_parents, given)
     except TaxonomyError as error:
         raise TaxonomyError(as_flags(str(error))) from None
-    for warning in job.warnings:
-        print(f"haframe-fast: warning: {as_flags(warning)}", file=sys.stderr)
-    return taxonomy, job
 
 
 @contextlib.contextmanager
@@ -84,17 +98,23 @@ def warnings_as_lines() -> Iterator[None]:
 
 def as_flags(message: str) -> str:
     """Spell the arguments that a message advises as the command line takes them."""
+    text = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\d+)"""
+    value = rf"{text}|\[(?:{text}(?:, )?)+\]|\{{(?:{text}: {text}(?:, )?)+\}}|True|False"
+    names = "|".join([*OPTIONS, "classes", "multiple_parents", "method"])
+    return re.sub(rf"(?<![^ ])({names})=({value})?(?:,(?= (?:{names})=(?:{value})))?", _flag, message)
 
-    def flag(found: re.Match[str]) -> str:
-        name = f"--{found[1].replace('_', '-')}"
-        if not found[2] or found[2] in ("True", "False"):
-            return f"--no-{found[1]}" if found[2] == "False" else name
-        value = ast.literal_eval(found[2])
-        text = ",".join(map(str, value)) if isinstance(value, list) else value
-        return f"{name}{'=' if text.startswith('-') else ' '}{shlex.quote(text.replace(chr(9), 'tab'))}"
 
-    names = "format|ranks|classes|multiple_parents|method|header|delimiter|encoding|sheet|missing"
-    quoted = r"""(?:"[^"\\\n]*"|'(?:[^'\\\n]|\\[t\\'])*')"""
-    return re.sub(
-        rf"(?<= )({names})=({quoted}|\[(?:(?:{quoted}|[1-9]\d*)(?:, |(?=\])))+\]|True|False)?", flag, message
-    )
+def _flag(found: re.Match[str]) -> str:
+    name = found[1].replace("_", "-")
+    try:
+        value = ast.literal_eval(found[2] or "True")
+    except SyntaxError:  # a name that only looks like an option
+        return found[0]
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    if isinstance(value, dict):
+        value = [f"{role}={title}" for role, title in value.items()]
+    if not isinstance(value, list):
+        value = [value]
+    texts = value if name == "missing" else [",".join(map(str, value)).replace("\t", "tab")]
+    return " ".join(f"--{name}{'=' if text.startswith('-') else ' '}{shlex.quote(text)}" for text in texts)

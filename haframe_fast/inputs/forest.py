@@ -41,6 +41,8 @@ class Forest:
     node_ranks: Ints | None = None  # [nodes], an index into `ranks` or -1
     aliases: Sequence[Name] = ()  # of a written taxonomy: [nodes], "" for none
     has_tree: bool = False  # of a written taxonomy: each node's first edge leads to its parent in the tree
+    doubt: str = ""  # what the reader met that the format does not settle
+    caveat: str = ""  # why numbers that look like labels are none
 
     @classmethod
     def from_parents(cls, names: list[Name], parents: ArrayLike) -> Forest:
@@ -100,3 +102,4 @@ class Matrix:
 
     values: Floats
     names: list[Name] | None = None
+    doubt: str = ""

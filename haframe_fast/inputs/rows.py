@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import compress
 
 from ..errors import TaxonomyError
-from . import words
+from . import limits, words
 from .source import COMMENT, split_lines
 
 FIELD_MARKS = "\t,;|"
@@ -19,6 +19,7 @@ HINT = re.compile(r'\s*?"?sep=([\t,;|])"? *')  # a first line that tells Excel t
 NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 TOTAL = re.compile(r"(?i)(?:grand )?totals?:?|sum|summe|gesamt")
 QUOTED = r'"[^"]*(?:""[^"]*)*"'
+R_VALUE = rf"{QUOTED}|NA|TRUE|FALSE"
 Row = tuple[str, ...]
 
 
@@ -35,13 +36,21 @@ class Rows:
         if not all(is_data):
             self.cells, self.lines = list(compress(self.cells, is_data)), list(compress(self.lines, is_data))
         if not self.cells:
-            raise TaxonomyError("the file has nothing but comments and separators")
+            raise TaxonomyError("the file has no rows of data, nothing but comments, separators or a header")
         if not any(row[0] for row in self.cells):
             margin = min(next(i for i, cell in enumerate(row) if cell) for row in self.cells)
             self.cells = [row[margin:] for row in self.cells]
 
+    def after(self, count: int) -> "Rows":
+        return Rows(self.cells[count:], self.lines[count:]) if count else self
+
 
 def split(text: str, delimiter: str) -> Rows:
+    if len(delimiter) > 1:
+        raise TaxonomyError(f"expected one character as a table's delimiter, got {delimiter!r}")
+    limits.check_cells(text.count(delimiter) if delimiter != " " else 0)
+    if "NA" in text and text.lstrip()[:1] == '"' and not re.search(r"[^\W\deE]", re.sub(R_VALUE, "", text)):
+        text = re.sub(rf"({QUOTED})|\bNA\b", lambda found: found[1] or '""', text)  # R quotes all its text
     text = _without_comments(text.replace("\t", " ") if delimiter == " " else text, delimiter)
     reader = csv.reader(split_lines(text + "\n\n"), delimiter=delimiter, skipinitialspace=True)
     try:

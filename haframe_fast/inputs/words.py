@@ -16,15 +16,27 @@ LADDERS = (
     ("grandparent", "parent", "child", "grandchild"),
 )
 DEPTHS = {"level", "lvl", "tier", "depth", "ebene", "niveau", "nivel"}
-LEVEL_STEMS = {*DEPTHS, "l", "rank", "category", "cat", "col", "column", "v"}
+LEVEL_STEMS = {*DEPTHS, "l", "rank", "category", "cat", "col", "column", "v", "child"}
 # In falling order of preference.
 NAMES = ("name", "scientificname", "classname", "displayname", "title", "label", "preflabel", "leaf", "text")
 LABELS = {"label", "labelid", "labelindex", "classid", "classindex", "classidx", "target", "index", "idx"}
 PARENTS = {"parent", "parents", "parentid", "parentname", "pid", "hypernym", "hypernyms", "broader"}
 PARENTS |= {"isa", "subclassof", "childof", "partof"}
 CHILDREN = {"child", "children", "childid", "childname", "hyponym", "narrower"}
-ENDS = {"source", "target", "from", "to", "src", "dst", "head", "tail"}  # either may be the parent
+ENDS = {
+    "source",
+    "target",
+    "from",
+    "to",
+    "src",
+    "dst",
+    "head",
+    "tail",
+    "subject",
+    "object",
+}  # either may be the parent
 IDS = {"id", "ids", "uid", "uuid", "code", "key", "wnid", "taxid", "index", "idx", "accession", "sku"}
+IDS |= {"uri", "iri"}
 PATHS = {"path", "paths", "lineage", "taxon", "taxonomy", "hierarchy", "breadcrumb", "breadcrumbs"}
 ALIASES = {"common", "vernacular", "latin", "english", "alias", "acronym", "abbreviation", "short", "slug"}
 REMARKS = {
@@ -39,7 +51,12 @@ GROUPINGS = {
     *("breed", "clade", "kategorie", "gruppe", "familie", "gattung", "catégorie", "famille", "categoría"),
     *(word for ladder in LADDERS for word in ladder),
 }
-VOCABULARY = {*GROUPINGS, *NAMES, *PARENTS, *CHILDREN, *ENDS, *IDS, *PATHS, *REMARKS, "node"}
+VOCABULARY = {*GROUPINGS, *NAMES, *PARENTS, *CHILDREN, *ENDS, *IDS, *PATHS, *REMARKS, "node", "rank"}
+EVERYDAY = {"family", "order", "class", "kingdom", "domain", "tribe", "child", "children", "fine", "medium"}
+EVERYDAY |= {"key", "leaf", "text", "model", "product", "item", "type", "kind", *ENDS, *REMARKS}
+HEADING = re.compile(
+    r"(?i)taxonom|hierarch|tree of|categories|classes|classification|export|version|\b20\d\d\b"
+)
 
 
 @lru_cache(maxsize=1024)
@@ -73,6 +90,16 @@ def is_remark(title: str) -> bool:
     return has(title, REMARKS) and tokens(title)[-1] not in GROUPINGS
 
 
+def is_aside(title: str) -> bool:
+    """Whether it says that the column holds depths, or other names for what another column names."""
+    return joined(title) in DEPTHS or has(title, ALIASES)
+
+
+def is_heading(line: str) -> bool:
+    """Whether it reads like the title of a whole file."""
+    return bool(HEADING.search(line))
+
+
 def name_order(title: str) -> int:
     """Lower for a likelier column of class names."""
     if joined(title) in NAMES:
@@ -91,6 +118,11 @@ def is_plain(title: str) -> bool:
     if re.search(r"\d", title):
         return has(title, LEVEL_STEMS) and parts <= VOCABULARY | LEVEL_STEMS
     return joined(title) in VOCABULARY or (bool(parts) and parts <= VOCABULARY | DEPTHS | {"tax"})
+
+
+def is_title(cell: str) -> bool:
+    """Whether it is plain, and would hardly name a class."""
+    return all(map(is_plain, re.split(r"[>/|;]", cell))) and joined(cell) not in EVERYDAY
 
 
 def count_titles(row: Sequence[str]) -> int:

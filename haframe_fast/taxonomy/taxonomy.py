@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,16 +13,19 @@ import torch
 from torch import Tensor
 
 from .._core.envelope import Envelope
+from .._core.names import as_names
 from .._core.table_cache import TableCache
 from .._core.tensors import as_labels, widest_float
-from ..errors import TaxonomyError, TaxonomyWarning
-from . import inputs, loading, ultrametric
+from ..errors import TaxonomyError
+from ..inputs import objects
+from ..inputs.class_list import class_choices
+from ..inputs.forest import Matrix
+from ..inputs.reading import checked
+from . import loading, ultrametric, writer
 from .arrays import Arrays, json_array, names_from, needs_ontology_format, tree_arrays, tree_from
-from .assemble import assemble_matrix, assemble_tree
+from .assemble import Choices, assemble_matrix, assemble_tree
 from .codes import Codes
 from .distances import MatrixDistances, TreeDistances
-from .io import Job, writer
-from .io.table import table_of
 from .node_sums import node_tables
 from .parents import check_rule
 from .tree import Floats, Ints, Name, Tree, pick
@@ -65,12 +67,16 @@ class Taxonomy:
         *,
         classes: Classes = None,
         format: str | None = None,
-        ranks: Sequence[str] | None = None,
+        ranks: Sequence[str | int] | None = None,
+        columns: Mapping[str, str | int] | None = None,
+        separator: str | None = None,
         multiple_parents: str = "all",
         header: bool | None = None,
+        skip: int | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
         sheet: str | int | None = None,
+        key: str | None = None,
         missing: str | Iterable[str] | None = None,
     ) -> Taxonomy:
         """From a file, whose format is told from its content.
@@ -84,22 +90,25 @@ class Taxonomy:
                 numbers them from 0 or is a matrix.
             format: overrules the content. One of "edges", "parent-child", "child-parent", "children",
                 "paths", "outline", "ranks", "parents", "parent-rows", "codes", "darwin-core", "nested",
-                "yaml", "obo", "newick", "ncbi", "distances" and "pickle".
+                "yaml", "obo", "newick", "ncbi", "distances", "pickle" and "saved".
             ranks: a table's rank columns from the root down, by title or by number from 1.
+            columns: the column for each of the roles "id", "parent", "name", "label", "code", "path" and
+                "depth", by title or by number from 1. In nested JSON, "children" is the key that holds them.
+            separator: what separates the names on a path in a column.
             multiple_parents: for a node with several parents, keep "all" of them, only the "first" in
                 the file or the "deepest", or raise an "error".
             header: whether the first row or line is a header, and not data.
+            skip: how many lines stand above the header or the data.
             delimiter: what separates the fields of a row, or the names on a line of paths.
             encoding: the text's encoding, such as "cp1250". Unicode needs none.
             sheet: a workbook's sheet, by name or by index from 0.
+            key: the key of a JSON or YAML object that holds the hierarchy, or a path of keys: "data/tree".
             missing: the text, or texts, that stand for a blank cell or rank, such as "NA". With "", all
                 text is a name.
 
         Raises:
-            TaxonomyError: where the file has no sound reading. It names the cause and the remedy.
-
-        Warns:
-            TaxonomyWarning: for each choice that the content does not prove, with the option that does.
+            TaxonomyError: where the file has no sound reading, or several that differ. It names the cause, or
+                lists the readings, each with the options that state it.
 
         Example:
             >>> from pathlib import Path
@@ -108,8 +117,10 @@ class Taxonomy:
             >>> Taxonomy.read("tree.csv", classes=["oak", "dog", "cat"]).distance(1, [0, 2]).tolist()
             [2.0, 1.0]
         """
-        job = Job(format, ranks, header, delimiter, encoding, sheet, missing)
-        return _warned(cls(*loading.load(path, classes, multiple_parents, job)), job)
+        table = {"ranks": ranks, "columns": columns, "separator": separator, "missing": missing}
+        text = {"header": header, "skip": skip, "delimiter": delimiter, "encoding": encoding}
+        given = checked(format=format, sheet=sheet, key=key, **table, **text)
+        return loading.load(cls, path, classes, multiple_parents, given)[0]
 
     @classmethod
     def from_table(
@@ -118,7 +129,9 @@ class Taxonomy:
         *,
         classes: Classes = None,
         format: str | None = None,
-        ranks: Sequence[str] | None = None,
+        ranks: Sequence[str | int] | None = None,
+        columns: Mapping[str, str | int] | None = None,
+        separator: str | None = None,
         multiple_parents: str = "all",
         missing: str | Iterable[str] | None = None,
     ) -> Taxonomy:
@@ -129,8 +142,8 @@ class Taxonomy:
             >>> Taxonomy.from_table({"family": ["Canidae", "Canidae"], "species": ["wolf", "fox"]}).ranks
             ['family', 'species']
         """
-        job = Job(format, ranks, missing=missing)
-        return _warned(cls(*loading.load(table_of(table), classes, multiple_parents, job)), job)
+        given = checked(format=format, ranks=ranks, columns=columns, separator=separator, missing=missing)
+        return loading.load(cls, objects.table_of(table), classes, multiple_parents, given)[0]
 
     @classmethod
     def from_edges(
@@ -144,9 +157,8 @@ class Taxonomy:
             ['cat', 'dog', 'oak']
         """
         check_rule(multiple_parents)
-        choices = inputs.class_choices(classes, job := Job())
-        tree = assemble_tree(inputs.forest_of_edges(pairs), choices, multiple_parents)
-        return _warned(cls(tree, has_order=classes is not None), job)
+        tree = assemble_tree(objects.forest_of_edges(pairs), class_choices(classes), multiple_parents)
+        return cls(tree, has_order=classes is not None)
 
     @classmethod
     def from_paths(cls, paths: Iterable[Sequence[Name]]) -> Taxonomy:
@@ -159,7 +171,7 @@ class Taxonomy:
             >>> Taxonomy.from_paths(["Men > Shoes", "Women > Shoes", ("Women", "Hats")]).classes
             ['Men > Shoes', 'Women > Shoes', 'Hats']
         """
-        return cls(assemble_tree(inputs.forest_of_paths(paths), None))
+        return cls(assemble_tree(objects.forest_of_paths(paths), None))
 
     @classmethod
     def from_distances(cls, matrix: Any, *, classes: Classes = None) -> Taxonomy:
@@ -173,8 +185,8 @@ class Taxonomy:
             >>> Taxonomy.from_distances([[0, 1, 3], [1, 0, 3], [3, 3, 0]]).height
             3.0
         """
-        choices = inputs.class_choices(classes, job := Job())
-        return _warned(cls(*assemble_matrix(inputs.matrix_of(matrix, choices), choices)), job)
+        choices = class_choices(classes)
+        return cls(*assemble_matrix(_named_matrix(matrix, choices), choices))
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Store the taxonomy, atomically, so that `read` gives the same classes, order and distances.
@@ -400,7 +412,13 @@ _PICKLED = Envelope("taxonomy", 2, safetensors.numpy, TaxonomyError)
 torch.serialization.add_safe_globals([unpickle_taxonomy])
 
 
-def _warned(taxonomy: Taxonomy, job: Job) -> Taxonomy:
-    for warning in job.warnings:
-        warnings.warn(warning, TaxonomyWarning, stacklevel=3)
-    return taxonomy
+def _named_matrix(matrix: Any, choices: Choices) -> Matrix:
+    """A data frame's columns name its rows, unless the classes are other names altogether."""
+    values, columns = ultrametric.as_square(matrix), list(getattr(matrix, "columns", ()))
+    names = as_names(columns) if columns not in ([], list(range(len(values)))) else None
+    if names is None or (choices is not None and set(names).isdisjoint(choices[0])):
+        return Matrix(values)
+    rows = list(getattr(matrix, "index", ()))
+    if rows != columns and set(rows) == set(columns):
+        values = values[np.argsort([columns.index(name) for name in rows])]
+    return Matrix(values, names)

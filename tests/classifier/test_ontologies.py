@@ -226,7 +226,6 @@ def test_stored_edges_are_checked(edges, message):
         taxonomy_from(arrays | {"extra_edges": np.array(edges)})
 
 
-@pytest.mark.xfail(reason="the OBO reader does not yet keep ids apart from alt_ids")
 @pytest.mark.parametrize("all_terms", [False, True], ids=["leaves", "all terms by id"])
 def test_the_human_phenotype_ontology(all_terms):
     path = shared_file("taxonomies/hp.obo.gz")

@@ -26,12 +26,12 @@ def inspect(tmp_path, capsys):
 
 def test_a_small_file_in_full(inspect):
     assert inspect("x g\ny g\ng r\nz r\n").out.splitlines() == [
-        "format   edges, child-parent",
-        "         fields separated by spaces",
+        "reading  --format child-parent --delimiter ' ' --no-header",
         "classes  3",
         "nodes    5",
         "height   2",
         "labels   'x', 'y', 'z'",
+        "         sorted by name: --classes gives another order",
         "",
         "r  (3 classes)",
         "|-- g  (2 classes)",
@@ -80,33 +80,37 @@ def test_names_on_a_terminal_that_lacks_their_letters(inspect, monkeypatch):
     assert rb"caf\xe9" in terminal.buffer.getvalue()
 
 
-def test_a_guess_is_one_line_of_warning(inspect):
-    assert re.fullmatch(r"haframe-fast: warning: .*'G' and 'g'.*\n", inspect("r,g\ng,x\ng,y\nG,z\n").err)
+def test_a_warning_is_one_line(inspect):
+    text = "".join(f"root,{number}\n" for number in range(12))
+    assert re.fullmatch(r"haframe-fast: warning: .*sorted as text.*--classes\n", inspect(text).err)
+
+
+def test_parents_outside_the_tree_are_counted(inspect):
+    assert "parents  1 more" in inspect("parent,child\na,x\nb,x\na,y\nb,z\n").out
 
 
 @pytest.mark.parametrize(
-    ("text", "flags"),
+    "text",
     [
-        ("b,z\na,x\na,y\nc,v\n", "--no-header"),
-        ("Reich,Gattung,Art\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", "--header"),
-        ("group,latin,full name\na,p,x\na,q,y\nb,s,z\n", "--ranks 'group,full name'"),
-        ("family,genus\nF,x\nF,NA\nG,NA\nG,y\n", "--missing NA"),
-        ("2 wheels > x\n4 wheels > y\n6 legs > z\n", "--delimiter ' '"),
+        "b,z\na,x\na,y\nc,v\n",
+        "group\ttint\tit's name\na\tp\tx\na\tq\ty\nb\tp\tz\n",
+        "line,zone,name\na,-,x\na,EU,w\nb,-,y\n",
+        "2 wheels > x\n4 wheels > y\n6 legs > z\n",
+        "0,0,x\n1,0,y\n2,1,z\n3,1,w\n",
     ],
 )
-def test_a_warning_gives_flags_that_work(inspect, text, flags):
-    first = inspect(text)
-    second = inspect(text, *shlex.split(flags))
-    assert f"confirm that with {flags}" in first.err
-    assert flags not in second.err
-    assert second.out == first.out
+def test_a_refusal_gives_flags_that_work_and_are_shown(inspect, text):
+    offers = re.findall(r"(\d+) classes, height (\d+), .*?: (--format .*)", inspect(text, status=1).err)
+    assert len(offers) > 1
+    for classes, height, flags in offers:
+        out = inspect(text, *shlex.split(flags)).out
+        assert f"classes  {classes}\n" in out and f"height   {height}\n" in out
+        assert inspect(text, *shlex.split(out.splitlines()[0].removeprefix("reading"))).out == out
 
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("a1,x1\na2,x2\n", [], "--format parent-child"),
-        ("group,tint,name\na,p,x\na,q,y\nb,p,z\nb,q,w\n", [], "--ranks from"),
         (SAMPLES["edges.csv"], ["--classes", "absent.txt"], "no file 'absent.txt'"),
         (SAMPLES["edges.csv"], ["--gamma", "0"], "gamma must be"),
         (SAMPLES["edges.csv"], ["--s-min", "0"], "needs --gamma"),

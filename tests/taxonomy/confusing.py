@@ -34,6 +34,9 @@ EXTRAS = {
     "count": lambda rng, row: str(rng.randint(1, 50)),
     "score": lambda rng, row: f"{rng.random():.2f}",
     "notes": lambda rng, row: rng.choice(["", "", "check this one"]),
+    "definition": lambda rng, row: f"Number {row}.\nIncludes:\n  - this, and that\n  - 1.1 more",
+    "photographer": lambda rng, row: f"p{rng.randint(1, 99):02}",
+    "in_use": lambda rng, row: str(rng.randint(0, 1)),
     "colour": lambda rng, row: rng.choice(["red", "blue"]),
     "tags": lambda rng, row: [rng.choice(WORDS), rng.choice(WORDS)],
     "rgb": lambda rng, row: [rng.randint(0, 3), rng.randint(0, 255)],
@@ -53,12 +56,22 @@ def random_paths(rng):
             for path in paths
             for longer in (
                 [path]
-                if len(path) < depth or (is_ragged and depth and len(paths) > 2 and rng.random() < 0.2)
-                else [(*path, next(names)) for _ in range(rng.randint(1 + (not depth), 3))]
+                if len(path) < depth
+                or (is_ragged and path != paths[0] and len(paths) > 2 and rng.random() < 0.2)
+                else [
+                    (*path, next(names))
+                    for _ in range(rng.randint(1 if depth and path != paths[0] else 2, 3))
+                ]
             )
         ]
     root = (next(names),) * (rng.random() < 0.5 or min(map(len, paths)) == 1)  # an edge needs a parent
     return rng.sample([root + path for path in paths], len(paths))
+
+
+def saved_somehow(text, rng):
+    text = text.replace("\r\n", "\n") + rng.choice(["", "\n", "\n\n  \n"])
+    text = rng.choice(["", "", "\n", "# made today\n"]) + text
+    return text.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
 
 
 def distances(taxonomy):
@@ -104,7 +117,12 @@ def spellings(paths, rng):
     yield "edges", table(rng.choice([None, ["parent", "child"], ["Oberbegriff", "Begriff"]]), edges)
     yield "child-parent", table(rng.choice([None, ["name", "parent"]]), [edge[::-1] for edge in edges])
     yield "parents", table(["id", "parent_id", "name"], [(ids[n], ids.get(n[:-1], ""), n[-1]) for n in nodes])
-    yield "children", table(None, [(n[-1], *(c[-1] for c in below(n))) for n in nodes if below(n)])
+    if depth > 2:
+        yield "children", table(None, [(n[-1], *(c[-1] for c in below(n))) for n in nodes if below(n)])
+    codes = {n: ".".join(str(below(n[:end]).index(n[: end + 1]) + 1) for end in range(len(n))) for n in nodes}
+    yield "codes", table(["code", "title"], [(codes[node], node[-1]) for node in nodes])
+    yield "depths", table(["level", "name"], [(len(node), node[-1]) for node in nodes])
+    yield "stairs", table(TITLES[1][:depth], [[*("" for _ in node[1:]), node[-1]] for node in nodes])
     yield "path column", table(["id", "path"], [(ids[path], " > ".join(path)) for path in paths])
     separator = rng.choice([" > ", "--", "|", "::"])
     yield "paths", "\n".join(map(separator.join, rng.choice([paths, nodes])))

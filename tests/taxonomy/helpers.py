@@ -40,11 +40,13 @@ def assert_same(actual, expected):
     assert actual.distance_matrix().equal(expected.distance_matrix())
 
 
-def advised_options(caught):
-    """The options with which the warnings say to confirm their guesses."""
-    pattern = r"""confirm that with (\w+)=(\[.*?\]|"[^"]*"|'[^']*'|True|False)"""
-    found = [re.search(pattern, str(warning.message)) for warning in caught]
-    return {match[1]: ast.literal_eval(match[2]) for match in found if match}
+def offered(error):
+    """The options of each reading that a refusal lists, as a user would paste them."""
+    calls = [
+        ast.parse(f"read({text})", mode="eval")
+        for text in re.findall(r"(?m)^  .*?: (format=.*)$", str(error))
+    ]
+    return [{option.arg: ast.literal_eval(option.value) for option in call.body.keywords} for call in calls]
 
 
 def chain_up(parents, node):

@@ -92,15 +92,18 @@ def test_an_id_is_one_node_wherever_it_stands(read):
     assert lineages(read(text, multiple_parents="deepest")) == XYZ
 
 
-def test_na_in_json_is_a_name_unless_it_is_called_missing(read):
+def test_na_under_several_parents_is_a_missing_biological_rank(read):
     text = json.dumps([{"order": o, "family": "NA", "genus": g} for o, g in ("ax", "ay", "bz")])
-    assert lineages(read(text, warns="'NA' for a name")) == ["a/NA/x", "a/NA/y", "b/NA/z"]
-    assert lineages(read(text, missing="NA")) == AB
+    assert lineages(read(text)) == AB
+    assert lineages(read(text, missing="")) == ["a/NA/x", "a/NA/y", "b/NA/z"]
 
 
-def test_names_under_an_unknown_key_are_pointed_out(read):
+def test_names_under_an_unknown_key_may_be_children(read):
     text = json.dumps(node("r", node("g", "x", "y", key="kinds"), "z"))
-    assert read(text, warns="'kinds' for fields").classes == ["g", "z"]
+    with pytest.raises(TaxonomyError, match="columns={'children': 'kinds'}"):
+        read(text)
+    assert read(text, format="nested").classes == ["g", "z"]
+    assert lineages(read(text, columns={"children": "kinds"})) == XYZ
 
 
 def test_lists_that_could_be_children_or_ancestors(read):
@@ -108,9 +111,9 @@ def test_lists_that_could_be_children_or_ancestors(read):
         '{"x": ["r", "a"], "y": ["r", "a"], "z": ["r", "b"]}',
         '{"a": ["b"], "b": ["x"], "c": ["y"]}',
     )
-    for text in (ancestors, chained):
-        with pytest.raises(TaxonomyError, match="several places"):
-            read(text)
+    with pytest.raises(TaxonomyError, match="(?s)format='paths'.*format='children'"):
+        read(ancestors)
+    assert read(chained) == read(chained, format="edges")
     assert lineages(read(ancestors, format="paths")) == AB
     assert lineages(read(chained, format="edges")) == ["a/b/x", "c/y"]
     assert lineages(read(chained, format="nested")) == ["a/b", "b/x", "c/y"]
@@ -144,7 +147,9 @@ def test_newick_labels(read):
         ("{'a': ['x', 'y']}", "not valid JSON"),
         ('{"a": ["x"], "a": ["y"]}', "'a' twice"),
         ("[]", "no hierarchy"),
-        ('{"0": "cat", "1": "dog"}', "which column"),
+        ('{"0": "cat", "1": "dog"}', "2 readings"),
+        ('{"0": ["n01", "owl"], "1": ["n02", "wren"]}', "could be fields"),
+        ('{"coarse": ["a", "b"], "fine": ["x", "y", "z"], "map": [0, 0, 1]}', "could be fields"),
         ('{"a": {"x": "n01", "y": "n02"}, "b": {"z": "n03"}}', "child, an id or a remark"),
         ('{"a": {"x": {"count": 3}, "y": {"count": 4}}}', "'count'.*field"),
         ('{"name": "r", "cats": [{"name": "x"}], "dogs": [{"name": "y"}]}', "'cats', 'dogs'"),
@@ -197,7 +202,9 @@ def test_obo(read):
         "id: T:5\nname: z\nrelationship: part_of T:1",
     ]
     text = "".join(f"[Term]\n{term}\n\n" for term in terms) + "[Typedef]\nid: part_of\nname: part of\n"
-    assert lineages(read(text, warns="no is_a, such as 'z'")) == ["g/x, big", "g/y", "z"]
+    with pytest.raises(TaxonomyError, match="only is_a.*'z'"):
+        read(text)
+    assert lineages(read(text, format="obo")) == ["g/x, big", "g/y", "z"]
     assert lineages(read(text, format="obo", classes=["T:9", "T:5"])) == ["g/T:9", "T:5"]
 
 

@@ -1,14 +1,12 @@
 """Third-party files, read as they are."""
 
-import warnings
-
 import pytest
 import torch
 
 import haframe_fast as hf
 from tests.support import assert_official, assert_within_contract, loss_and_grad, official_values, shared_file
-from tests.taxonomy.helpers import advised_options
 
+pytestmark = pytest.mark.filterwarnings("error::haframe_fast.TaxonomyWarning")
 LEAVES = {
     "cifar100.csv": 100,
     "inaturalist19_isa.txt": 1010,
@@ -24,6 +22,7 @@ LEAVES = {
     "shopify_en.json": 8251,
     "openimages_bbox_labels_600_hierarchy.json": 525,
     "hp.obo.gz": 13_206,
+    "speciesnet_taxonomy_release.txt.gz": 3493,
     "wol_nodes.dmp": 9688,
     "greengenes2011.nwk.gz": 408_135,
 }
@@ -36,10 +35,9 @@ def read(name, **options):
     return hf.Taxonomy.read(shared_file(f"taxonomies/{name}"), **options)
 
 
-@pytest.mark.filterwarnings("ignore::haframe_fast.TaxonomyWarning")
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in LARGE)) for n in LEAVES])
 def test_leaf_counts_and_the_loss(name):
-    taxonomy = read(name, multiple_parents="deepest" if name in SEVERAL_PARENTS else "error")
+    taxonomy = read(name)
     assert len(set(taxonomy.classes)) == taxonomy.num_classes == LEAVES[name]
     frame = hf.build_frame(taxonomy, gamma=3.0)
     features, labels = torch.randn(3, frame.dim), torch.randint(frame.num_classes, (3,))
@@ -51,18 +49,6 @@ def test_leaf_counts_and_the_loss(name):
         assert_within_contract(*pair, torch.float32)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LEAVES)
-def test_the_advised_options_end_every_warning(name):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        taxonomy = read(name, multiple_parents="first")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert not caught or read(name, multiple_parents="first", **advised_options(caught)) == taxonomy
-
-
-@pytest.mark.filterwarnings("ignore::haframe_fast.TaxonomyWarning")
 @pytest.mark.parametrize("name", SEVERAL_PARENTS)
 def test_several_parents(name):
     with pytest.raises(hf.TaxonomyError, match=f"{SEVERAL_PARENTS[name]} nodes have several parents"):
@@ -70,7 +56,6 @@ def test_several_parents(name):
     assert read(name, multiple_parents="first").num_classes == LEAVES[name]
 
 
-@pytest.mark.filterwarnings("ignore:.*'NA' for a name")
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
@@ -89,9 +74,8 @@ def test_ids_are_the_labels_of_inaturalist_2018():
 
 
 def test_inaturalist_2018_has_na_for_unknown_orders():
-    with pytest.warns(hf.TaxonomyWarning, match="'NA' for a name.*missing='NA'"):
-        assert "NA" in read("inat2018_categories.json").tree.names
-    assert "NA" not in read("inat2018_categories.json", missing="NA").tree.names
+    assert "NA" not in read("inat2018_categories.json").tree.names
+    assert "NA" in read("inat2018_categories.json", missing="").tree.names
 
 
 @pytest.mark.parametrize(
@@ -119,5 +103,5 @@ def test_two_files_of_one_tree_agree(first, second):
 
 @pytest.mark.slow
 def test_distances_that_list_inner_nodes_are_pointed_out():
-    with pytest.warns(UserWarning, match="inner nodes.*classes="):
+    with pytest.raises(hf.TaxonomyError, match="inner nodes.*classes="):
         hf.Taxonomy.read(shared_file("official/tiered_imagenet_ilsvrc_distances.pkl.xz"))

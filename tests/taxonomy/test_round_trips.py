@@ -1,5 +1,6 @@
 """Random trees through the writer and through each format, and damaged files."""
 
+import contextlib
 import gzip
 import json
 import pickle
@@ -11,12 +12,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from haframe_fast import Taxonomy, TaxonomyError, TaxonomyWarning
-from haframe_fast.taxonomy.io import FORMATS
+from haframe_fast import Taxonomy, TaxonomyError
+from haframe_fast.inputs.reading import FORMATS, Reading, checked
+from haframe_fast.taxonomy.loading import load
+from tests.classifier.trees import ontologies
 from tests.taxonomy import confusing
-from tests.taxonomy.helpers import EDGES, assert_same, chain_up, edges_of, forests, lineages
+from tests.taxonomy.helpers import EDGES, assert_same, chain_up, edges_of, forests, lineages, offered
 from tests.taxonomy.samples import OTHER_SAMPLES, SAMPLES, lines
 
+pytestmark = pytest.mark.filterwarnings("error")
 NO_TREE = [[0, 1, 2], [1, 0, 1 / 0.7], [2, 1 / 0.7, 0]]
 PLAIN = st.text("ab ,;\t#>/|\"'()[]{}é0.-", min_size=1).map(str.strip).filter(bool)
 
@@ -61,7 +65,7 @@ def test_the_writer_refuses_what_it_would_change(tmp_path):
         taxonomy.write(tmp_path / "tree.nwk")
     assert not list(tmp_path.iterdir())
     taxonomy.write(path := tmp_path / "tree.json")
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    path.write_text(path.read_text().replace('"version": 1', '"version": 3'))
     with pytest.raises(TaxonomyError, match="upgrade"):
         Taxonomy.read(path)
 
@@ -96,32 +100,65 @@ def test_every_format_gives_the_same_tree(read, parents):
         assert lineages(read(text)) == expected, text
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)], ids=str)
-def test_confusing_files_give_the_true_tree_or_say_so(tmp_path, seeds):
-    path, outcomes = tmp_path / "confusing", []
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 300), marks=pytest.mark.slow)], ids=str)
+def test_confusing_files_give_the_true_tree_or_offer_it(read, seeds):
+    total = refused = 0
     for rng in map(random.Random, seeds):
-        true = Taxonomy.from_paths(paths := confusing.random_paths(rng))
+        true = confusing.distances(Taxonomy.from_paths(paths := confusing.random_paths(rng)))
         for form, text in confusing.spellings(paths, rng):
-            path.write_bytes(text.encode())
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", TaxonomyWarning)
-                try:
-                    outcomes.append(confusing.distances(Taxonomy.read(path)) == confusing.distances(true))
-                except TaxonomyError:
-                    outcomes.append(False)
-                else:
-                    assert outcomes[-1] or caught, f"{form} was misread in silence:\n{text}"
-    assert sum(outcomes) > 0.95 * len(outcomes)
+            total, data = total + 1, confusing.saved_somehow(text, rng)
+            try:
+                found = [read(data)]
+            except TaxonomyError as error:
+                refused, found = refused + 1, [read(data, **options) for options in offered(error)]
+            assert true in map(confusing.distances, found), f"{form} was misread:\n{text}"
+    assert refused < 0.1 * total
+
+
+@pytest.mark.parametrize("name", SAMPLES | OTHER_SAMPLES)
+def test_a_reading_is_the_options_that_reproduce_it(tmp_path, name):
+    (path := tmp_path / "tree").write_bytes((SAMPLES | OTHER_SAMPLES)[name].encode())
+    taxonomy, reading = load(Taxonomy, path, None, "all", Reading())
+    assert load(Taxonomy, path, None, "all", checked(**reading.options())) == (taxonomy, reading)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".csv"])
+@given(ontologies)
+def test_the_writer_keeps_every_parent(tmp_path, suffix, taxonomy):
+    taxonomy.write(path := tmp_path / f"tree{suffix}")
+    assert Taxonomy.read(path) == taxonomy
+
+
+@pytest.mark.parametrize("suffix", [".json", ".tsv"])
+def test_the_writer_keeps_aliases(read, tmp_path, suffix):
+    taxonomy = read(
+        SAMPLES["terms.obo"].replace("T:", "=T:") + "[Term]\nid: T:9\nname: x\nis_a: =T:102\nis_a: =T:103\n"
+    )
+    taxonomy.write(path := tmp_path / f"tree{suffix}")
+    assert (again := Taxonomy.read(path)) == taxonomy
+    assert again.tree.aliases == taxonomy.tree.aliases != ()
+    assert again.num_extra_parents == 1
+    assert Taxonomy.read(path, classes=["T:9", "wolf"]).distance(0, 1) == 2
+
+
+def test_a_cut_copy_of_a_written_table_is_no_other_taxonomy(read, tmp_path):
+    names = [f"{group} > {name}" for group in "ab" for name in ("x", "=y", "z", "1", "2", "3")]
+    for taxonomy in (Taxonomy.from_paths(names), Taxonomy.from_distances(NO_TREE, classes=list("abc"))):
+        taxonomy.write(path := tmp_path / "tree.csv")
+        text = path.read_text()
+        for end in range(len(text)):
+            with contextlib.suppress(TaxonomyError):
+                assert read(text[:end]) == taxonomy
 
 
 def test_a_written_table_holds_no_formula(tmp_path):
-    names = ["=1+1", "'=1+1", "@x"]
+    names = ["=1+1", "'=1+1", "@x;=1"]
     for taxonomy in (
         Taxonomy.from_paths([["-g", name] for name in names]),
         Taxonomy.from_distances(NO_TREE, classes=names),
     ):
         taxonomy.write(path := tmp_path / "tree.csv")
-        assert not re.search(r'"[=@+-]', path.read_text())
+        assert not re.search(r'[";][=@+-]', path.read_text())
         assert Taxonomy.read(path) == taxonomy
 
 

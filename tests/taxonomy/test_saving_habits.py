@@ -2,12 +2,11 @@
 
 import re
 import unicodedata
-import warnings
 
 import pytest
 
-from haframe_fast import Taxonomy, TaxonomyError
-from tests.taxonomy.helpers import assert_same
+from haframe_fast import TaxonomyError
+from tests.taxonomy.helpers import assert_same, offered
 from tests.taxonomy.samples import LINE_SAMPLES, OTHER_SAMPLES, SAMPLES
 
 ALL = SAMPLES | OTHER_SAMPLES
@@ -98,13 +97,11 @@ def test_headers_in_any_case_and_under_any_title(read, name):
 
 @pytest.mark.parametrize("title", TITLES)
 @pytest.mark.parametrize("name", ALL)
-def test_a_title_is_skipped_or_refused_by_its_line(read, tmp_path, name, title):
-    (path := tmp_path / "titled").write_bytes((title + ALL[name]).encode())
+def test_a_title_is_skipped_or_refused_by_its_line(read, name, title):
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            taxonomy = Taxonomy.read(path)
+        taxonomy = read(title + ALL[name])
     except TaxonomyError as error:
-        assert re.search(r"line [12]\b", str(error))
+        found = [read(title + ALL[name], **options) for options in offered(error)]
+        assert read(ALL[name]) in found or re.search(r"line [12]\b", str(error))
     else:
         assert_same(taxonomy, read(ALL[name]))

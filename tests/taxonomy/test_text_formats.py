@@ -2,8 +2,8 @@
 
 import pytest
 
-from haframe_fast import Taxonomy, TaxonomyError, TaxonomyWarning
-from tests.taxonomy.helpers import EDGES, advised_options, assert_sample, lineages
+from haframe_fast import TaxonomyError
+from tests.taxonomy.helpers import EDGES, assert_sample, lineages, offered
 from tests.taxonomy.samples import SAMPLES, lines
 
 BODY = "r,g\ng,x\ng,y\nr,z\n"
@@ -142,6 +142,22 @@ READINGS = [
     ),
     ("ID,parentID,status,scientificName\n1,,,g\n2,1,,x\n3,2,synonym,old\n4,1,,y\n", "x y"),
     ("id,parent_id\n007,\n7,007\n07,007\n", "07 7"),
+    ("1,,g\n2,1,x\n3,1,y\n4,,z\n", XYZ),
+    # One sound structure, or a first row that only confirms the obvious
+    (BODY.replace(",", " -> "), XYZ),
+    ("Reich,Gattung,Art\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", "F/b/w F/a/x F/a/y G/c/z"),
+    ("Reich,Stamm\ntype,name\na,x\na,y\nb,z\n", TWO_GROUPS),
+    ("My tree\n\na > x\na > y\nb > z\n", TWO_GROUPS),
+    (BODY + "Total,4\n", XYZ),
+    ("# a\n- x\n- y\n# b\n- z\n", TWO_GROUPS),
+    ("1,r\n1.1,g\n1.11,x\n1.12,y\n1.2,z\n", XYZ),
+    ("1000,g\n1100,x\n1200,y\n2000,z\n", XYZ),
+    ("family\tgenus\nv1\ta\tx\nv2\ta\ty\nv3\tb\tz\n", TWO_GROUPS),
+    ("family,genus,species\nF,a,x\nF,a,y\n,a,z\n", "F/a/x F/a/y a/z"),
+    ("category,colour,name\na,red,x\na,blue,y\nb,red,z\n", TWO_GROUPS),
+    ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", TWO_GROUPS),
+    ("family,genus\nF,x\nF,NA\nG,NA\nG,y\n", "F/x G/y"),
+    ("a -1\nx 0\ny 0\nz -1\n", "a/x a/y z"),
 ]
 
 
@@ -157,29 +173,13 @@ def test_readings(read, text, expected):
 @pytest.mark.parametrize(
     ("text", "message", "options", "expected"),
     [
-        ("a1,x1\na2,x2\n", "which column", {"format": "child-parent"}, "x1/a1 x2/a2"),
-        (BODY.replace(",", " -> "), "edges or paths", {"format": "edges"}, XYZ),
-        ("a,x\na,y\nz\n", "line 3 has 'z' alone", {"format": "paths"}, "a/x a/y z"),
-        ("x\ny\nz\n", "one column", {"format": "paths"}, "x y z"),
-        ("a^x\na^y\nb^z\n", "delimiter=", {"delimiter": "^", "header": False}, TWO_GROUPS),
-        ("1,,g\n2,1,x\n3,1,y\n4,,z\n", 'format="parents"', {"format": "parents"}, XYZ),
-        ("genus,species\na,x\n,y\nb,z\n", 'line 3.*merged cells.*missing=""', {"missing": ""}, "a/x y b/z"),
-        ("category,subcategory\n" + BODY, "many names stand in both", {"format": "edges"}, XYZ),
-        (
-            "category,colour,name\na,red,x\na,blue,y\nb,red,z\nb,blue,zz\n",
-            "ranks=.*'category', 'colour', 'name'",
-            {"ranks": ["Category", "name"]},
-            TWO_GROUPS + " b/zz",
-        ),
-        (
-            "id,parent_id\ng,\nx,g\ny,q\n",
-            "no row of their own: 'q' on line 4",
-            {"format": "edges"},
-            "g/x q/y",
-        ),
+        ("a,x\na,y\nz\n", "line 3 has 'z' alone.*format='paths'", {"format": "paths"}, "a/x a/y z"),
+        ("x\ny\nz\n", "one column.*format='paths'", {"format": "paths"}, "x y z"),
+        ("a^x\na^y\nb^z\n", "delimiter=", {"delimiter": "^"}, TWO_GROUPS),
+        ("id,parent_id\ng,\nx,g\ny,q\n", "'q' on line 4.*format='edges'", {"format": "edges"}, "g/x q/y"),
     ],
 )
-def test_an_ambiguous_file_is_refused_and_an_option_settles_it(read, text, message, options, expected):
+def test_a_file_with_no_sound_reading_names_the_option_that_reads_it(read, text, message, options, expected):
     with pytest.raises(TaxonomyError, match=message):
         read(text)
     assert lineages(read(text, **options)) == expand(expected)
@@ -200,7 +200,6 @@ def test_an_ambiguous_file_is_refused_and_an_option_settles_it(read, text, messa
         ('parent,child\nr,"a\nr,b\nr,c\n', "line 2 has a quote"),
         ('parent,child\nr,"a\nb"\nr,c\n', "line 2 has a line break"),
         ("parent,child\na,x\n,y\nb,z\n", "line 3.*merged cells"),
-        ("a,x\n,y\n,w\n,v\nb,z\n", "line 2.*merged cells"),
         ("id,parent_id,name\n1,,g\n2,1,x\n2,1,y\n", "line 4 names the id '2'"),
         ("1 - a > x\n2 - a > y\n3 - a > w\nb > z\n", "start with an id.*'b > z'"),
         ('parent,children\nr,"a, b"\n', "list of children"),
@@ -215,113 +214,101 @@ def test_refusals_name_the_cause(read, text, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "warning", "expected"),
+    ("text", "message", "readings"),
     [
-        ("Oberbegriff,Begriff\n" + BODY, "line 1.*for a header", XYZ),
-        ("Reich,Gattung,Art\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", "for a header", "F/b/w F/a/x F/a/y G/c/z"),
-        ("kind,fish\na,x\na,y\nb,z\n", "line 1.*for a header", TWO_GROUPS),
-        ("Reich,Stamm\ntype,name\na,x\na,y\nb,z\n", "line 2.*for the header", TWO_GROUPS),
-        ("My tree\n\na > x\na > y\nb > z\n", "for a title", TWO_GROUPS),
-        (BODY + "#g,w\n", "line 5 for a comment", XYZ),
-        (BODY + "G,w\n", "'G' and 'g'", "G/w r/g/x r/g/y r/z"),
-        (BODY + "Total,4\n", "stray line", "Total/4 r/g/x r/g/y r/z"),
-        ("family,genus,species\nF,a,x\nF,a,y\n,a,z\n", "line 4 has no rank above", "F/a/x F/a/y a/z"),
-        ("#g,w\n" + BODY, "line 1 for a comment", XYZ),
-        ("genus,species\na,x\nA,y\n", "'a' and 'A'", "a/x A/y"),
-        ("# a\n- x\n- y\n# b\n- z\n", "headings", TWO_GROUPS),
-        ("r\n    g\n        x\n        y\n  z\n", "line 5.*lines up with no line", XYZ),
-        ("1,r\n1.1,g\n1.11,x\n1.12,y\n1.2,z\n", "codes", XYZ),
-        ("1000,g\n1100,x\n1200,y\n2000,z\n", "codes", XYZ),
-        ("family\tgenus\nv1\ta\tx\nv2\ta\ty\nv3\tb\tz\n", "row names", TWO_GROUPS),
+        ("a1,x1\na2,x2\n", "2 readings", ["a1/x1 a2/x2", "x1/a1 x2/a2"]),
+        ("a,x\nb,x\na,y\nb,z\n", "readings", ["a/x a/y b/z", ["a/a > x", "b/b > x", "a/y", "b/z"]]),
+        ("b,z\na,x\na,y\nc,v\n", "2 readings", ["c/v a/x a/y", "c/v " + TWO_GROUPS]),
+        ("misc\na\n  x\n  y\nz\n", "2 readings", ["misc a/x a/y z", "a/x a/y z"]),
+        ("category,subcategory\n" + BODY, "2 readings", [XYZ, "r/g g/x g/y r/z"]),
+        ("level1,level2\nx,a\ny,a\nz,b\n", "2 readings", [TWO_GROUPS]),
+        ("genus,species\na,x\n,y\nb,z\n", "2 readings", [TWO_GROUPS, "a/x y b/z"]),
         (
-            "u1;F;o;a;x\nu2;G;o;b;y\nu3;G;o;b;z\nu4;G;o;c;w\n",
-            "took column '3'",
-            "G/o/c/w F/o/a/x G/o/b/y G/o/b/z",
+            "group,tint,name\na,p,x\na,q,y\nb,p,z\n",
+            "3 readings",
+            [TWO_GROUPS, "a/p/x a/q/y b/p/z", "p/x q/y p/z"],
         ),
-        ("level1,level2\nx,a\ny,a\nz,b\n", "against their names", TWO_GROUPS),
-        ("group,type,name\n7,a,x\n7,a,y\n3,b,z\n", "left out column 'group'", TWO_GROUPS),
-        ("colour,genus,species\nr,a,x\nr,b,y\ng,c,z\n", "took column 'colour'", "r/a/x r/b/y g/c/z"),
+        ("a,x,y\nb,z\nc,v\n", "readings", ["c/v " + TWO_GROUPS]),
+        ("line,zone,name\na,NA,x\na,EU,w\nb,NA,y\n", "readings", ["a/EU/w a/NA/x b/NA/y", "a/EU/w a/x b/y"]),
+        ("2 wheels > x\n4 wheels > y\n6 legs > z\n", "2 readings", ["wheels/x wheels/y legs/z"]),
+        ("id,name\n7,x\n8,y\n", "no column groups the rows", []),
+        (BODY + "#g,w\n", "line 5 is taken for a comment", [XYZ]),
+        (BODY + "G,w\n", "'G' and 'g' are two nodes", ["G/w r/g/x r/g/y r/z"]),
+        ("genus,species\na,x\nA,y\n", "'a' and 'A'", ["a/x A/y"]),
+        ("r\n    g\n        x\n        y\n  z\n", "line 5 lines up with no line", [XYZ]),
+        ("code,name\n31-33,g\n311,x\n3111,v\n42,h\n421,y\n422,z\n", "codes of several forms", []),
+        ("from,link,to\nx,is_a,g\ny,part_of,g\ng,is_a,r\nz,is_a,r\n", "other relations", [XYZ]),
     ],
 )
-def test_a_likely_reading_comes_with_a_warning(read, text, warning, expected):
-    assert lineages(read(text, warns=warning)) == expand(expected)
+def test_a_refusal_lists_readings_whose_options_work(read, text, message, readings):
+    with pytest.raises(TaxonomyError, match=message) as refusal:
+        read(text)
+    found = [read(text, **options) for options in offered(refusal.value)]
+    for taxonomy, line in zip(found, str(refusal.value).splitlines()[1:], strict=True):
+        assert line.startswith(f"  {taxonomy.num_classes} classes, height {taxonomy.height:g}, such as ")
+    for expected in readings:
+        assert expand(expected) in map(lineages, found)
 
 
-RANKED = "F/b/w F/a/x F/a/y G/c/z"
-# A file, the tree that is guessed, an option for the other reading, and that tree.
-GUESSES = [
-    (
-        "Art,Sorte\na,x\na,y\nb,w\nb,z\n",
-        "b/w " + TWO_GROUPS,
-        {"header": False},
-        "Art/Sorte b/w " + TWO_GROUPS,
-    ),
-    ("b,z\na,x\na,y\nc,v\n", "c/v " + TWO_GROUPS, {"header": True}, "c/v a/x a/y"),
-    ("My tree\na > x\na > y\n", "x y", {"header": False}, ["My tree", "a/x", "a/y"]),
-    ("misc\na\n  x\n  y\nz\n", "misc a/x a/y z", {"header": True}, "a/x a/y z"),
-    ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", TWO_GROUPS, {"ranks": [1, 2, 3]}, "a/p/x a/q/y b/s/z"),
-    ("genre,author,title\nF,a,x\nF,a,y\nF,b,w\nG,c,z\n", RANKED, {"ranks": "genre,title"}, "F/w F/x F/y G/z"),
-    (
-        "maker,model,variant\nF,a,7\nF,a,8\nF,b,5\nG,c,9\n",
-        "F/b/5 F/a/7 F/a/8 G/c/9",
-        {"ranks": [1, 2]},
-        "F/a F/b G/c",
-    ),
-    ("a,r,x\na,s,y\nb,r,z\nb,s,zz\n", "a/r/x a/s/y b/r/z b/s/zz", {"ranks": [1, 3]}, TWO_GROUPS + " b/zz"),
-    (
-        "family,genus\nF,x\nF,NA\nG,NA\nG,y\n",
-        "F/x G/y",
-        {"missing": ""},
-        ["F/F > NA", "G/G > NA", "F/x", "G/y"],
-    ),
-    (
-        "2 wheels > x\n4 wheels > y\n6 legs > z\n",
-        "wheels/x wheels/y legs/z",
-        {"delimiter": ">"},
-        ["2 wheels/x", "4 wheels/y", "6 legs/z"],
-    ),
-    ("a.x\na.y\nb.z\n", TWO_GROUPS, {"delimiter": ">"}, "a.x a.y b.z"),
-    ("a -1\nx 0\ny 0\nz -1\n", "a/x a/y z", {"format": "child-parent"}, "-1/a 0/x 0/y -1/z"),
-    ("a,x,y\nb,z\n", TWO_GROUPS, {"format": "paths", "header": False}, "a/x/y b/z"),
-    ("level,name\n1,a\n2,x\n2,y\n1,b\n2,z\n", TWO_GROUPS, {"ranks": [1, 2]}, "1/a 1/b 2/x 2/y 2/z"),
-    (
-        "10 a\n101 x\n102 y\n20 b\n201 z\n",
-        TWO_GROUPS,
-        {"format": "parent-child"},
-        "10/a 20/b 101/x 102/y 201/z",
-    ),
-]
+def test_classes_settle_a_file_where_one_reading_has_them(read):
+    text = "b,z\na,x\na,y\nc,v\n"
+    assert lineages(read(text, classes=["z", "x", "y"])) == ["b/z", "a/x", "a/y"]
+    assert lineages(read(text, classes=["v", "x"])) == ["c/v", "a/x"]  # in both, alike
+    with pytest.raises(TaxonomyError, match="readings"):
+        read("group,tint,name\na,p,x\na,q,y\nb,p,z\n", classes=["x", "y", "z"])
 
 
-@pytest.mark.parametrize(("text", "guessed", "option", "other"), GUESSES)
-def test_each_guess_names_the_option_that_settles_it(read, tmp_path, text, guessed, option, other):
-    (path := tmp_path / "guessed").write_text(text)
-    with pytest.warns(TaxonomyWarning) as caught:
-        assert lineages(Taxonomy.read(path)) == expand(guessed)
-    assert lineages(read(text, **advised_options(caught))) == expand(guessed)
-    assert lineages(read(text, **option)) == expand(other)
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (
+            "a,b,c,d\n1,g,,u\n2,x,1,v\n3,y,1,w\n4,z,,t\n",
+            {"columns": {"id": "a", "parent": "c", "name": "b"}},
+            XYZ,
+        ),
+        ("g,7,0\nx,8,7\ny,9,7\nz,6,0\n", {"columns": {"id": 2, "parent": 3, "name": 1}}, XYZ),
+        ("note,up,down\nk,r,g\nl,g,x\nm,g,y\nn,r,z\n", {"columns": {"parent": "UP", "child": "down"}}, XYZ),
+        ("u,1,g\nv,11,x\nw,12,y\nt,2,z\n", {"columns": {"code": 2, "name": 3}}, XYZ),
+        ("u,2,g\nv,4,x\nw,4,y\nt,2,z\n", {"columns": {"depth": 2, "name": 3}}, XYZ),
+        ("u,g+x\nv,g+y\nt,z\n", {"columns": {"path": 2}, "separator": "+"}, XYZ),
+        ("id,n,genus,species\n0,2,a,x\n1,1,a,y\n2,0,b,z\n", {"columns": {"label": "n"}}, "b/z a/y a/x"),
+        ("p,q\nr,s\n" + BODY, {"skip": 2}, XYZ),
+        ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", {"ranks": [1, 2, 3]}, "a/p/x a/q/y b/s/z"),
+        ("genre,author,title\nF,a,x\nF,a,y\nG,c,z\n", {"ranks": "genre,title"}, "F/x F/y G/z"),
+        ("family,genus\nF,x\nF,NA\nG,NA\n", {"missing": ""}, ["F/F > NA", "G/G > NA", "F/x"]),
+        ("a.x\na.y\nb.z\n", {"delimiter": ">"}, "a.x a.y b.z"),
+        ("a -1\nx 0\ny 0\nz -1\n", {"format": "child-parent"}, "-1/a 0/x 0/y -1/z"),
+        ("My tree\n\na > x\na > y\n", {"header": False}, ["My tree", "a/x", "a/y"]),
+        ('{"old": {"a": ["v", "w"]}, "new": {"g": ["x", "y"], "z": []}}', {"key": "new"}, XYZ),
+    ],
+)
+def test_options_state_any_reading(read, text, options, expected):
+    assert lineages(read(text, **options)) == expand(expected)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "xml"}, "one of child-parent"),
+        ({"format": "xml"}, "one of edges"),
         ({"header": 0}, "True or False"),
         ({"delimiter": ""}, "expected delimiter"),
         ({"encoding": "utf-9"}, "not a text encoding"),
         ({"encoding": "ascii"}, "line 6 is not valid ascii"),
         ({"sheet": "Tree"}, "for workbooks"),
         ({"format": "obo"}, "no .Term."),
-        ({"format": "codes"}, "no column has distinct codes"),
+        ({"format": "codes"}, "does not fit the table.*columns="),
         ({"format": "parent-rows"}, "rows of parents"),
         ({"format": "newick"}, "starts with"),
         ({"format": "nested"}, "not valid JSON"),
         ({"format": "ncbi"}, "nodes.dmp|no rows"),
         ({"format": "pickle"}, "pickle"),
         ({"format": "distances"}, "where a distance should be"),
-        ({"format": "parents"}, "id and parent_id"),
+        ({"format": "parents"}, "does not fit the table"),
         ({"ranks": ["genus", "variety"]}, "'variety'.*'domain', 'kingdom', 'genus', 'species'"),
         ({"ranks": ["genus", "genus"]}, "twice"),
+        ({"columns": {"mother": 1}}, "keys of columns"),
+        ({"columns": {"label": "genus"}}, "does not number the classes"),
+        ({"skip": -1}, "number of lines"),
         ({"ranks": []}, "list of column names"),
         ({"ranks": ["genus"], "format": "edges"}, "does not go with"),
     ],

@@ -46,7 +46,11 @@ def test_a_merged_cell_stands_on_each_of_its_rows(read):
 
 def test_several_sheets(read):
     data = workbook(small=[("r", "x"), ("r", "y")], tree=EDGES)
-    assert_sample(read(data, warns="sheet='tree'"))
+    with pytest.raises(TaxonomyError, match="(?s)sheet='tree'.*sheet='small'"):
+        read(data)
+    assert_sample(
+        read(workbook(about=[("Made by", "us"), ("Date", "today")], notes=[["Read me"]], tree=EDGES))
+    )
     assert_sample(read(data, sheet=2))
     assert read(data, sheet="small").classes == ["x", "y"]
     with pytest.raises(TaxonomyError, match="no sheet 'Tree'.*'small', 'tree'"):

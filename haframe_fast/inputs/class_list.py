@@ -1,0 +1,102 @@
+"""Files and mappings that list the classes in label order."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._core.names import Name, as_names, as_text, is_index, show
+from ..errors import TaxonomyError
+from . import json_text, words, yaml_text
+from .formats.matrix import NPY, load_npy
+from .objects import items
+from .reading import sound
+from .rows import delimiters, sample_rows
+from .source import Text, decode, read_bytes
+from .table import Table
+
+HEADERS = {*words.NAMES, *words.LABELS, "id", "class", "classes", "labels", "names", "category", "species"}
+
+
+def class_choices(classes: Any, encoding: str | None = None) -> list[list[Name]] | None:
+    """Each way to read `classes=`, the likeliest first: a file's whole lines, and each of its columns."""
+    if classes is None:
+        return None
+    if isinstance(classes, Mapping):
+        return [from_mapping(classes)]
+    if isinstance(classes, (set, frozenset)):
+        raise TaxonomyError("classes gives the label order, and a set has none: pass a list")
+    if not isinstance(classes, (str, os.PathLike)):
+        return [as_names(list(items(classes, "class names")))]
+    if not os.path.exists(os.path.expanduser(path := os.fspath(classes))):
+        raise TaxonomyError(f"expected a list of names or a class-list file, but there is no file {path!r}")
+    try:
+        data = read_bytes(path)
+        if data.startswith(NPY):
+            return [as_names(load_npy(data).ravel().tolist())]
+        texts = sound([None, encoding] if encoding else [None], lambda name: [decode(data, name)])
+        return [choice for text in texts for choice in _from_text(text)]
+    except TaxonomyError as error:
+        raise TaxonomyError(f"the class list {path}: {error}") from None
+
+
+def from_mapping(mapping: Mapping[Any, Any]) -> list[Name]:
+    """From ``{name: label}`` or ``{label: name}``."""
+    keys, values = as_names(list(mapping)), as_names(list(mapping.values()))
+    by_value, by_key = _order([str(value) for value in values]), _order([str(key) for key in keys])
+    if by_value and by_key and [str(keys[i]) for i in by_value] != [str(values[i]) for i in by_key]:
+        if type(keys[0]) is type(values[0]):
+            raise TaxonomyError("either side of the class mapping could be the labels: pass a list")
+        by_value = by_value if isinstance(values[0], int) else None
+    if not (by_value or by_key):
+        raise TaxonomyError(f"expected a mapping between classes and labels 0 to K - 1, got {show(mapping)}")
+    return [keys[i] for i in by_value] if by_value else [values[i] for i in by_key or ()]
+
+
+def _order(values: Sequence[str], firsts: tuple[int, ...] = (0,)) -> list[int] | None:
+    """The rows in the order of `values`, if those count up from one of `firsts`."""
+    if not values or not all(map(is_index, values)):
+        return None
+    numbers = list(map(int, values))
+    is_run = any(sorted(numbers) == list(range(first, first + len(numbers))) for first in firsts)
+    return sorted(range(len(numbers)), key=numbers.__getitem__) if is_run else None
+
+
+def _from_json(data: Any) -> list[list[Name]]:
+    if isinstance(data, dict):
+        data = next((data[k] for k in ("id2label", "classes", "names", "categories") if k in data), data)
+    if isinstance(data, dict) and data and all(isinstance(value, list) for value in data.values()):
+        data = [[key, *value] for key, value in data.items()]
+    if isinstance(data, dict):
+        return [from_mapping(data)]
+    if isinstance(data, list) and data and all(isinstance(item, dict) for item in data):
+        return _columns([column.cells for column in Table.from_records(data).used])
+    if isinstance(data, list) and data and all(isinstance(item, list) for item in data):
+        return _columns([list(map(as_text, column)) for column in zip(*data)][:20] or [[]])
+    return [as_names(data if isinstance(data, list) else [data])]
+
+
+def _from_text(text: Text) -> list[list[Name]]:
+    if yaml_text.is_yaml(text) or json_text.is_json(text):
+        return _from_json(json_text.parse(text) if json_text.is_json(text) else yaml_text.parse(text))
+    lines = [line.strip() for _, line in text.lines()]
+    delimiter = next(iter(delimiters(text.sample)), ",").strip(" ") or ","
+    fields = [row for line in lines for row in sample_rows([line], delimiter) or [(line,)]]
+    has_header = len(lines) > 1 and any(words.joined(cell) in HEADERS for cell in fields[0])
+    choices: list[list[Name]] = [list(lines)]
+    for start in range(1 + has_header):
+        choices += _columns(list(zip(*fields[start:]))[:20])
+        # A space ends a field only after an id, as in "n01440764 tench" and "1 Laysan Albatross".
+        rows = [line.split(None, 1) for line in lines[start:]]
+        if rows and all(len(row) == 2 and any(map(str.isdigit, row[0])) for row in rows):
+            split = _columns(list(zip(*rows)))
+            is_numbered = _order([row[0] for row in rows], (0, 1)) is not None
+            choices = split + choices if is_numbered else choices + split
+    return choices
+
+
+def _columns(columns: Sequence[Sequence[str]]) -> list[list[Name]]:
+    """A column that numbers the rows gives their order. It holds the classes only as a last resort."""
+    orders = [_order(column, (0, 1)) if len(columns) > 1 else None for column in columns]
+    order = next(filter(None, orders), range(len(columns[0])) if columns else ())
+    ranked = sorted(range(len(columns)), key=lambda i: orders[i] is not None)
+    return [[columns[i][row] for row in order] for i in ranked]

@@ -1,0 +1,102 @@
+"""Rows that name parents: edge lists, tables of ids and parent ids, and a parent with its children."""
+
+import re
+
+import numpy as np
+
+from ..._core.names import join_some, show
+from ...errors import TaxonomyError
+from .. import words
+from ..forest import Forest, Ints, number_names
+from ..reading import Reading
+from ..rows import Rows
+from ..table import Column, Table
+from .columns import take_ids, take_names, take_ranks
+
+NO_PARENT = {"0", "-1", "-", "null", "none", "nil", "na", "n/a", "nan", "\\n", "root"}
+
+
+def read(table: Table, reading: Reading) -> Forest:
+    parent, key = table.role(reading, "parent"), table.role(reading, "id")
+    if parent is None or key is None:
+        parent, key = table.used[:2] if reading.format == "parent-child" else table.used[1::-1]
+    others = [
+        column for column in table.used if column not in (key, parent) and not words.is_parent(column.title)
+    ]
+    has_ids, name = reading.format in ("parents", "ncbi"), table.role(reading, "name")
+    if has_ids or parent.is_integer:
+        parent = _as_ids(table, parent, key, has_ids)
+    names, below, above = table.numbered(key, parent)
+    forest = _forest(table, names, above, below)
+    if others or has_ids:
+        nodes, ids = below.tolist(), [c for c in others if words.is_id(c.title) or words.is_name(c.title)]
+        take_names(forest, table, name, nodes)
+        take_ids(forest, table, reading, [key, *ids] if has_ids or name else ids, nodes)
+        if rank := next((c for c in others if words.joined(c.title) in ("rank", "taxonrank")), None):
+            take_ranks(forest, rank.cells, nodes)
+    return forest
+
+
+def _as_ids(table: Table, parent: Column, key: Column, needs_rows: bool) -> Column:
+    """Without the marks of a root, and the ".0" with which a data frame writes integers beside blanks."""
+    ids = {value: re.sub(r"^(-?\d+)\.0$", r"\1", value) for value in parent.values - key.values}
+    if needs_rows:
+        unknown = {value for value in ids if ids[value] not in key.values}
+        ids |= {value: "" for value in unknown if ids[value].lower() in NO_PARENT}
+    cells = (
+        parent.cells if list(ids) == list(ids.values()) else [ids.get(cell, cell) for cell in parent.cells]
+    )
+    if needs_rows and (missing := {ids[value] for value in unknown} - {""}):
+        has_root = "" in cells or any(map(str.__eq__, key.cells, cells))
+        if has_root or (len(missing) > 1 and not key.values.isdisjoint(cells)):  # else it is the one root
+            shown = (f"{show(value)} on {table.where(cells.index(value))}" for value in sorted(missing)[:5])
+            problem = f"some parents have no row of their own: {join_some(shown, len(missing))}"
+            raise TaxonomyError(f"{problem}. If they are roots, pass format='edges'")
+    return parent if cells is parent.cells else Column(parent.number, parent.title, cells)
+
+
+def _forest(table: Table, names: list, above: Ints, below: Ints) -> Forest:
+    """A root may stand alone, under a blank, or as its own parent."""
+    is_parent = occurs(above[below >= 0], len(names))
+    is_joined = is_parent | occurs(below, len(names))
+    if (stray := np.flatnonzero((above >= 0) & ~is_joined[above])).size:
+        problem = f"{table.where(stray[0])} has {show(names[above[stray[0]]])} alone"
+        raise TaxonomyError(f"{problem}, where an edge needs two names; format='paths' reads paths")
+    orphans = np.flatnonzero((above < 0) & (below >= 0) & ~is_parent[below])
+    if orphans.size and is_parent.sum() == ((above >= 0) & (below >= 0)).sum() > 1:
+        problem = f"{table.where(orphans[0])} has no parent, and no parent is named twice, as merged cells"
+        raise TaxonomyError(
+            f"{problem} leave a sheet: write the parent on every row, or pass format='outline'"
+        )
+    has_parent = occurs(below[(above >= 0) & (above != below)], len(names))
+    is_marker = (below < 0) | ((above == below) & ~has_parent[below])
+    return Forest.from_edges(names, np.where(is_marker, -1, above), below)
+
+
+def occurs(nodes: Ints, count: int) -> np.ndarray:
+    """For each of `count` nodes, whether it is among `nodes`, where -1 is a blank."""
+    return np.bincount(nodes + 1, minlength=count + 1)[1:] > 0
+
+
+def read_children(rows: Rows, reading: Reading) -> Forest:
+    blank = {"", *(reading.missing or ())}
+    pairs = [(row[0], name) for row in rows.cells for name in row[1:] if name not in blank and name != row[0]]
+    pairs += [("", row[0]) for row in rows.cells if row[0]]
+    names, (above, below) = number_names([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    return Forest.from_edges(names, above, below)
+
+
+def read_parent_rows(table: Table, reading: Reading) -> Forest:
+    """A name and the row of its parent, counted from 0, with -1 for a root, as in Darknet's files."""
+    rows = {str(row): row for row in range(-1, len(table))}
+    parent, name = (
+        table.role(reading, "parent") or table.used[-1],
+        table.role(reading, "name") or table.used[0],
+    )
+    if not rows.keys() >= set(parent.cells):
+        raise TaxonomyError(
+            f"expected column {show(parent.key)} to hold the rows of parents; {table.listing()}"
+        )
+    forest = Forest.from_parents(list(table.names(name)), [rows[cell] for cell in parent.cells])
+    forest.ids.append((list(rows)[1:], range(len(table))))
+    return forest

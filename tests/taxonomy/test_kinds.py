@@ -1,0 +1,169 @@
+"""Made-up files in the shapes of published classifications and of everyday exports."""
+
+import json
+
+import pytest
+
+from haframe_fast import TaxonomyError
+from tests.taxonomy.helpers import lineages, offered
+
+AB = "bird/owl bird/wren fish/carp fish/pike"
+DEEP = "animal/bird/owl animal/bird/wren animal/fish/pike plant/tree/fir plant/tree/oak"
+PAIRS = [path.split("/") for path in AB.split()]
+TRIPLES = [path.split("/") for path in DEEP.split()]
+
+
+def table(header, row, rows=PAIRS):
+    """`row` is a template, where {0}, {1}, ... are the names on a path and {n} counts the rows."""
+    body = (
+        row.format(*path, n=n, m=n + 1, half=n // 2, odd=n % 2, g=path[0].upper())
+        for n, path in enumerate(rows)
+    )
+    return "\n".join([header, *body] if header else body) + "\n"
+
+
+SAMPLES = PAIRS * 2
+ORDINARY = [
+    # Ranks beside columns that are none
+    (table("class_id,class_name,superclass_id,superclass_name", "{n},{1},{half},{0}"), AB),
+    (table("fine_id,fine,coarse_id,coarse", "{n},{1},{half},{0}"), AB),
+    (table("id,name,group_id,group", "{n},{1},{half},{0}"), AB),
+    (table("ClassId,ClassName,Category", "{m},{1},{0}"), AB),
+    (table("index,mid,display_name,category", "{n},/m/0{n}x,{1},{0}"), AB),
+    (table("category,name,legs,habitat", "{0},{1},{odd},place {odd}"), AB),
+    (table("category,name,count,score", "{0},{1},1{n},0.{m}"), AB),
+    (table("category,name,description", '{0},{1},"A {1}, as found in books."'), AB),
+    (table("category,label,annotator,split", "{0},{1},ann{n},train", SAMPLES), AB),
+    (table("category,label,site", "{0},{1},site {n}", SAMPLES), AB),
+    (table("file,label,superclass", "img/{n}.png,{1},{0}", SAMPLES), AB),
+    (table("sample,family,species,collected", "S{n:03},{0},{1},2021-03-0{m}", SAMPLES), AB),
+    (table("family,species,common_name,iucn", "{0},{1},the {1},L{odd}"), AB),
+    (table("Family,Family (English),Species,Species (English)", "{0},{g},{1},Big {1}"), AB),
+    (table("group,name,checked", "{0},{1},").replace("owl,", "owl,x"), AB),
+    (table("Kategorie;Name;Anzahl", "{0};{1};{m}0"), AB),
+    (table("Famille;Espèce", "{0};{1}"), AB),
+    (table("synset,words,supercategory", "n0{n}77,{1},{0}"), AB),
+    (table("L1,L2,L3,SKU count", "{0},{1},{2},{m}", TRIPLES), DEEP),
+    (table("level_3,level_2,level_1", "{2},{1},{0}", TRIPLES), DEEP),
+    (table("Main Category,Sub Category,Item", "{0},{1},{2}", TRIPLES), DEEP),
+    (table("department,aisle,product_name,product_id", "{0},{1},{2},{m}", TRIPLES), DEEP),
+    (table("product_id,product_name,aisle,department", "{m},{2},{1},{0}", TRIPLES), DEEP),
+    (
+        table(
+            "Segment Code,Segment Title,Family Code,Family Title,Brick Code,Brick Title",
+            "{g},{0},{g}{1},{1},9{n},{2}",
+            TRIPLES,
+        ),
+        DEEP,
+    ),
+    (table(None, "{0}\t{1}\t{2}\t{n}", TRIPLES), DEEP),
+    (table(None, "{2},{1},{0}", TRIPLES), DEEP),
+    (table(None, "AB{n}.1;{0};{1};{2}", TRIPLES), DEEP),
+    ("Our animals\nSource: field notes\n\n" + table("group,animal", "{0},{1}"), AB),
+    (table("group,name,count", "{0},{1},{m}") + "Total,,10\n", AB),
+    # Line breaks in cells
+    (table("group,name,notes", '{0},{1},"Seen:\n  - twice\n  - at dusk"'), AB),
+    (table("parent\tchild\tdefinition", '{0}\t{1}\t"1. first\n2. second\n\n# third"'), AB),
+    (table("id;path;comment", '{m};{0} > {1};"a: b\nc: d"'), AB),
+    # Parents
+    ("term,broader\nbird,\nfish,\n" + table(None, "{1},{0}"), AB),
+    ("concept,subClassOf\n" + table(None, "{1},{0}"), AB),
+    ("uri,prefLabel,broader\nx:b,bird,\nx:f,fish,\n" + table(None, "x:{1},{1},x:{0[0]}"), AB),
+    (
+        "Class ID,Preferred Label,Parents\nhttp://x.test/bird,bird,\nhttp://x.test/fish,fish,\n"
+        + table(None, "http://x.test/{1},{1},http://x.test/{0}"),
+        AB,
+    ),
+    (
+        "id,parent_id,level,sort_order,title\n7,0,1,1,bird\n8,0,1,2,fish\n1,7,2,1,owl\n2,7,2,2,wren\n3,8,2,1,carp\n4,8,2,2,pike\n",
+        AB,
+    ),
+    ("node,up,text\n7,,bird\n8,,fish\n1,7,owl\n2,7,wren\n3,8,carp\n4,8,pike\n", AB),
+    ("cat_id,cat_name,sub_of\n7,bird,\n8,fish,\n1,owl,7\n2,wren,7\n3,carp,8\n4,pike,8\n", AB),
+    ("7\t-1\tbird\n8\t-1\tfish\n1\t7\towl\n2\t7\twren\n3\t8\tcarp\n4\t8\tpike\n", AB),
+    ("subject,predicate,object\nbird,is_a,life\nfish,is_a,life\n" + table(None, "{1},is_a,{0}"), AB),
+    # Codes
+    ("code,title\n01   ,bird\n011  ,owl\n012  ,wren\n02   ,fish\n021  ,carp\n022  ,pike\n", AB),
+    (" 1    bird\n 1.1  owl\n 1.2  wren\n10    fish\n10.1  carp\n10.2  pike\n", AB),
+    (
+        "Key list, 2nd edition\n\n1. -.-  bird\n1. 1.-   owl\n1.12.-   wren\n"
+        "2. -.-  fish\n2. 1.-   carp\n2. 2.-   pike\n",
+        AB,
+    ),
+    (
+        "code,title,example\n1,bird,\n11,owl,barn\n11,owl,snowy\n12,wren,\n2,fish,\n21,carp,koi\n21,carp,grass\n22,pike,\n",
+        AB,
+    ),
+    ("Seq,Code,Title\n1,11,bird\n2,111,owl\n3,112,wren\n4,21,fish\n5,211,carp\n6,212,pike\n", AB),
+    ("Level,Code,Description\n1,A,bird\n2,01,owl\n2,02,wren\n1,B,fish\n2,03,carp\n2,04,pike\n", AB),
+    ("id,path,name\n1,/1/,bird\n2,/1/2/,owl\n3,/1/3/,wren\n4,/4/,fish\n5,/4/5/,carp\n6,/4/6/,pike\n", AB),
+    # One level a row
+    ("Level 1,Level 2,Notes\nbird,,\n,owl,night\n,wren,\nfish,,\n,carp,\n,pike,\n", AB),
+    ("Section,Topic\nbird,\n,owl\n,wren\nfish,\n,carp\n,pike\n", AB),
+    ("rank,name\norder,bird\nfamily,owl\nfamily,wren\norder,fish\nfamily,carp\nfamily,pike\n", AB),
+    # Levels joined by keys
+    (
+        json.dumps(
+            {
+                "groups": [{"id": 1, "name": "bird"}, {"id": 2, "name": "fish"}],
+                "kinds": [{"id": n + 1, "name": b, "group_id": n // 2 + 1} for n, (_, b) in enumerate(PAIRS)],
+            }
+        ),
+        AB,
+    ),
+    ("top: {a: bird, b: fish}\nlow:\n  a: {1: owl, 2: wren}\n  b: {1: carp, 2: pike}\n", AB),
+    # Paths
+    (table(None, "{0}___{1}"), AB),
+    (table(None, "{0}.{1}"), AB),
+    (table("label,category_path", "{n},{0}|{1}"), AB),
+    ("Product categories 2024\n" + table(None, "{0} > {1}"), AB),
+]
+OPEN = [
+    (table("category,animal,shot_by", "{0},{1},p{n:02}", SAMPLES), AB),
+    (table("category,animal,owner", "{0},{1},keeper {odd}", PAIRS + PAIRS[::-1]), AB),
+    (table("region,category,name", "zone {odd},{0},{1}"), AB),
+    (table(None, "{n},{half},{1}"), "0/owl 0/wren 1/carp 1/pike"),
+    (table("label,parent_label", "{n},{half}"), "0/0 0/1 1/2 1/3"),
+    (table(None, "{0},{1},big {1}"), AB),
+    ("bug,ant\n" + table(None, "{0},{1}"), "bug/ant " + AB),
+    ("Art,Sorte\n" + table(None, "{0},{1}").title(), AB.title()),
+    ("family,species\nbird,owl\n,wren\nfish,carp\n,pike\n", AB),
+    ("bird,owl\n,wren\nfish,carp\n,pike\n", AB),
+    (table("Domain,area,keywords,topic", '{0},{1},"{2}, study, field",{2}', TRIPLES), DEEP),
+    ("other\nbird\n  owl\n  wren\nfish\n  carp\n  pike\n", "other " + AB),
+]
+FOREIGN = [
+    ("PREFIX skos: <http://x.test/>\n:owl a skos:Concept ;\n    skos:broader :bird .\n", "Turtle"),
+    ("<http://x.test/owl> <http://x.test/broader> <http://x.test/bird> .\n" * 2, "N-Triples"),
+    ('{"@context": {}, "@graph": [{"@id": "owl", "broader": "bird"}]}', "JSON-LD"),
+    ('<rdf:RDF xmlns:rdf="x">\n  <owl:Class rdf:about="owl"/>\n</rdf:RDF>\n', "XML"),
+    ("Prefix(:=<http://x.test/>)\nOntology(<http://x.test/>\n  SubClassOf(:owl :bird)\n)\n", "OWL"),
+    ("digraph life {\n  bird -> owl;\n  bird -> wren;\n}\n", "Graphviz"),
+    ("graph TD\n  bird --> owl\n  bird --> wren\n", "Mermaid"),
+    ("INSERT INTO kinds VALUES\n  (1, NULL, 'bird'),\n  (2, 1, 'owl');\n", "SQL"),
+    ('[bird]\nkinds = ["owl", "wren"]\n\n[fish]\nkinds = ["carp"]\n', "TOML"),
+    ('TREE = {\n    "bird": ["owl", "wren"],\n    "fish": ["carp"],\n}\n', "source code"),
+    ("life {\n  bird {\n    owl\n    wren\n  }\n}\n", "source code"),
+]
+
+
+def has_paths(taxonomy, expected):
+    return sorted(lineages(taxonomy)) == sorted(expected.split())
+
+
+@pytest.mark.parametrize(("text", "expected"), ORDINARY)
+def test_an_ordinary_file_needs_no_options(read, text, expected):
+    assert sorted(lineages(read(text))) == expected.split()
+
+
+@pytest.mark.parametrize(("text", "expected"), OPEN)
+def test_an_open_file_is_refused_with_its_reading_on_offer(read, text, expected):
+    with pytest.raises(TaxonomyError) as refusal:
+        read(text)
+    assert any(has_paths(read(text, **options), expected) for options in offered(refusal.value))
+
+
+@pytest.mark.parametrize(("text", "name"), FOREIGN)
+def test_a_format_that_is_not_read_is_named(read, text, name):
+    with pytest.raises(TaxonomyError, match=name):
+        read(text)
