@@ -14,11 +14,12 @@ from torch import Tensor
 
 from .._core.tensors import check_label_range, packed, sum_type
 from ..backends import drawn
+from ..interface.backend import Call
 from ..interface.drawn import Affine, Draws, Links
 from ..tables.dense import TINY_NORM
 from ..tables.tree import TreeTables
 from .ancestors import explain_label_error, label_weights
-from .loss import Call
+from .drawn_trial import sound_backend
 from .tree_maps import prepare_maps
 
 CLASSES_A_SUM = 1024  # the mean class vector is summed in two stages, for its rounding and for the threads
@@ -56,7 +57,7 @@ class DrawnStep:
     def __init__(self, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, call: Call) -> None:
         assert isinstance(call.tables, TreeTables)
         self.call, self.dtype, self.real = call, dtype, sum_type(dtype)
-        self.backend = drawn.load(call.options.backend)
+        self.backend = drawn.load(sound_backend(call.options, matrix.device, dtype, matrix.shape[1]))
         self.maps = call.tables.layout(prepare_maps, matrix.device, self.real)
         self.num_classes = len(matrix)
         bias = matrix.new_zeros(len(matrix)) if bias is None else bias

@@ -61,7 +61,9 @@ def faults(variant, binary, usage, capability):
         yield "needs more registers than a multiprocessor has"
     if binary.metadata.shared > MOST_SHARED[capability]:
         yield "needs more shared memory than a multiprocessor has"
-    if re.search(r"\b(?:atom|red)\.", ptx):
+    if name == "draw_kernel" and not re.search(r"\b(?:wgmma\.mma_async|mma\.sync)\.", ptx):
+        yield "does not use the tensor cores"
+    if re.search(r"\b(?:atom|red)\.", ptx) and name != "scatter_kernel":
         yield "has atomics, so its results may not repeat"
     if "ld.global.nc" in ptx:
         yield "loads through the read-only cache, which would miss writes to the scratch"

@@ -32,8 +32,10 @@ def output_of(module, *arguments):
             ],
         ),
         (90, ["small_loss_kernel float16 *", "row_loss_kernel float32 SOFT=1 1x1024"]),
+        (90, ["draw_kernel bfloat16 WIDTH=512 *", "gather_kernel *", "scatter_kernel *"]),
+        (80, ["draw_kernel float16 WIDTH=512 *", "draw_kernel float32 WIDTH=512 SPLIT=1 *"]),
     ],
-    ids=["labels", "probabilities", "shard-and-product", "dense"],
+    ids=["labels", "probabilities", "shard-and-product", "dense", "drawn", "drawn-sm80"],
 )
 def test_compiles_and_fits_the_device(capability, patterns):
     lines = output_of("compile_kernels", capability, *patterns)

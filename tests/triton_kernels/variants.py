@@ -12,6 +12,7 @@ import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import triton as backend
 from haframe_fast.interface.backend import Call, Coefficients, LossOptions
+from haframe_fast.ops import drawn_trial
 from haframe_fast.tables.dense import DenseTables
 from haframe_fast.tables.shard import ShardTables
 
@@ -93,6 +94,11 @@ def backward(dtype):
     backend.scale_grad(torch.ones(3, 17, dtype=dtype), torch.ones(3), torch.ones(3), False)
 
 
+def drawn(dtype, width):
+    drawn_trial.try_draws("triton", CPU, dtype, width)
+    drawn_trial.try_links("triton", CPU, dtype, width)
+
+
 def every_variant():
     kinds = (False, True)
     for dtype, classes in itertools.product(TYPES, CLASS_COUNTS):
@@ -103,3 +109,7 @@ def every_variant():
         dense(*shape, dtype, soft)
     for dtype in TYPES:
         backward(dtype)
+    for dtype, width in itertools.product(TYPES, (20, 512)):
+        drawn(dtype, width)
+    with mock.patch.object(torch.backends.cuda, "matmul", mock.Mock(fp32_precision="tf32")):
+        drawn(torch.float32, 512)
