@@ -75,9 +75,9 @@ class Layout(NamedTuple):
     parts: Parts | None
 
 
-def plan(classes: int) -> tuple[Block, int]:
-    """The block for rows of this length, and the size of a tile."""
-    block = SHORT_ROWS if classes <= LONGEST_SHORT_ROW else LONG_ROWS
+def plan(classes: int, is_shard: bool = False) -> tuple[Block, int]:
+    """The block for rows of this length, and the size of a tile. Short shards are too rare for a binary."""
+    block = SHORT_ROWS if classes <= LONGEST_SHORT_ROW and not is_shard else LONG_ROWS
     if INTERPRETED:
         block = block._replace(columns=min(max(triton.next_power_of_2(8 * classes), block.columns), 2**15))
     # The tiles' sums are merged in one step, each by a thread.
@@ -88,7 +88,7 @@ def plan(classes: int) -> tuple[Block, int]:
 
 def arrange(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
     classes, parent = tables.num_classes, tables.leaf_parent
-    block, tile_size = plan(classes)
+    block, tile_size = plan(classes, isinstance(tables, ShardTables))
     is_last = (np.diff(parent, append=-1) != 0) | (np.arange(classes) % VECTOR == VECTOR - 1)
     starts, piece = np.append(0, np.flatnonzero(is_last) + 1), np.cumsum(is_last) - is_last
     owner = parent[starts[:-1]]

@@ -7,6 +7,8 @@ import importlib.metadata
 import platform
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -30,35 +32,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    gpus = [
-        torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())
-    ]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.device("cuda", index) for index in range(count)]
     for line in _versions(gpus):
         print(line)
 
+    usable = _report_back_ends(gpus)
+    failures = [f"{name} is required" for name in args.require if name not in dict(usable)]
+    for name, device in usable or [("reference", CPU)]:
+        if not _run_trials(name, device):
+            failures.append(f"{name} on {device}")
+    print(f"\nFAILED: {'; '.join(failures)}" if failures else "\nall checks passed")
+    return 1 if failures else 0
+
+
+def _report_back_ends(gpus: list[torch.device]) -> list[tuple[str, torch.device]]:
+    """Say why each back end is or is not there, and give those that are, with their devices."""
     print("\nback ends\n  reference: available")
     usable = []
     for name in FUSED:
         for device in gpus if gpus and name != "cpu" else [CPU]:
-            reason = backends.load(name).why_not(device, torch.float32, False)
-            print(f"  {name}: " + (f"not available: {reason}" if reason else f"available on {device}"))
-            usable += [] if reason else [(name, device)]
+            if reason := backends.load(name).why_not(device, torch.float32, False):
+                print(f"  {name}: not available: {reason}")
+            else:
+                print(f"  {name}: available on {device}")
+                usable.append((name, device))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SlowPathWarning)  # the reasons stand above
         for device in (CPU, *gpus):
             tree, dense = (backends.choose("auto", device, torch.float32, dense) for dense in (False, True))
             print(f"  auto on {device}: {tree} for tree frames, {dense} for dense frames")
+    return usable
 
-    failures = [f"{name} is required" for name in args.require if name not in dict(usable)]
-    for name, device in usable or [("reference", CPU)]:
-        print(f"\n{name} on {device}, against the reference in float64")
-        for trial in trials_for(device):
-            if backends.load(name).why_not(device, trial.dtype, trial.kind == "dense") is None:
-                passed, line = verdict(trial, name, device)
-                print(f"  {trial!s:<44} {line}", flush=True)
-                failures += [] if passed else [f"{name} on {device}"]
-    print(f"\nFAILED: {'; '.join(dict.fromkeys(failures))}" if failures else "\nall checks passed")
-    return 1 if failures else 0
+
+def _run_trials(name: str, device: torch.device) -> bool:
+    print(f"\n{name} on {device}, against the reference in float64", flush=True)
+    trials, all_passed = trials_for(name, device), True
+    # Triton's trials spend their time in its compiler, which runs side by side in threads.
+    with ThreadPoolExecutor(len(trials) if name == "triton" else 1) as pool:
+        for trial, (passed, line) in zip(
+            trials, pool.map(partial(verdict, name=name, device=device), trials)
+        ):
+            print(f"  {trial!s:<46} {line}", flush=True)
+            all_passed &= passed
+    return all_passed
 
 
 def _versions(gpus: list[torch.device]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The batches of `haframe-fast check`. Together they launch every kernel that ships."""
+"""The batches of `haframe-fast check`. They are compared with the reference in float64."""
 
 from __future__ import annotations
 
@@ -11,28 +11,35 @@ from torch import Tensor
 from .. import synthetic
 from ..distributed.trial import sharded_in_one_process
 from ..frame import Frame, TreeFrame, build_frame
-from ..interface.backend import LossOptions
-from ..loss import fixed_frame_loss
+from ..interface.backend import Call, LossOptions
+from ..loss.functional import evaluate, tables_of, term_weights_tensor
+from ..ops import drawn_trial
 
 CPU = torch.device("cpu")
 FLOAT32_LIMIT = 1e-5
+DRAWN_WIDTH = 64
 TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Trial(NamedTuple):
-    kind: str  # "tree", "dense" or "sharded"
+    kind: str  # "tree", "dense", "sharded" or "drawn"
     classes: int
     rows: int
     dtype: torch.dtype
     target: str = "labels"  # or "ancestors", or "probabilities" with class weights and smoothing
+    logits: bool = True  # whether to compare those too, and a tree frame's own backward
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{self.kind}, {self.rows:,} x {self.classes:,}, {dtype}, {self.target}"
 
 
-def trials_for(device: torch.device) -> list[Trial]:
-    """A CUDA block holds 1, 2 or 4 rows, as the rows for each multiprocessor grow. With 101 it loops."""
+def trials_for(name: str, device: torch.device) -> list[Trial]:
+    return _triton_trials(device) if name == "triton" else _prebuilt_trials(name, device)
+
+
+def _prebuilt_trials(name: str, device: torch.device) -> list[Trial]:
+    """Every kernel in every type. A CUDA block holds 1, 2 or 4 rows as the batch grows, and then loops."""
     units = multiprocessors(device)
     trials = [
         Trial("tree", classes, rows, dtype, target)
@@ -44,14 +51,33 @@ def trials_for(device: torch.device) -> list[Trial]:
             (37, max(101 * units, 1100), "labels"),
         )
     ]
-    return [
-        *trials,
-        Trial("tree", 70_001, 3, torch.float32),  # streamed by CUDA, and in sections by Triton
+    trials += [
+        Trial("tree", 70_001, 3, torch.float32),  # in several tiles
         Trial("sharded", 1010, 5, torch.float32, "ancestors"),
         Trial("sharded", 1010, 5, torch.bfloat16, "probabilities"),
+    ]
+    if name != "cuda":  # which leaves these to Triton
+        trials += [
+            Trial("dense", 100, 19, torch.float16),
+            Trial("dense", 200, 19, torch.float32, "probabilities"),
+            Trial("drawn", drawn_trial.CLASSES, drawn_trial.ROWS, torch.float32),
+        ]
+    return trials
+
+
+def _triton_trials(device: torch.device) -> list[Trial]:
+    """Few variants, since each takes seconds to compile. Any other is checked on its first use."""
+    units = multiprocessors(device)
+    dense_rows = 2200 if device.type == "cuda" else 19  # on a GPU, enough for the tensor cores
+    return [
+        Trial("tree", 1032, 4 * units + 5, torch.bfloat16),  # so that a program takes a second pack
+        Trial("tree", 1032, 3, torch.bfloat16, "ancestors"),
+        Trial("tree", 40_000, 3, torch.bfloat16),  # in several tiles
+        Trial("tree", 100, 3 * units, torch.float32, "probabilities", logits=False),
+        Trial("sharded", 1011, 5, torch.float32, "ancestors"),
         Trial("dense", 100, 19, torch.float16),
-        Trial("dense", 200, 19, torch.float32, "probabilities"),
-        *[Trial("dense", 1010, 2200, torch.bfloat16)] * (device.type == "cuda"),  # on the tensor cores
+        Trial("dense", 1010, dense_rows, torch.bfloat16, "probabilities"),
+        Trial("drawn", drawn_trial.CLASSES, drawn_trial.ROWS, torch.bfloat16),
     ]
 
 
@@ -88,37 +114,43 @@ def _frame(dense: bool, classes: int) -> Frame:
 
 def _outputs(trial: Trial, name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     """Everything that a back end computes, from the same rounded input whatever `dtype` is."""
-    frame = _frame(trial.kind == "dense", trial.classes).to(device)
+    if trial.kind == "drawn":
+        outputs = drawn_trial.try_draws(name, device, dtype, DRAWN_WIDTH)
+        return {part: value.cpu() for part, value in outputs.items()}
+
     noise = torch.randn(3, trial.rows, trial.classes, generator=torch.Generator().manual_seed(0))
     features, upstream, scores = noise.to(trial.dtype)
-    target, weight, smoothing = scores.argmax(1), None, 0.0
-    target[1] = -100
-    if partial := trial.target == "ancestors":
-        target[2] = trial.classes + 1
-    elif trial.target == "probabilities":
-        target, smoothing = (3 * scores.float()).softmax(1), 0.1
-        weight = torch.linspace(0.5, 1.5, trial.classes).to(device)
-    x, target = features.to(device, dtype), target.to(device)
-
+    x = features.to(device, dtype)
+    frame = _frame(trial.kind == "dense", trial.classes).to(device)
+    call = _call(trial, frame, x, scores, name)
     if trial.kind == "sharded":
         assert isinstance(frame, TreeFrame)
-        options = LossOptions(-100, "none", smoothing, True, False)
-        loss, gradient = sharded_in_one_process(name, frame.tables, 3, x, target, weight, options)
+        given = call.target, call.weight, call.options
+        loss, gradient = sharded_in_one_process(name, frame.tables, 3, x, *given)
         return {"loss": loss.cpu(), "gradient": gradient.cpu()}
-    details = fixed_frame_loss(
-        x.requires_grad_(),
-        target,
-        frame,
-        weight=weight,
-        label_smoothing=smoothing,
-        partial_labels=partial,
-        backend=name,
-        details=True,
+
+    result = evaluate(x.requires_grad_(), call, x.device, trial.logits)
+    outputs = (
+        {"loss": result} if isinstance(result, Tensor) else {"loss": result.loss, "logits": result.logits}
     )
-    outputs = {"loss": details.loss, "logits": details.logits}
     # A factor such as a gradient scaler's, or float16 would underflow.
-    (outputs["gradient"],) = torch.autograd.grad(1024 * details.loss, x)
-    if isinstance(frame, TreeFrame):
+    (outputs["gradient"],) = torch.autograd.grad(1024 * outputs["loss"], x)
+    if trial.logits and isinstance(frame, TreeFrame):
         outputs["frame's logits"] = logits = frame(x, backend=name)
         (outputs["frame's backward"],) = torch.autograd.grad(logits, x, upstream.to(x))
     return {part: value.detach().cpu() for part, value in outputs.items()}
+
+
+def _call(trial: Trial, frame: Frame, features: Tensor, scores: Tensor, name: str) -> Call:
+    """The trial's kind of target, made from random `scores`."""
+    tables, device = tables_of(frame, features)
+    if trial.target == "probabilities":
+        target, smoothing = (3 * scores.float()).softmax(1), 0.1
+        weight = torch.linspace(0.5, 1.5, trial.classes, device=device)
+    else:
+        target, smoothing, weight = scores.argmax(1), 0.0, None
+        target[1] = -100
+    if ancestors := trial.target == "ancestors":
+        target[2] = trial.classes + 1
+    options = LossOptions(-100, "mean", smoothing, need_grad=True, partial_labels=ancestors, backend=name)
+    return Call(tables, target.to(device), weight, term_weights_tensor(0.4, None, device), options)

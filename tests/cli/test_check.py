@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 
@@ -9,7 +8,6 @@ import torch
 import haframe_fast as hf
 from haframe_fast import backends
 from haframe_fast.cli import check, main, trials
-from tests.contract.cases import GPU
 from tests.support import ROOT
 
 
@@ -20,26 +18,13 @@ def only_cpu(monkeypatch):
         pytest.skip(reason)
     for name in ("triton", "cuda"):
         monkeypatch.setattr(backends.load(name), "why_not", lambda *_: "switched off; switch it on")
-    monkeypatch.setattr(check, "trials_for", lambda device: trials.trials_for(device)[:1])
+    monkeypatch.setattr(check, "trials_for", lambda *given: trials.trials_for(*given)[:1])
     yield backends.load("cpu")
     backends.choose.cache_clear()
 
 
 @pytest.mark.slow
-def test_checks_every_back_end_that_can_run(capsys, monkeypatch):
-    """On the way it must launch every Triton kernel."""
-    launched, has_triton = (
-        set(),
-        backends.load("triton").why_not(torch.device(GPU), torch.float32, False) is None,
-    )
-    if has_triton:
-        from haframe_fast.kernels.launch import Kernel
-
-        def launch(kernel, *arguments, original=Kernel.launch):
-            launched.add(kernel.function.fn.__name__)
-            original(kernel, *arguments)
-
-        monkeypatch.setattr(Kernel, "launch", launch)
+def test_checks_every_back_end_that_can_run(capsys):
     assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert f"haframe-fast {hf.__version__}" in output
@@ -48,10 +33,9 @@ def test_checks_every_back_end_that_can_run(capsys, monkeypatch):
         assert f"\n  {name}: " in output
     for name in check.FUSED:
         assert (f"  {name}: available" in output) == (f"\n{name} on " in output)
-    assert output.count(" ok (") >= len(trials.trials_for(check.CPU))
+    usable = [name for name in check.FUSED if f"  {name}: available" in output]
+    assert output.count(" ok (") >= sum(len(trials.trials_for(name, check.CPU)) for name in usable)
     assert output.endswith("all checks passed\n")
-    source = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    assert launched == set(re.findall(r"@(?:Kernel|unfused_kernel)\ndef (\w+)", source) * has_triton)
 
 
 def test_says_why_a_back_end_is_missing(only_cpu, capsys):

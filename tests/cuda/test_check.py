@@ -29,7 +29,7 @@ def test_the_trials_launch_every_kernel(emulator, monkeypatch, device):
         launch(kernel, grid, *rest)
 
     monkeypatch.setattr(emulator, "launch", watch)
-    for trial in trials.trials_for(trials.CPU):
+    for trial in trials.trials_for("cuda", trials.CPU):
         if trial.kind == "tree":
             trials._outputs(trial, "cuda", trials.CPU, trial.dtype)
     assert set(emulator.launched) == shipped_kernels()
@@ -39,7 +39,6 @@ def test_the_trials_launch_every_kernel(emulator, monkeypatch, device):
 @pytest.mark.slow
 def test_the_trials_pass(emulator):
     emulator.limits = emulator.limits._replace(multiprocessors=trials.multiprocessors(trials.CPU))
-    for trial in trials.trials_for(trials.CPU):
-        if trial.kind != "dense":
-            passed, line = trials.verdict(trial, "cuda", trials.CPU)
-            assert passed, f"{trial}: {line}"
+    for trial in trials.trials_for("cuda", trials.CPU):
+        passed, line = trials.verdict(trial, "cuda", trials.CPU)
+        assert passed, f"{trial}: {line}"

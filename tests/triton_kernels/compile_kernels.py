@@ -23,7 +23,8 @@ from triton.backends.compiler import GPUTarget
 
 from tests.triton_kernels.variants import every_variant, variants_of
 
-MOST_SHARED = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run sm_80's code, and have less than it
+MOST_SHARED = {90: 227 * 1024, 100: 227 * 1024}  # for a block; any other supported GPU has at least:
+LEAST_SHARED = 99 * 1024
 
 
 class Driver(NamedTuple):
@@ -53,14 +54,14 @@ def dump(binary, tool, *options):
         )
 
 
-def faults(variant, binary, usage, capability):
+def faults(variant, binary, usage):
     ptx, name = binary.asm["ptx"], variant.kernel.name
     if spilled := usage["STACK"] + usage["LOCAL"]:
         yield f"spills {spilled} bytes"
     if usage["REG"] * 32 * binary.metadata.num_warps > REGISTER_FILE:
         yield "needs more registers than a multiprocessor has"
-    if binary.metadata.shared > MOST_SHARED[capability]:
-        yield "needs more shared memory than a multiprocessor has"
+    if binary.metadata.shared > MOST_SHARED.get(binary.metadata.target.arch, LEAST_SHARED):
+        yield "needs more shared memory than some GPUs have"
     if name == "draw_kernel" and not re.search(r"\b(?:wgmma\.mma_async|mma\.sync)\.", ptx):
         yield "does not use the tensor cores"
     if re.search(r"\b(?:atom|red)\.", ptx) and name != "scatter_kernel":
@@ -91,7 +92,7 @@ def report(index):
     seconds = cpu_seconds() - start
     listed = re.findall(r"(\w+):(\d+)", dump(binary, "cuobjdump", "-res-usage"))
     usage = {key: int(value) for key, value in listed}
-    found = "; ".join(faults(variant, binary, usage, capability))
+    found = "; ".join(faults(variant, binary, usage))
     resources = f"{seconds:4.1f} s {usage['REG']:4} registers {binary.metadata.shared:6} bytes shared"
     return f"{variant!s:<62} {resources}  {'FAILED: ' + found if found else 'ok'}", not found
 

@@ -23,5 +23,6 @@ def small_tiles(monkeypatch, gpu_blocks):
     from haframe_fast.kernels import steps, tree_layout
 
     monkeypatch.setattr(tree_layout, "LONGEST_WHOLE_ROW", 256)
+    monkeypatch.setattr(tree_layout, "LONG_ROWS", tree_layout.SHORT_ROWS)
     monkeypatch.setattr(tree_layout, "SHORTEST_TILE", 256)
     monkeypatch.setattr(steps, "SCRATCH_ELEMENTS", 1)

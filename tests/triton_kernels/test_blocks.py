@@ -92,11 +92,12 @@ def test_groups_of_rows_in_tiles_without_a_gradient(watch, small_tiles):
 
 
 @pytest.mark.slow
-def test_shards_in_tiles(watch, small_tiles):
+@pytest.mark.parametrize("runs", [2, 3], ids=["in-tiles", "whole"])
+def test_shards(watch, small_tiles, runs):
     frame = hf.build_frame(synthetic.ragged_taxonomy(600, depth_bias=0.7), gamma=3.0)
     features, target = torch.randn(4, 600), torch.tensor([3, 599, 602, 700])
     actual, expected = (
-        sharded(Case(name, "tree", GPU), frame, 2, features, target, smoothing=0.1)
+        sharded(Case(name, "tree", GPU), frame, runs, features, target, smoothing=0.1)
         for name in ("triton", "reference")
     )
     for pair in zip(actual, expected):

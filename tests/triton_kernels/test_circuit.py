@@ -47,7 +47,7 @@ def assert_maps(frame, layout):
 def test_the_circuit_gives_all_three_maps(classes, depth_bias, seed, in_tiles):
     with pytest.MonkeyPatch.context() as patch:
         if in_tiles:
-            patch.setattr(tree_layout, "plan", lambda _: (tree_layout.SHORT_ROWS, 256))
+            patch.setattr(tree_layout, "plan", lambda *_: (tree_layout.SHORT_ROWS, 256))
         assert_maps(*arranged(synthetic.ragged_taxonomy(classes, seed=seed, depth_bias=depth_bias)))
 
 

@@ -11,7 +11,7 @@ from haframe_fast.kernels.launch import Block, Kernel
 import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.backends import triton as backend
-from haframe_fast.interface.backend import Call, Coefficients, LossOptions
+from haframe_fast.interface.backend import Call, Coefficients, LossOptions, RowFacts, Summary, TopInput
 from haframe_fast.ops import drawn_trial
 from haframe_fast.tables.dense import DenseTables
 from haframe_fast.tables.shard import ShardTables
@@ -31,7 +31,10 @@ class Variant(NamedTuple):
         _, *rest = self.kernel.variant(self.block, self.arguments)
         constants = len(self.arguments) - self.kernel.first_constant
         names = self.kernel.function.arg_names[self.kernel.first_constant :]
-        settings = [f"{name}={int(value)}" for name, value in zip(names, rest[:constants])]
+        settings = [
+            f"{name}={int(value) if isinstance(value, bool) else value}"
+            for name, value in zip(names, rest[:constants])
+        ]
         types = [str(dtype).removeprefix("torch.") for dtype in rest[constants : constants + 1]]
         return " ".join([self.kernel.name, *types, *settings, f"{self.block.rows}x{self.block.columns}"])
 
@@ -99,6 +102,11 @@ def drawn(dtype, width):
     drawn_trial.try_links("triton", CPU, dtype, width)
 
 
+def shard_top():
+    shapes = (3, 2, len(Summary._fields)), (3, 2), (3, 2), (3,), (2, len(RowFacts._fields)), (2,)
+    backend.shard_top(TopInput(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes)), False)
+
+
 def every_variant():
     kinds = (False, True)
     for dtype, classes in itertools.product(TYPES, CLASS_COUNTS):
@@ -113,3 +121,4 @@ def every_variant():
         drawn(dtype, width)
     with mock.patch.object(torch.backends.cuda, "matmul", mock.Mock(fp32_precision="tf32")):
         drawn(torch.float32, 512)
+    shard_top()
