@@ -1,4 +1,7 @@
-"""The GPU back ends beside a copy and the dense loss, `FrameLinear`, and the eigen frame on cuSOLVER."""
+"""The GPU back ends beside a copy and the dense loss, `FrameLinear`, and the eigen frame on cuSOLVER.
+
+run_gpu.sh times those with "headline" in their names first.
+"""
 
 from __future__ import annotations
 
@@ -112,7 +115,7 @@ def report_bandwidth(
 @pytest.mark.parametrize(
     ("rows", "classes", "dtype"),
     [
-        TARGET_SHAPE,
+        pytest.param(*TARGET_SHAPE, id="headline"),
         (64, 100, torch.float32),
         (256, 1010, torch.bfloat16),
         (4096, 10_000, torch.float32),
@@ -192,7 +195,7 @@ def compare_layer(
         report.cost(case, name, seconds["chunk_size=None"], seconds[name])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["headline", "float32"])
 def test_layer(benchmark: Any, report: Report, dtype: torch.dtype) -> None:
     """On WordNet, or where that file is absent on a generated tree of its size."""
     if WORDNET.exists():

@@ -26,3 +26,15 @@ jobs:
       - run: bash .ci/run
         env:
           PIP_NO_CACHE_DIR: "1"
+
+  rehearsal:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: bash .ci/rehearse
+        env:
+          PIP_NO_CACHE_DIR: "1"

@@ -1,4 +1,4 @@
-"""bench/run_gpu.sh, with stand-ins for Python and compute-sanitizer."""
+"""What bench/run_gpu.sh does when a step fails or hangs. A shell script stands in for Python."""
 
 import os
 import shutil
@@ -12,13 +12,15 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.skipif(not shutil.which("timeout"), reason="needs bash and GNU timeout")
 
+SCRIPT = ROOT / "bench" / "run_gpu.sh"
 PYTHON = """#!/bin/sh
 case "$*" in
   *get_device_capability*) echo 9.0 ;;
   *find_nvcc*) echo /bin/nvcc ;;
   *"$FAIL"*) echo "the cause"; exit 1 ;;
   *"$HANG"*) exec sleep 60 ;;
-  *) echo "ran $* for $TORCH_CUDA_ARCH_LIST" ;;
+  *--benchmark-only*) printf '=== ratios ===\\nthe table\\n' ;;
+  *) echo "$*" ;;
 esac
 """
 
@@ -32,8 +34,7 @@ def run(tmp_path):
     def run(*steps, **variables):
         defaults = {"PYTHON": str(tmp_path / "python"), "OUT": str(tmp_path), "FAIL": "?!", "HANG": "?!"}
         environment = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}", **defaults, **variables}
-        command = ["bash", ROOT / "bench" / "run_gpu.sh", *steps]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
+        return subprocess.run(["bash", SCRIPT, *steps], env=environment, capture_output=True, text=True)
 
     return run
 
@@ -43,12 +44,19 @@ def verdicts(folder):
     return {line.split()[0]: line.split(" s  ")[1] for line in lines}
 
 
-def test_runs_every_step(run, tmp_path):
-    assert run().returncode == 0
-    sanitizers = [f"sanitize-{tool}" for tool in ("memcheck", "racecheck", "synccheck")]
-    assert verdicts(tmp_path) == dict.fromkeys(["build", "check", "test", *sanitizers, "bench"], "passed")
-    assert (tmp_path / "build.log").read_text().endswith("for 9.0\n")
-    assert "--require cuda" in (tmp_path / "check.log").read_text()
+def test_values_and_headline_timings_are_printed_before_the_rest_starts(run):
+    done = run()
+    assert done.returncode == 0
+    places = [done.stdout.index(text) for text in ("--require cuda", "the table", "nccl ", "\nbench ")]
+    assert places == sorted(places)
+
+
+def test_every_path_that_it_hands_to_pytest_exists(run, tmp_path):
+    run("nccl", "test")
+    words = ((tmp_path / "nccl.log").read_text() + (tmp_path / "test.log").read_text()).split()
+    paths = [word for word in words if word.startswith("tests/")]
+    assert len(paths) > 5
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_a_failure_is_shown_and_the_rest_still_runs(run, tmp_path):
@@ -58,9 +66,9 @@ def test_a_failure_is_shown_and_the_rest_still_runs(run, tmp_path):
     assert verdicts(tmp_path) == {"test": "FAILED: status 1", "bench": "passed"}
 
 
-def test_a_step_stops_at_the_limit(run, tmp_path):
-    assert run("test", HANG="tests/gpu", LIMIT="2").returncode == 1
-    assert verdicts(tmp_path) == {"test": "FAILED: out of time"}
+def test_a_step_that_hangs_leaves_time_for_the_later_ones(run, tmp_path):
+    assert run("build", "check", HANG="setup.py", LIMIT="12").returncode == 1
+    assert verdicts(tmp_path) == {"build": "FAILED: out of time", "check": "passed"}
 
 
 def test_an_unknown_step_is_refused(run):
