@@ -18,10 +18,9 @@ from .frame.dense import check_vectors
 from .frame.limits import HOST
 from .frame.marks import refuse_logits
 from .frame.matrix import matrix_floor
-from .interface.backend import LossOptions
+from .interface.backend import Call, LossOptions
 from .loss import checks
 from .loss.functional import evaluate, term_weights_tensor
-from .ops.loss import Call
 from .schedules import scheduled_alpha
 from .tables.dense import DenseTables
 from .tables.mapping import Mapping

@@ -56,8 +56,9 @@ def refuse_logits(name: str, features: Any) -> None:
 def _mark(logits: Tensor) -> None:
     if (memory := _memory(logits)) is not None:
         setattr(memory, MARK, True)
-    if logits.grad_fn is not None:
-        logits.grad_fn.metadata[MARK] = True
+    node: Any = logits.grad_fn
+    if node is not None:
+        node.metadata[MARK] = True
 
 
 def _refuse(name: str, values: Tensor) -> None:

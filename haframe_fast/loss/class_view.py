@@ -173,7 +173,7 @@ class ClassView(Tensor):
     def requires_grad(self, requires_grad: bool) -> None:
         self.requires_grad_(requires_grad)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         if not self._is_whole:
             if requires_grad and not self.requires_grad:  # as in nn.Parameter(layer.weight.data)
                 self._refuse_memory()
@@ -187,7 +187,7 @@ class ClassView(Tensor):
             f"no gradient of its own: optimise layer.parameters(), and use feature_{self._name}.grad"
         )
 
-    register_hook = retain_grad = _refuse_training  # type: ignore[assignment]
+    register_hook = retain_grad = _refuse_training
     grad = retains_grad = property(_refuse_training, _refuse_training)  # an optimiser asks for these
 
     def _refuse_memory(self, *unused: Any, **options: Any) -> NoReturn:
@@ -203,7 +203,7 @@ class ClassView(Tensor):
     def tolist(self) -> Any:
         return self._values().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._values())
 
     def __format__(self, spec: str) -> str:

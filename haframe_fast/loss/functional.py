@@ -12,9 +12,9 @@ from .._core.tensors import sum_type, widest_float
 from ..frame import DenseFrame, Frame, TreeFrame
 from ..frame.dense import check_vectors
 from ..frame.marks import mark_logits, refuse_logits
-from ..interface.backend import LossOptions
+from ..interface.backend import Call, LossOptions
 from ..ops.dispatch import Tables, backend_for
-from ..ops.loss import Call, frame_shape, fused_loss
+from ..ops.loss import frame_shape, fused_loss
 from ..tables.dense import DenseTables
 from . import checks
 

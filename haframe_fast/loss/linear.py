@@ -17,9 +17,9 @@ from .._core.tensors import sum_type
 from ..frame import Frame, TreeFrame
 from ..frame.marks import mark_logits
 from ..frame.replicas import compare_with_other_ranks
+from ..interface.backend import Call
 from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.linear import linear_loss
-from ..ops.loss import Call
 from . import class_view, state
 from .checks import default_alpha
 from .folding import CONVOLUTIONS, check_plain, fold, is_pointwise, plain_linear, unfold
@@ -193,11 +193,9 @@ class FrameLinear(LeafModule):
     def reset_parameters(self) -> None:
         """Draw the parameters as `nn.Linear` does."""
         self._draw_parameters()
-        if self._class_weights is not None and not (
-            self.feature_weight.is_meta or self._class_weights.is_meta
-        ):
-            self.criterion.weight = self._class_weights.to(self.feature_weight.device)
-            self._class_weights = None
+        weights = self._class_weights
+        if weights is not None and not weights.is_meta and not self.feature_weight.is_meta:
+            self.criterion.weight, self._class_weights = weights.to(self.feature_weight.device), None
 
     @property
     def weight(self) -> Any:
@@ -276,7 +274,7 @@ class FrameLinear(LeafModule):
         hidden = self._width_last(hidden)
         if not 1 <= (k := as_integer("k", k)) <= self.out_features:
             raise ValueError(f"expected k from 1 to {self.out_features}, got {k}")
-        best = self._top_k(hidden.reshape(-1, self.in_features), k)
+        best = self._top_k(_rows(hidden), k)
         return TopK(*(classes_back(each.reshape(*hidden.shape[:-1], k), self.class_dim) for each in best))
 
     def to_linear(self) -> nn.Linear:
@@ -348,7 +346,8 @@ class FrameLinear(LeafModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         state.take_guard(state_dict, prefix)
-        if state.may_load(self, state_dict, prefix, *rest):
+        *_, missing_keys, unexpected_keys, error_msgs = rest
+        if state.may_load(self, state_dict, prefix, missing_keys + unexpected_keys, error_msgs):
             super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _settle_frame(self) -> None:
@@ -396,14 +395,14 @@ class FrameLinear(LeafModule):
 
     def _logits(self, hidden: Tensor) -> Tensor:
         self._product_type(hidden)
-        features = F.linear(hidden.reshape(-1, self.in_features), self.feature_weight, self.feature_bias)
+        features = F.linear(_rows(hidden), self.feature_weight, self.feature_bias)
         options = {"backend": self.criterion.backend} if isinstance(self.frame, TreeFrame) else {}
         logits = self.frame(features, **options)
         return logits if hidden.dim() == 2 else logits.reshape(*hidden.shape[:-1], self.out_features)
 
     def _job(self, hidden: Tensor, target: Tensor) -> tuple[Linear, Job]:
         dtype = self._product_type(hidden)
-        linear = Linear(hidden.reshape(-1, self.in_features), self.feature_weight, self.feature_bias)
+        linear = Linear(_rows(hidden), self.feature_weight, self.feature_bias)
         return linear, Job(self._call(hidden, target), dtype, self._chunk_size(dtype))
 
     def _top_k(self, rows: Tensor, k: int) -> TopK:
@@ -417,6 +416,11 @@ class FrameLinear(LeafModule):
             probabilities[chunk] = (best - best[:, :1]).exp() / total
             del logits  # before the next are made
         return TopK(labels, probabilities)
+
+
+def _rows(hidden: Tensor) -> Tensor:
+    """A needless view, with its node in the graph, would be a tenth of a small call."""
+    return hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1])
 
 
 def _check_frame(frame: Any) -> None:

@@ -16,8 +16,7 @@ from ..frame import DenseFrame, Frame
 from ..frame.dense import check_vectors
 from ..frame.marks import refuse_logits
 from ..frame.replicas import compare_with_other_ranks
-from ..interface.backend import LossOptions
-from ..ops.loss import Call
+from ..interface.backend import Call, LossOptions
 from . import checks
 from .functional import LossDetails, evaluate, prepare, tables_of, term_weights_tensor
 
@@ -170,8 +169,8 @@ class FixedFrameLoss(LeafModule):
 
     def _copy_vectors(self, vectors: Tensor) -> None:
         frame = DenseFrame.from_vectors(vectors)
-        if (old := self._modules.get("frame")) is not None:
-            frame.to(old.device, old.dtype)  # type: ignore[arg-type]
+        if isinstance(old := self._modules.get("frame"), Frame):
+            frame.to(old.device, old.dtype)
         with torch.inference_mode(False):
             self._modules["frame"], self._source = frame, _Source(vectors, vectors.clone())
 

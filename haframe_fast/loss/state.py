@@ -34,14 +34,7 @@ def take_guard(state_dict: dict[str, Any], prefix: str) -> None:
 
 
 def may_load(
-    layer: Any,
-    state_dict: dict[str, Any],
-    prefix: str,
-    local_metadata: dict[str, Any],
-    strict: bool,
-    missing_keys: list[str],
-    unexpected_keys: list[str],
-    error_msgs: list[str],
+    layer: Any, state_dict: dict[str, Any], prefix: str, wrong_keys: list[str], error_msgs: list[str]
 ) -> bool:
     """Whether to load the parameters. With another frame, they and it are loaded together or not at all.
 
@@ -58,9 +51,10 @@ def may_load(
         elif (shape := getattr(state_dict[key], "shape", None)) != values.shape:
             causes.append(f"size mismatch for {key}: {shape} in the checkpoint, {values.shape} in the model")
     stored = {key for key in state_dict if key.startswith(prefix)} - {prefix + FRAME_KEY}
-    wrong_keys = [*missing_keys, *unexpected_keys, *sorted(stored ^ own.keys())]
+    wrong_keys = wrong_keys + sorted(stored ^ own.keys())
     if not causes and not load_is_failing(wrong_keys, error_msgs):
         return True
-    cause = "; ".join(causes) or f"the load failed{f' on the keys {wrong_keys[:3]}' if wrong_keys else ''}"
-    error_msgs.append(f"The FrameLinear keeps its own weights and frame, since {cause}.")
+    if not causes:
+        causes.append(f"the load failed on the keys {wrong_keys[:3]}" if wrong_keys else "the load failed")
+    error_msgs.append(f"The FrameLinear keeps its own weights and frame, since {'; '.join(causes)}.")
     return False
