@@ -1,0 +1,88 @@
+"""`FrameLinear` with draws on a GPU, beside its exact gradient and the fused losses that are installed."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+import haframe_fast as hf
+from bench import gpu_timer
+from bench.baselines import forward_backward
+from bench.harness import Report, Step
+from bench.test_gpu import DEVICE, Losses, linear_baselines, timed
+from haframe_fast import synthetic
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+
+DRAWS = 32
+
+
+def peers_of(weight: Tensor, bias: Tensor, labels: Tensor) -> Losses:
+    peers = linear_baselines(weight, bias, labels)
+    if weight.element_size() == 2 and importlib.util.find_spec("cut_cross_entropy"):
+        cut = importlib.import_module("cut_cross_entropy").linear_cross_entropy
+        # Without the bias, which not all its releases take, and with its default filter of small gradients.
+        peers["Cut Cross-Entropy"] = lambda hidden: cut(hidden, weight, labels)
+    return peers
+
+
+def fits(step: Step) -> bool:
+    try:
+        step()
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "classes", "dtype", "target"),
+    [
+        (4096, 512, 1_000_000, torch.bfloat16, 0.35),
+        (16_384, 256, 100_000, torch.bfloat16, None),
+        (4096, 256, 100_000, torch.float32, None),
+    ],
+    ids=str,
+)
+def test_draws(
+    benchmark: Any,
+    report: Report,
+    rows: int,
+    width: int,
+    classes: int,
+    dtype: torch.dtype,
+    target: float | None,
+) -> None:
+    frame = hf.build_frame(synthetic.ranked_taxonomy(classes), gamma=3.0, device=DEVICE)
+    layer = hf.FrameLinear(width, frame).to(DEVICE, dtype)
+    hidden, labels = torch.randn(rows, width).to(DEVICE, dtype), torch.randint(classes, (rows,)).to(DEVICE)
+    weight, bias = layer.parameters()
+
+    def ours(hidden: Tensor, draws: int | None) -> Tensor:
+        layer.draws = draws
+        return layer(hidden, labels)
+
+    def step_of(loss: Callable[[Tensor], Tensor]) -> Step:
+        step = forward_backward(loss, hidden)
+        return lambda: (layer.zero_grad(), step(), layer.zero_grad())
+
+    torch.testing.assert_close(ours(hidden, DRAWS), ours(hidden, None), rtol=1e-3, atol=0)
+    steps = {"drawn": step_of(partial(ours, draws=DRAWS)), "exact": step_of(partial(ours, draws=None))}
+    peers = {name: step_of(loss) for name, loss in peers_of(weight, bias, labels).items()}
+    peers = {name: step for name, step in peers.items() if fits(step)}
+    seconds = timed(benchmark, steps | peers)
+
+    case = f"layer {rows:,} x {width} x {classes:,} {str(dtype).removeprefix('torch.')}, {DRAWS} draws"
+    best = min(peers, key=seconds.__getitem__, default=None)
+    for name in ("exact", *peers):
+        report.cost(case, name, seconds["drawn"], seconds[name], at_most=target if name == best else None)
+    beyond = gpu_timer.peak_memory(steps["drawn"]) - weight.nbytes - bias.nbytes
+    report.figure(case, "peak memory beyond the weights and gradient", beyond / 1e6, "MB")
