@@ -54,7 +54,7 @@ def split(text: str, delimiter: str) -> Rows:
     text = _without_comments(text.replace("\t", " ") if delimiter == " " else text, delimiter)
     reader = csv.reader(split_lines(text + "\n\n"), delimiter=delimiter, skipinitialspace=True)
     try:
-        cells = [tuple(map(sys.intern, map(str.strip, row))) for row in reader]
+        cells = [tuple(map(sys.intern, map(str.strip, row))) for row in reader]  # the names of ranks repeat
         if reader.line_num == len(cells):
             return Rows(cells, range(1, len(cells) + 1))
         # A cell runs over lines, and may have swallowed rows. Then every quote must be in its place.

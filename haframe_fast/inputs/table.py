@@ -208,6 +208,8 @@ class Table:
 
 def as_cell(value: Any) -> str:
     """A list of names is a path, and an object stands for its id or its name."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, (list, tuple)):
         return " > ".join(as_cell(item) if type(item) is dict else as_text(item) for item in value)
     return as_text(value.get("id", value.get("name")) if isinstance(value, dict) else value)

@@ -76,6 +76,7 @@ def has(title: str, vocabulary: Collection[str]) -> bool:
     return joined(title) in vocabulary or any(token in vocabulary for token in tokens(title))
 
 
+@lru_cache(maxsize=1024)
 def is_parent(title: str) -> bool:
     return has(title, PARENTS) and not has(title, {"is", "has"})
 

@@ -20,9 +20,9 @@ def propose(rows: Rows, given: Reading) -> list[Proposal]:
     rows = rows.after(sum(line <= given.skip for line in rows.lines[: given.skip])) if given.skip else rows
     if given.format == "saved" or (given.format in (None, "parents") and saved.is_saved(rows)):
         return [(given.settle("saved"), rows)]
-    if given.format == "distances" or (
-        not given.format and matrix.is_matrix(rows) and not _lists_children(rows, given)
-    ):
+    if not (given.format or given.header) and _lists_children(rows, given) and _shared(rows, 0):
+        return [(given.but(header=False).settle("children"), rows)]
+    if given.format == "distances" or (not given.format and matrix.is_matrix(rows)):
         return [(given.settle("distances"), rows)]
 
     def of_table(head: tuple[int, bool]) -> list[Proposal]:
@@ -123,7 +123,10 @@ def _is_header(rows: Rows, index: int, given: Reading) -> list[bool]:
     formed = [cell for cell, column in odd if len(column) > 1 and all(map(has_form, column))]
     is_typed = any(words.is_plain(cell) or not has_form(cell) for cell in formed)  # a word above numbers
     if words.are_roles(row):
-        return [True] if plain else [True, False] if any(map(words.is_parent, row)) else [False]
+        has_parent = any(map(words.is_parent, row))
+        if plain > 1 or (plain and (has_parent or is_typed or not shared)):
+            return [True]
+        return [True, False] if plain or has_parent else [False]
     if shared or any(alike):
         return [bool((is_typed and known and not any(alike)) or (plain > 1 and row[0] not in shared))]
     if known > plain and all(words.count_titles(other) >= known for other in below[:3]):

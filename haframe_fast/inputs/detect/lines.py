@@ -58,10 +58,12 @@ def codes(text: Text, given: Reading) -> list[Proposal]:
     lines = {number: coded(line) for number, line in text.lines(given.skip)}
     numbers = [number for number in lines if lines[number]]
     table = Table(None, list(zip(*filter(None, lines.values()))), numbers, ["code", "name"])
-    is_tree, doubt = tables.judge_codes(table.columns[0])
+    if not (given.format or tables.are_codes(table.columns[0])):
+        return []
+    doubt = tables.stray_codes(table.columns[0])
     if stray := [number for number in lines if not lines[number] and number > numbers[0]]:
         doubt = f"line {stray[0]} has no code, and is left out"
-    return [(given.settle("codes", doubt), table)] if is_tree or given.format else []
+    return [(given.settle("codes", doubt), table)]
 
 
 def children(text: Text, given: Reading) -> list[Proposal]:

@@ -18,9 +18,7 @@ IS_A = re.compile(r"(?i)is.?a|subclass.?of")
 
 
 def titled(table: Table, given: Reading) -> list[Reading]:
-    parents = stated(
-        table, given, "parent", [column for column in table.used if words.is_parent(column.title)]
-    )
+    parents = stated(table, given, "parent", [c for c in table.used if words.is_parent(c.title)])
     keys = stated(table, given, "id", [column for column in table.used if column not in parents])
     is_ladder = any(words.joined(title).startswith("grand") for title in table.titles)
     if not (parents and keys) or (not given.columns and (is_ladder or given.format in EDGE_FORMATS[1:])):
@@ -29,11 +27,8 @@ def titled(table: Table, given: Reading) -> list[Reading]:
     key, parent = pairs[0] if len(pairs) == 1 else max(pairs, key=lambda pair: _merit(*pair))
     if words.joined(key.title) == "children" and re.search("[,;|]", "".join(key.sample)):
         raise TaxonomyError("a cell could be a list of children: give each a cell or a row of its own")
-    name = (
-        name_column(table, given, [key, *parents], needs_title=True)
-        if key.is_id or key.is_coded or given.columns
-        else None
-    )
+    needs_names = key.is_id or key.is_coded or given.columns
+    name = name_column(table, given, key, *parents, is_titled=True) if needs_names else None
     above = next((c for c in parents if c is not parent and words.has(c.title, {"name"})), None)
     if name and above:  # the names show whether classes and groups are numbered separately
         names = dict(zip(key.cells, name.cells))
@@ -78,10 +73,8 @@ def untitled(table: Table, given: Reading) -> list[Reading]:
             continue
         key, parent = sorted(pair, key=lambda column: -len(column.values))
         unknown = {value.removesuffix(".0").lower() for value in parent.values - key.values} - key.values
-        has_root, name = (
-            not all(parent.cells) or unknown & NO_PARENT,
-            name_column(table, given, [key, parent]),
-        )
+        has_root = not all(parent.cells) or unknown & NO_PARENT
+        name = name_column(table, given, key, parent)
         if name and key.is_unique and key.is_coded and len(unknown) < 2:
             found = [given.settle("parents", id=key, parent=parent, name=name)]
             if not key.is_integer or (has_root and len(likely) < 2):
@@ -139,13 +132,12 @@ def edges(table: Table, given: Reading, first: Column, second: Column) -> list[R
     left, right = occurs(a[is_edge], len(names)), occurs(b[is_edge], len(names))
     sources, sinks, is_deep = (left & ~right).sum(), (right & ~left).sum(), (left & right).any()
     sides, doubt = {"parent-child": (first, second), "child-parent": (second, first)}, _other_relations(table)
+    few, many = sorted([sources, sinks])
     if given.format in sides:
         formats = [given.format]
     elif (left.sum() == count) != (right.sum() == count):
         formats = ["parent-child" if right.sum() == count else "child-parent"]
-    elif is_deep and (
-        min(sources, sinks) == 1 < max(sources, sinks) or max(sources, sinks) > 4 * min(sources, sinks)
-    ):
+    elif is_deep and (few == 1 < many or many > 4 * few):
         formats = ["parent-child" if sinks > sources else "child-parent"]
     else:
         formats, doubt = list(sides), "neither column plainly holds the parents"

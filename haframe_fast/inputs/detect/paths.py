@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..._core.names import show
+from ..._core.names import is_index, show
 from ...errors import TaxonomyError
 from .. import words
 from ..reading import EDGE_FORMATS, Proposal, Reading, sound
@@ -116,6 +116,8 @@ def _split_at(separator: str, lines: list[Line], given: Reading) -> list[Proposa
 
 def _leading_ids(lines: list[Line], separator: str) -> tuple[Table, bool] | None:
     """The paths and ids, and whether those are sure. Ids, unlike the first words of paths, do not repeat."""
+    if not any(LEADING_ID.fullmatch(line) for _, line in lines[:20]):
+        return None
     mark, every = separator.strip(), (LEADING_ID.fullmatch(line) for _, line in lines)
     matches = [
         m.groups() if m and mark not in m[1] and not m[3].startswith(f"{mark} ") else None for m in every
@@ -137,7 +139,8 @@ def _leading_ids(lines: list[Line], separator: str) -> tuple[Table, bool] | None
 
 def _labels(lines: list[Line], separator: str) -> tuple[Table, bool] | None:
     """Numbers after the paths are labels if they count from 0, unless names such as "room 0" need them."""
-    if not all(re.search(r"\S \d{1,9}$", line) for _, line in lines):
+    has_zero = any(line.endswith(" 0") for _, line in lines)
+    if not (has_zero and all(is_index(line.rpartition(" ")[2]) for _, line in lines)):
         return None
     paths, _, ids = zip(*(line.rpartition(" ") for _, line in lines))
     names = {path.rpartition(separator)[2].strip() for path in paths}

@@ -39,7 +39,8 @@ VERDICTS = {
 def propose(table: Table, given: Reading) -> list[Reading]:
     ladder, kinds = titled(table), _kinds(table)
     found = _filled_down(table, given, ladder or [c for c in kinds if kinds[c] in KINDS[:3]])
-    if found and all(sum(map(bool, row)) == 1 for row in zip(*(table.find(k).cells for k in found[0].ranks))):
+    rows = zip(*(table.find(key).cells for reading in found for key in reading.ranks))
+    if given.format == "outline" or (found and all(sum(map(bool, row)) == 1 for row in rows)):
         return found  # one level a row
     others = [column for column in kinds if column not in ladder]
     others.sort(key=lambda c: (c.is_constant, KINDS.index(kinds[c]), words.name_order(c.title), c.is_coded))

@@ -16,23 +16,13 @@ def stated(table: Table, given: Reading, role: str, others: list[Column]) -> lis
     return [table.find(given.columns[role])] if role in given.columns else others[:MOST]
 
 
-def name_column(
-    table: Table, given: Reading, taken: list[Column], needs_title: bool = False
-) -> Column | None:
+def name_column(table: Table, given: Reading, *taken: Column, is_titled: bool = False) -> Column | None:
+    """The likeliest column of names but those `taken`. With `is_titled`, its title must say so."""
     texts = [c for c in table.used if c not in taken and (c.is_text or words.joined(c.title) == "name")]
-    texts.sort(
-        key=lambda c: (
-            words.name_order(c.title),
-            c.is_id,
-            words.is_remark(c.title),
-            c.is_coded,
-            -len(c.values),
-        )
-    )
-    return next(
-        iter(stated(table, given, "name", [c for c in texts if words.is_name(c.title) or not needs_title])),
-        None,
-    )
+    texts = [column for column in texts if words.is_name(column.title) or not is_titled]
+    texts.sort(key=lambda column: (column.is_id, words.is_remark(column.title), column.is_coded))
+    texts.sort(key=lambda column: words.name_order(column.title))
+    return next(iter(stated(table, given, "name", texts)), None)
 
 
 def or_ranks(found: list[Reading], table: Table, given: Reading) -> list[Reading]:

@@ -1,5 +1,6 @@
 """The readings of a table: the first detector that finds any gives them all."""
 
+import heapq
 import re
 from itertools import pairwise
 
@@ -12,7 +13,7 @@ from ..formats.paths import split
 from ..reading import EDGE_FORMATS, Proposal, Reading
 from ..table import Column, Table
 from . import parents, ranks
-from .roles import name_column, or_ranks, stated
+from .roles import MOST, name_column, or_ranks, stated
 from .separators import branches, likeliest_separator, strong_separator
 
 CODE = re.compile(r"[A-Z]{1,3}|/?[A-Za-z]{0,8}[-_:]?\d(?:[\w.:/-]|(?<=\.) +){0,60}")
@@ -36,12 +37,11 @@ def propose(table: Table, given: Reading) -> list[Proposal]:
 
 
 def _darwin_core(table: Table, given: Reading) -> list[Reading]:
-    needed = [("taxonid", "id"), ("parentnameusageid", "taxonrank")]
-    is_known = (given.format == "darwin-core" or darwin_core.has_terms(table)) and not given.columns
+    if given.columns or not (given.format == "darwin-core" or darwin_core.has_terms(table)):
+        return []
+    has_links = any(darwin_core.cells(table, "parentnameusageid", "taxonrank"))
     return (
-        [given.settle("darwin-core")]
-        if is_known and all(any(darwin_core.cells(table, *n)) for n in needed)
-        else []
+        [given.settle("darwin-core")] if has_links and any(darwin_core.cells(table, "taxonid", "id")) else []
     )
 
 
@@ -55,65 +55,68 @@ def _titled_ranks(table: Table, given: Reading) -> list[Reading]:
 
 def _parent_rows(table: Table, given: Reading) -> list[Reading]:
     first, last = table.used[0], table.used[-1]
-    is_rows = (
-        len(table.used) == 2 and last.is_integer and "-1" in last.values and not first.values & last.values
+    has_root = len(table.used) == 2 and last.is_integer and "-1" in last.cells
+    return (
+        [given.settle("parent-rows")] if given.format or (has_root and not first.values & last.values) else []
     )
-    return [given.settle("parent-rows")] if is_rows or given.format else []
 
 
 def _depths(table: Table, given: Reading) -> list[Reading]:
     """A column of depths that never goes down more than one step."""
+    if not given.format and any(_holds_paths(column, table, given) for column in table.used[:MOST]):
+        return []
     for column in stated(table, given, "depth", [c for c in table.used if len(set(c.sample)) < 30]):
-        levels, name = depths(column), name_column(table, given, [column])
-        if not (levels and name):
+        if not ((levels := depths(column)) and (name := name_column(table, given, column))):
             continue
-        found = [given.settle("outline", depth=column, name=name)]
         order = sorted(set(levels.values()))
-        steps = [b - a for a, b in pairwise([-1, *(order.index(levels[cell]) for cell in column.cells)])]
+        places = {value: order.index(level) for value, level in levels.items()}
+        steps = [b - a for a, b in pairwise([-1, *map(places.__getitem__, column.cells)])]
         is_titled = words.has(column.title, {*words.DEPTHS, "rank", "indent"}) or not column.is_numeric
-        is_counted = order in (list(range(len(order))), list(range(1, len(order) + 1)))
+        is_counted = column.is_integer and order[-1] <= len(order) and len(table.used) == 2
         is_outline = len(order) > 1 and max(steps) == 1 and (min(steps) < 0 or (is_titled and steps[1] == 1))
-        if "depth" in given.columns or (
-            is_outline and (is_titled or (is_counted and len(ranks.likely(table)) < 2))
-        ):
-            rivals = [reading for reading in _codes(table, given) if not (given.format or reading.doubt)]
-            return found + rivals if is_titled else or_ranks(found + rivals, table, given)
+        if "depth" in given.columns or (is_outline and (is_titled or is_counted)):
+            found = [given.settle("outline", depth=column, name=name)]
+            found += [reading for reading in _codes(table, given) if not (given.format or reading.doubt)]
+            return found if is_titled else or_ranks(found, table, given)
     return []
 
 
 def _codes(table: Table, given: Reading) -> list[Reading]:
     for column in stated(table, given, "code", table.used):
-        is_tree, doubt = judge_codes(column)
-        others = [c for c in table.used[:40] if c.cells != column.cells] if is_tree else []
-        links = [c for c in others if not (table.has_header and c.is_integer)]
-        if "code" in given.columns or (
-            is_tree and all(2 * len(c.values & column.values) < len(c.values) for c in links)
-        ):
-            name = name_column(table, given, [column])
-            found = [given.settle("codes", doubt, code=column, name=name)]
+        others = [other for other in table.used[:MOST] if other.sample != column.sample]
+        links = (c for c in others if not (table.has_header and c.is_integer))  # columns of parents, perhaps
+        is_tree = are_codes(column) and all(2 * len(c.values & column.values) < len(c.values) for c in links)
+        is_tree = is_tree and (
+            given.format or not any(strong_separator(c.sample) for c in others if c.is_text)
+        )
+        if is_tree or "code" in given.columns:
+            name = name_column(table, given, column)
+            found = [given.settle("codes", stray_codes(column), code=column, name=name)]
             groups = [c for c in others if c.is_text and 2 * len(c.values) <= len(table) and not depths(c)]
             is_open = any(c is name or ranks.is_level(c) or not table.has_header for c in groups)
             return or_ranks(found, table, given) if is_open else found
     return []
 
 
-def judge_codes(column: Column) -> tuple[bool, str]:
-    """Whether most codes extend another, and what speaks against taking that for the hierarchy."""
+def are_codes(column: Column) -> bool:
+    """Whether most cells extend another. In sorted order, the first of them show it."""
     if not all(map(CODE.fullmatch, column.sample)) or 2 * len(column.values) <= len(column.cells):
-        return False, ""
-    codes = sorted(column.values)
+        return False
+    codes = heapq.nsmallest(2000, column.values)
     above, has_marks = parents_of(codes)
-    numbers = {int(re.sub(r"\D", "", code)[:18] or 0) for code in codes}
-    is_running = len(codes) == len(numbers) > (max(numbers) - min(numbers)) / 2  # 1 to 99 nest too
-    if not has_marks and (is_running or 2 * above.count(-1) > len(codes)):
-        return False, ""
+    if has_marks or 2 * above.count(-1) > len(codes):
+        return has_marks
+    numbers = {int(re.sub(r"\D", "", code)[:18] or 0) for code in column.values}
+    return not len(column.values) == len(numbers) > (max(numbers) - min(numbers)) / 2  # 1 to 99 nest too
+
+
+def stray_codes(column: Column) -> str:
+    """A doubt where a group's code, as "31-33" or "A", is no start of those that belong under it."""
+    above, has_marks = parents_of(codes := sorted(column.values))
     roots = [code for code, parent in zip(codes, above) if parent < 0]
-    forms = {
-        re.sub(r"\d+" if has_marks else r"\d", "0", re.sub(r"[A-Za-z]+", "A", code)): code for code in roots
-    }
-    return True, f"codes of several forms, {show(list(forms.values()))}, have no parent" if len(
-        forms
-    ) > 1 else ""
+    digits = r"\d+" if has_marks else r"\d"
+    forms = list({re.sub(digits, "0", re.sub("[A-Za-z]+", "A", code)): code for code in roots}.values())
+    return f"codes of several forms, {show(forms)}, have no parent" if len(forms) > 1 else ""
 
 
 def _path_column(table: Table, given: Reading) -> list[Reading]:
@@ -121,30 +124,30 @@ def _path_column(table: Table, given: Reading) -> list[Reading]:
     if not columns and given.format and (not table.has_header or len(table.used) == 1):
         return [given]  # each row is a path
     if not columns and len(table.used) == 1:
-        problem = (
-            f"only one column has values, such as {show(table.used[0].sample[0])}, so there is no hierarchy"
-        )
+        problem = f"only one column has values, such as {show(table.used[0].sample[0])}"
         raise TaxonomyError(f"{problem}: name its delimiter=, or pass format='paths' for a flat list")
-    found = []
-    for column in [column for column in columns if words.has(column.title, words.PATHS)] or columns:
-        names: list[Column | None] = [None]
-        doubt = ""
-        for other in (
-            [] if given.columns else [c for c in ranks.likely(table) if c not in columns and not c.is_id]
-        ):
-            splits = ranks.nesting(column.codes, other.codes) < 1
-            if 2 * sum(map(str.__contains__, column.cells, other.cells)) > len(table):
-                continue  # it repeats a name on the path
-            if splits and words.is_name(other.title):  # names that share a path are its classes
-                names = [other]
-                break
-            if words.joined(other.title) == "name" or (splits and other.number > 1 and not other.is_coded):
-                names.append(other)
-            elif ranks.is_level(other) and len(other.values) < len(column.values):
-                doubt = f"column {show(other.key)} could be a rank too"
-        reading = given.but(separator=given.separator or likeliest_separator(column.sample))
-        found += [reading.settle("paths", doubt, path=column, name=name) for name in names]
-    return found
+    others = (
+        [c for c in ranks.likely(table) if not (c in columns or c.is_id or given.columns)] if columns else []
+    )
+    titled = [column for column in columns if words.has(column.title, words.PATHS)]
+    return [reading for column in titled or columns for reading in _beside_paths(column, others, given)]
+
+
+def _beside_paths(column: Column, others: list[Column], given: Reading) -> list[Reading]:
+    """Another column may name classes below the paths."""
+    given = given.but(separator=given.separator or likeliest_separator(column.sample))
+    names, doubt = [], ""
+    for other in others:
+        if 2 * sum(map(str.__contains__, column.cells, other.cells)) > len(column.cells):
+            continue  # it repeats a name on the path
+        splits = ranks.nesting(column.codes, other.codes) < 1
+        if splits and words.is_name(other.title):  # names that share a path are its classes
+            return [given.settle("paths", path=column, name=other)]
+        if words.joined(other.title) == "name" or (splits and other.number > 1 and not other.is_coded):
+            names.append(other)
+        elif ranks.is_level(other) and len(other.values) < len(column.values):
+            doubt = f"column {show(other.key)} could be a rank too"
+    return [given.settle("paths", doubt, path=column, name=name) for name in [None, *names]]
 
 
 def _holds_paths(column: Column, table: Table, given: Reading) -> bool:
@@ -155,16 +158,13 @@ def _holds_paths(column: Column, table: Table, given: Reading) -> bool:
         pairs = {pair for value in values for pair in pairwise(["", *split(value, ">")])}
         is_tree = len({name for _, name in pairs if not name.isdigit()}) >= 0.9 * len(pairs)
         return is_tree and branches(values, ">") and not any(map(ranks.is_level, table.used))
-    has_ids = len(table.used) == 2 and any(
-        c.is_unique and (c.number < column.number or c.is_integer) for c in table.used
-    )
-    is_likely = is_titled or has_ids or branches(values, "--") or (given.format and table.has_header)
-    return bool(
-        strong_separator(values)
-        or (
-            is_likely and (column.is_text or column.is_list) and branches(values, likeliest_separator(values))
-        )
-    )
+    if strong_separator(values):
+        return True
+    if not ((column.is_text or column.is_list) and branches(values, likeliest_separator(values))):
+        return False
+    ids = [c for c in table.used if len(table.used) == 2 and (c.number < column.number or c.is_integer)]
+    is_stated = bool(given.format) and table.has_header
+    return is_titled or is_stated or branches(values, "--") or any(other.is_unique for other in ids)
 
 
 DETECTORS = (

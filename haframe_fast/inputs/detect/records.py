@@ -1,0 +1,142 @@
+"""The records that JSON or YAML holds, where each stands for a row of a table."""
+
+from collections import defaultdict
+from itertools import chain
+from typing import Any
+
+from ..._core.names import as_text
+from .. import words
+from ..formats.nested import CHILD_KEYS, child_keys
+from ..table import Column
+from .tables import are_codes
+
+SCALARS = {str, int, float}
+Link = tuple[str, str, Any]  # the parent's id, the id and the name
+
+
+def of_list(items: list[Any]) -> list[dict[str, Any]]:
+    return _with_child_ids(items) or (items if _are_records(items) or _name_parents(items) else [])
+
+
+def by_key(data: dict[str, Any]) -> list[dict[str, Any]]:
+    """From an object that holds each record under its name or id."""
+    values = list(data.values())
+    if len(values) < 2 or not all(isinstance(value, dict) for value in values):
+        return []
+    are_names = not any(map(words.is_name, values[0])) and not any(map(str.isdigit, "".join(data)))
+    title = "name" if are_names else "key" if "id" in values[0] else "id"
+    records = [{title: key, **data[key]} for key in data]
+    shared = set(values[0]).intersection(*values)  # fields, as opposed to keys that are names
+    has_fields = any(type(value[key]) is str for value in values for key in shared)
+    has_fields = has_fields or any(_is_link(*pair) for value in values for pair in value.items())
+    return records if has_fields and _are_records(records) else []
+
+
+def joined_levels(data: Any) -> list[dict[str, Any]]:
+    """A row for each leaf, where each level has a key of its own and refers to the one before by ids."""
+    levels = (
+        [value for value in data.values() if isinstance(value, (list, dict))] if type(data) is dict else []
+    )
+    rows: dict[Any, dict[str, Any]] = {}
+    for depth, level in enumerate(levels):
+        links = _keyed_links(level, depth) if isinstance(level, dict) else _listed_links(level, rows)
+        if not links or not all(type(name) is str and (up in rows or not depth) for up, _, name in links):
+            return []
+        parents = {up for up, _, _ in links}
+        childless = {(depth, key): row for key, row in rows.items() if key not in parents}
+        rows = childless | {key: {**rows.get(up, {}), f"level {depth + 1}": name} for up, key, name in links}
+    return list(rows.values()) if len(levels) > 1 else []
+
+
+def _keyed_links(level: dict[str, Any], depth: int) -> list[Link]:
+    """From names under the ids of their `depth` ancestors."""
+    links = [("", "", level)]
+    for _ in range(depth + 1):
+        groups = [(at, held) for _, at, held in links if isinstance(held, dict)]
+        links = [(at, f"{at}/{key}", value) for at, held in groups for key, value in held.items()]
+    return links
+
+
+def _listed_links(level: list[Any], above: dict[Any, Any]) -> list[Link]:
+    """From records with an id, a name, and a further id that is among those `above`."""
+    if not holds_records(level) or not all("id" in record and "name" in record for record in level):
+        return []
+    ids = [key for key in level[0] if key != "id" and words.is_id(key)]
+    link = next((key for key in ids if all(as_text(record.get(key)) in above for record in level)), None)
+    return [(as_text(record.get(link)), as_text(record["id"]), record["name"]) for record in level]
+
+
+def _are_records(values: list[Any]) -> bool:
+    """Objects with fields and no children. Beside codes that nest, only a known key holds children."""
+    if all(map(_is_record, values)):
+        return True
+    if not all(isinstance(v, dict) and CHILD_KEYS.isdisjoint(map(words.joined, v)) for v in values):
+        return False
+    ids = filter(words.is_id, values[0])
+    return any(are_codes(Column(1, key, [as_text(value.get(key)) for value in values])) for key in ids)
+
+
+def is_flat(values: Any) -> bool:
+    return {list, dict}.isdisjoint(map(type, values.values() if isinstance(values, dict) else values))
+
+
+def _is_record(value: Any) -> bool:
+    """An object with fields and no children."""
+    has_fields = isinstance(value, dict) and not SCALARS.isdisjoint(map(type, value.values()))
+    return has_fields and (is_flat(value) or not child_keys(value))
+
+
+def with_parents(data: Any) -> list[dict[str, Any]]:
+    """The records of all lists whose records name their parents, however those lists are grouped."""
+    records: list[dict[str, Any]] = []
+    pending = [data]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list) and _name_parents(value):
+            records.extend(value)
+        elif isinstance(value, (list, dict)):
+            if isinstance(value, dict) and any(map(words.is_parent, value)):
+                return []  # a nested tree whose nodes also name their parents
+            pending.extend(reversed(value.values() if isinstance(value, dict) else value))
+    # Nodes in a nested tree may name their parents only at the last level.
+    keys = {v for r in records for k, v in r.items() if type(v) in SCALARS and not words.is_parent(k)}
+    return records if any(v in keys for r in records for k, v in r.items() if _is_link(k, v)) else []
+
+
+def _with_child_ids(items: list[Any]) -> list[dict[str, Any]]:
+    """Records that list other records as their children, rewritten to name their parents."""
+    if not all(isinstance(item, dict) for item in items) or _name_parents(items):
+        return []
+    fields = dict.fromkeys(field for item in items for field in item if isinstance(item[field], list))
+    field = next((f for f in fields if words.has(f, words.CHILDREN) or words.joined(f) in CHILD_KEYS), None)
+    ids = ["id", *filter(words.is_id, items[0]), "name"]
+    key = next((key for key in ids if all(type(item.get(key)) in SCALARS for item in items)), None)
+    if key is None or field is None:
+        return []
+    lists = [item.get(field) or [] for item in items]
+    if not all(isinstance(children, list) and is_flat(children) for children in lists):
+        return []
+    own = [as_text(item[key]) for item in items]
+    parents: dict[str, list[str]] = defaultdict(list)
+    for name, child in ((name, as_text(child)) for name, children in zip(own, lists) for child in children):
+        parents[child] += [name] if child != name else []
+    if not any(map(parents.get, own)):
+        return []
+    listed = dict(zip(own, items))
+    return [{**listed.get(n, {key: n}), field: None, "parent": parents[n]} for n in {**listed, **parents}]
+
+
+def _name_parents(items: list[Any]) -> bool:
+    """Records with a parent, which do not also hold children that name theirs."""
+    if not all(type(item) is dict for item in items) or not any(map(words.is_parent, set().union(*items))):
+        return False
+    lists = (r[k] for r in items if not is_flat(r) for k in child_keys(r) if words.joined(k) in CHILD_KEYS)
+    return not any(words.is_parent(key) for child in chain(*lists) if type(child) is dict for key in child)
+
+
+def _is_link(key: str, value: Any) -> bool:
+    return type(value) in SCALARS and words.is_parent(key)
+
+
+def holds_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(_is_record(v) and len(v) > 1 for v in value)
