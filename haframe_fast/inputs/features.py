@@ -103,8 +103,8 @@ def _read_delimited(text: Text, texts: set[str]) -> Any:
     numbers = [title for title in head.get(start, ()) if NUMBER.fullmatch(title)]
     if not start or (2 * len(numbers) > most and not all(map(str.isdigit, numbers))):
         raise ValueError("it starts with a row of numbers, but needs a header that names the columns")
-    body = text.text.split("\n", start)[start:]
-    body = re.sub(r"\n[ \t,;]+(?=\n)", "\n", "\n" + "".join(body).rstrip("\n") + "\n").rstrip("\n")
+    body = "".join(text.text.split("\n", start)[start:])
+    body = re.sub(r"\n[ \t,;]+(?=\n)", "\n", f"\n{body}\n").rstrip("\n")  # without blank rows
     rest, _, last = body.rpartition("\n")
     if any(map(is_total, sample_rows([last], delimiter))):
         warnings.warn(f"the last row, {show(last)}, holds totals and is left out", stacklevel=2)

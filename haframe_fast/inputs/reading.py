@@ -98,4 +98,5 @@ def checked(**options: Any) -> Reading:
     for role, format in {"parent": "parents", "code": "codes", "path": "paths", "depth": "outline"}.items():
         if role in roles:
             given.setdefault("format", format if role != "parent" or "name" in roles else "edges")
-    return Reading(**given | {"columns": roles})
+    given["columns"] = roles
+    return Reading(**given)

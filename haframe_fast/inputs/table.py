@@ -67,10 +67,6 @@ class Column:
         return all(cell == self.cells[0] for cell in self.cells)
 
     @property
-    def is_sparse(self) -> bool:
-        return 4 * self.cells.count("") > 3 * len(self.cells) or len(self.values) == 1
-
-    @property
     def is_unique(self) -> bool:
         return len(self.values) == len(self.cells)
 

@@ -51,6 +51,7 @@ GROUPINGS = {
     *("breed", "clade", "kategorie", "gruppe", "familie", "gattung", "catégorie", "famille", "categoría"),
     *(word for ladder in LADDERS for word in ladder),
 }
+LEAVES = {"class", "item", "product", "variant", "breed", "fine", "child", "leaf"}
 VOCABULARY = {*GROUPINGS, *NAMES, *PARENTS, *CHILDREN, *ENDS, *IDS, *PATHS, *REMARKS, "node", "rank"}
 EVERYDAY = {"family", "order", "class", "kingdom", "domain", "tribe", "child", "children", "fine", "medium"}
 EVERYDAY |= {"key", "leaf", "text", "model", "product", "item", "type", "kind", *ENDS, *REMARKS}

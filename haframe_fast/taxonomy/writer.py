@@ -54,7 +54,9 @@ def _as_table(source: Tree | Floats, classes: list[Name], delimiter: str) -> str
     for name in names:
         if isinstance(name, str) and (name != clean(name) or unfit.search(name)):
             raise TaxonomyError(f"a table would not keep the name {show(name)} as it is: write a .json file")
-    escaped = {name: cell for name in names if isinstance(name, str) and (cell := escape_cell(name)) != name}
+    escaped: dict[Any, str] = {
+        name: cell for name in names if isinstance(name, str) and (cell := escape_cell(name)) != name
+    }
     text = io.StringIO()
     table = csv.writer(text, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     if not isinstance(source, Tree):

@@ -82,6 +82,8 @@ ORDINARY = [
     ("cat_id,cat_name,sub_of\n7,bird,\n8,fish,\n1,owl,7\n2,wren,7\n3,carp,8\n4,pike,8\n", AB),
     ("7\t-1\tbird\n8\t-1\tfish\n1\t7\towl\n2\t7\twren\n3\t8\tcarp\n4\t8\tpike\n", AB),
     ("subject,predicate,object\nbird,is_a,life\nfish,is_a,life\n" + table(None, "{1},is_a,{0}"), AB),
+    ("id,parent_id,name\n7.0,,bird\n8.0,,fish\n1.0,7.0,owl\n2.0,7.0,wren\n3.0,8.0,carp\n4.0,8.0,pike\n", AB),
+    (table("ID,Name,Category ID", "{n},{1},{half}"), "0/owl 0/wren 1/carp 1/pike"),
     # Codes
     ("code,title\n01   ,bird\n011  ,owl\n012  ,wren\n02   ,fish\n021  ,carp\n022  ,pike\n", AB),
     (" 1    bird\n 1.1  owl\n 1.2  wren\n10    fish\n10.1  carp\n10.2  pike\n", AB),
@@ -101,6 +103,7 @@ ORDINARY = [
     ("Level 1,Level 2,Notes\nbird,,\n,owl,night\n,wren,\nfish,,\n,carp,\n,pike,\n", AB),
     ("Section,Topic\nbird,\n,owl\n,wren\nfish,\n,carp\n,pike\n", AB),
     ("rank,name\norder,bird\nfamily,owl\nfamily,wren\norder,fish\nfamily,carp\nfamily,pike\n", AB),
+    ("Major,Minor,Title\nA,,bird\n,A-a,owl\n,A-b,wren\nB,,fish\n,B-a,carp\n,B-b,pike\n", AB),
     # Levels joined by keys
     (
         json.dumps(
@@ -112,6 +115,7 @@ ORDINARY = [
         AB,
     ),
     ("top: {a: bird, b: fish}\nlow:\n  a: {1: owl, 2: wren}\n  b: {1: carp, 2: pike}\n", AB),
+    ("coarse: {0: bird, 1: fish}\nfine: {0: [owl, wren], 1: [carp, pike]}\n", AB),
     # Paths
     (table(None, "{0}___{1}"), AB),
     (table(None, "{0}.{1}"), AB),
@@ -130,6 +134,13 @@ OPEN = [
     ("family,species\nbird,owl\n,wren\nfish,carp\n,pike\n", AB),
     ("bird,owl\n,wren\nfish,carp\n,pike\n", AB),
     (table("Domain,area,keywords,topic", '{0},{1},"{2}, study, field",{2}', TRIPLES), DEEP),
+    (table("group,item,supplier", "{0},{1},firm {n}", SAMPLES), AB),
+    ("category,subcategory,extra\nbird,owl,\nbird,wren,old\nfish,carp,\nfish,pike,new\nfish,pike,\n", AB),
+    ("id,name,group,rank\n1,owl,bird,0\n2,wren,bird,1\n3,carp,fish,1\n4,pike,fish,2\n", AB),
+    (
+        "Kingdom,Moss,Peat\n" + table(None, "{0},{1},{2}", TRIPLES).title(),
+        "Kingdom/Moss/Peat " + DEEP.title(),
+    ),
     ("other\nbird\n  owl\n  wren\nfish\n  carp\n  pike\n", "other " + AB),
 ]
 FOREIGN = [
@@ -138,6 +149,8 @@ FOREIGN = [
     ('{"@context": {}, "@graph": [{"@id": "owl", "broader": "bird"}]}', "JSON-LD"),
     ('<rdf:RDF xmlns:rdf="x">\n  <owl:Class rdf:about="owl"/>\n</rdf:RDF>\n', "XML"),
     ("Prefix(:=<http://x.test/>)\nOntology(<http://x.test/>\n  SubClassOf(:owl :bird)\n)\n", "OWL"),
+    (":owl a skos:Concept ;\n    skos:broader :bird .\n", "Turtle"),
+    ("isa(owl, bird).\nisa(wren, bird).\n", "Prolog"),
     ("digraph life {\n  bird -> owl;\n  bird -> wren;\n}\n", "Graphviz"),
     ("graph TD\n  bird --> owl\n  bird --> wren\n", "Mermaid"),
     ("INSERT INTO kinds VALUES\n  (1, NULL, 'bird'),\n  (2, 1, 'owl');\n", "SQL"),

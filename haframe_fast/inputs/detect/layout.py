@@ -135,7 +135,7 @@ def _is_header(rows: Rows, index: int, given: Reading) -> list[bool]:
     # A header shares no name with other rows. That is telling where all rows of data do.
     counts = Counter(chain.from_iterable(below))
     lonely = sum(all(counts[cell] == 1 for cell in other if cell) for other in below)
-    is_telling = 30 * (lonely + 1) <= len(below) or (len(row) > 2 and known > min(lonely, 1))
+    is_telling = 30 * (lonely + 1) <= len(below) or (len(row) > 2 and known > 1)
     if len(row) == 2 and len(below) > 9:  # edges with one root
         is_telling |= 1 in (len(set(a) - set(b)) for a, b in (columns, columns[::-1]))
     if is_typed or plain > 1 or any(map(words.is_title, row)) or is_capitalised or is_telling:

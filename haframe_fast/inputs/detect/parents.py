@@ -39,7 +39,7 @@ def titled(table: Table, given: Reading) -> list[Reading]:
     format = "parents" if given.format == "parents" or (has_ids and not given.format) else "edges"
     found = [given.settle(format, _other_relations(table), id=key, parent=parent, name=name)]
     if not given.format and _could_number_groups(key, parent):
-        found.append(given.but(format="ranks", ranks=[parent.key, (name or key).key]))
+        found.append(_as_ranks(given, parent, name or key))
     has_groups = any(ranks.is_level(column) for column in table.used if column not in (key, name, *parents))
     return or_ranks(found, table, given) if has_groups and not chaining(table, key, parent) else found
 
@@ -47,7 +47,7 @@ def titled(table: Table, given: Reading) -> list[Reading]:
 def _merit(key: Column, parent: Column) -> tuple[float, ...]:
     """How surely `parent` refers to `key`. Counts and depths hold the parents' ids too, by chance."""
     is_id, is_child = words.is_id(key.title), words.has(key.title, {*words.CHILDREN, "node"} - {"children"})
-    values = {value.removesuffix(".0") for value in parent.values}
+    values = {value if value in key.values else value.removesuffix(".0") for value in parent.values}
     is_key = is_id or is_child or words.is_name(key.title) or not key.is_numeric
     found = len(values & key.values) / max(1, len(values)) if is_key else 0
     return (
@@ -73,14 +73,15 @@ def untitled(table: Table, given: Reading) -> list[Reading]:
             continue
         key, parent = sorted(pair, key=lambda column: -len(column.values))
         unknown = {value.removesuffix(".0").lower() for value in parent.values - key.values} - key.values
-        has_root = not all(parent.cells) or unknown & NO_PARENT
         name = name_column(table, given, key, parent)
         if name and key.is_unique and key.is_coded and len(unknown) < 2:
             found = [given.settle("parents", id=key, parent=parent, name=name)]
-            if not key.is_integer or (has_root and len(likely) < 2):
-                return found
-            if has_root or not any(np.array_equal(parent.codes, column.codes) for column in likely):
-                return or_ranks(found, table, given)  # integers may overlap by chance
+            marks = NO_PARENT - {"0"} if table.has_header else NO_PARENT
+            if given.format or not key.is_integer or not all(parent.cells) or unknown & marks:
+                return or_ranks(found, table, given) if key.is_integer and len(likely) > 1 else found
+            # With no plain root, integers may overlap by chance, and number groups of their own.
+            if not (ranks.is_level(parent) or any(np.array_equal(parent.codes, c.codes) for c in likely)):
+                return or_ranks([*found, _as_ranks(given, parent, name)], table, given)
         elif not key.is_numeric or len(likely) < 2:
             if not table.has_header and not all(table.used[-1].cells) and table.used[-1] not in pair:
                 table.check_width(2)
@@ -101,6 +102,10 @@ def _of_two(table: Table, given: Reading, first: Column, second: Column) -> list
     is_numbered = _could_number_groups(first, second) or _could_number_groups(second, first)
     is_open = 0 < share < 0.5 or (not share and (has_gaps or found[0].doubt))
     return or_ranks(found, table, given) if is_open or is_numbered else found
+
+
+def _as_ranks(given: Reading, groups: Column, classes: Column) -> Reading:
+    return given.but(format="ranks", ranks=[groups.key, classes.key], is_rival=True)
 
 
 def _could_number_groups(key: Column, parent: Column) -> bool:

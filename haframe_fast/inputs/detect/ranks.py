@@ -38,10 +38,11 @@ VERDICTS = {
 
 def propose(table: Table, given: Reading) -> list[Reading]:
     ladder, kinds = titled(table), _kinds(table)
-    found = _filled_down(table, given, ladder or [c for c in kinds if kinds[c] in KINDS[:3]])
-    rows = zip(*(table.find(key).cells for reading in found for key in reading.ranks))
-    if given.format == "outline" or (found and all(sum(map(bool, row)) == 1 for row in rows)):
-        return found  # one level a row
+    steps = [column for column in kinds if kinds[column] != "remark" and not all(column.cells)]
+    levels = steps if _are_stairs(steps) else [column for column in kinds if kinds[column] in KINDS[:3]]
+    found = _filled_down(table, given, ladder or levels)
+    if given.format == "outline" or (found and _are_stairs([table.find(key) for key in found[0].ranks])):
+        return found
     others = [column for column in kinds if column not in ladder]
     others.sort(key=lambda c: (c.is_constant, KINDS.index(kinds[c]), words.name_order(c.title), c.is_coded))
     if sum(kinds[column] == "text" for column in others) > MOST_COLUMNS or not (ladder or others):
@@ -93,6 +94,7 @@ def _kinds(table: Table) -> dict[Column, str]:
     kinds = {}
     for column in columns:
         is_inside = not table.has_header and column not in (table.used[0], table.used[-1])
+        is_sparse = column.cells.count("") > len(table) * (0.5 if table.has_header else 0.75)
         if column.is_constant and not is_inside:
             continue
         if words.is_remark(column.title):
@@ -104,11 +106,11 @@ def _kinds(table: Table) -> dict[Column, str]:
             kinds[column] = "name" if is_finest or words.joined(column.title) in words.NAMES else "level"
         elif is_level(column) or is_inside:
             kinds[column] = "level"
-        elif column.is_integer or column.is_sparse or (has_words and column.is_coded and column.is_unique):
+        elif column.is_integer or is_sparse or (has_words and column.is_coded and column.is_unique):
             kinds[column] = "number"
         else:
             kinds[column] = "text" if table.has_header else "level"
-    for column in sorted(kinds, key=lambda column: not column.is_text):
+    for column in sorted(kinds, key=lambda column: (kinds[column] == "id", not column.is_text)):
         if kinds[column] in ("id", "number") and sum(kind in KINDS[:3] for kind in kinds.values()) < 2:
             kinds[column] = "text"
     return {column: kind for column, kind in kinds.items() if kind != "id"}
@@ -131,6 +133,8 @@ def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Rank
     verdict = verdicts[KINDS.index(kind)]
     if place == len(ranks) and words.joined(last.title) == "label" and len(ranks) > 1:
         verdict = "?" if kind == "level" else "-"
+    elif relation == "below" and kind == "text" and len(ranks) > 1 and words.has(last.title, words.LEAVES):
+        verdict = "?"
     elif len(ladder) > 3 and relation in ("moved up", "across"):  # so long a ladder is whole
         verdict = "-"
     joined = [*ranks[:place], column, *ranks[place:]]
@@ -188,6 +192,11 @@ def _filled_down(table: Table, given: Reading, columns: Ranks) -> list[Reading]:
         return []
     name = next((c for c in table.used if c not in columns and words.is_name(c.title)), None)
     return [given.but(ranks=[column.key for column in columns]).settle("outline", name=name)]
+
+
+def _are_stairs(columns: Ranks) -> bool:
+    """Whether each row fills one of them."""
+    return bool(columns) and all(sum(map(bool, row)) == 1 for row in zip(*(c.cells for c in columns)))
 
 
 def nesting(lower: Ints, upper: Ints) -> float:

@@ -50,20 +50,22 @@ def joined_levels(data: Any) -> list[dict[str, Any]]:
 
 def _keyed_links(level: dict[str, Any], depth: int) -> list[Link]:
     """From names under the ids of their `depth` ancestors."""
-    links = [("", "", level)]
+    links: list[Link] = [("", "", level)]
     for _ in range(depth + 1):
-        groups = [(at, held) for _, at, held in links if isinstance(held, dict)]
-        links = [(at, f"{at}/{key}", value) for at, held in groups for key, value in held.items()]
+        groups = [(at, held) for _, at, held in links if isinstance(held, (dict, list))]
+        pairs = [(at, held.items() if isinstance(held, dict) else enumerate(held)) for at, held in groups]
+        links = [(at, f"{at}/{key}", value) for at, held in pairs for key, value in held]
     return links
 
 
 def _listed_links(level: list[Any], above: dict[Any, Any]) -> list[Link]:
     """From records with an id, a name, and a further id that is among those `above`."""
-    if not holds_records(level) or not all("id" in record and "name" in record for record in level):
+    name = min(level[0], key=words.name_order) if holds_records(level) else ""
+    if not words.is_name(name) or not all("id" in record and name in record for record in level):
         return []
-    ids = [key for key in level[0] if key != "id" and words.is_id(key)]
+    ids = [key for key in level[0] if key != "id" and (words.is_id(key) or words.has(key, words.GROUPINGS))]
     link = next((key for key in ids if all(as_text(record.get(key)) in above for record in level)), None)
-    return [(as_text(record.get(link)), as_text(record["id"]), record["name"]) for record in level]
+    return [(as_text(record.get(link)), as_text(record["id"]), record[name]) for record in level]
 
 
 def _are_records(values: list[Any]) -> bool:

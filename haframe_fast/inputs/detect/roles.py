@@ -29,5 +29,5 @@ def or_ranks(found: list[Reading], table: Table, given: Reading) -> list[Reading
     """These readings, and as their rivals those in which the columns are ranks."""
     with contextlib.suppress(TaxonomyError):
         rivals = [] if given.format else ranks.propose(table, given)
-        return found + [rival.but(is_rival=True) for rival in rivals if len(rival.ranks) > 1]
+        return found + [rival.but(is_rival=True) for rival in rivals if not rival.doubt]
     return found

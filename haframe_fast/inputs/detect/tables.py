@@ -17,6 +17,7 @@ from .roles import MOST, name_column, or_ranks, stated
 from .separators import branches, likeliest_separator, strong_separator
 
 CODE = re.compile(r"[A-Z]{1,3}|/?[A-Za-z]{0,8}[-_:]?\d(?:[\w.:/-]|(?<=\.) +){0,60}")
+SPAN = re.compile(r"[A-Z]\d\d-[A-Z]\d\d|\d\d-\d\d|\d{3}-\d{3}")
 
 
 def propose(table: Table, given: Reading) -> list[Proposal]:
@@ -75,20 +76,20 @@ def _depths(table: Table, given: Reading) -> list[Reading]:
         is_counted = column.is_integer and order[-1] <= len(order) and len(table.used) == 2
         is_outline = len(order) > 1 and max(steps) == 1 and (min(steps) < 0 or (is_titled and steps[1] == 1))
         if "depth" in given.columns or (is_outline and (is_titled or is_counted)):
-            found = [given.settle("outline", depth=column, name=name)]
+            doubt = "" if is_titled else f"column {show(column.key)} may hold no depths"
+            found = [given.settle("outline", doubt, depth=column, name=name)]
             found += [reading for reading in _codes(table, given) if not (given.format or reading.doubt)]
-            return found if is_titled else or_ranks(found, table, given)
+            found = or_ranks(found, table, given)
+            return [each for each in found if not (is_titled and column.key in (each.ranks or ()))]
     return []
 
 
 def _codes(table: Table, given: Reading) -> list[Reading]:
-    for column in stated(table, given, "code", table.used):
+    for column in stated(table, given, "code", [c for c in table.used if not words.is_remark(c.title)]):
         others = [other for other in table.used[:MOST] if other.sample != column.sample]
         links = (c for c in others if not (table.has_header and c.is_integer))  # columns of parents, perhaps
         is_tree = are_codes(column) and all(2 * len(c.values & column.values) < len(c.values) for c in links)
-        is_tree = is_tree and (
-            given.format or not any(strong_separator(c.sample) for c in others if c.is_text)
-        )
+        is_tree = is_tree and not any(strong_separator(c.sample) for c in others if c.is_text)
         if is_tree or "code" in given.columns:
             name = name_column(table, given, column)
             found = [given.settle("codes", stray_codes(column), code=column, name=name)]
@@ -113,6 +114,8 @@ def are_codes(column: Column) -> bool:
 def stray_codes(column: Column) -> str:
     """A doubt where a group's code, as "31-33" or "A", is no start of those that belong under it."""
     above, has_marks = parents_of(codes := sorted(column.values))
+    if 0 < 2 * len(spans := list(filter(SPAN.fullmatch, codes))) < len(codes):
+        return f"{show(spans[0])} looks like a span of codes, which is not followed"
     roots = [code for code, parent in zip(codes, above) if parent < 0]
     digits = r"\d+" if has_marks else r"\d"
     forms = list({re.sub(digits, "0", re.sub("[A-Za-z]+", "A", code)): code for code in roots}.values())

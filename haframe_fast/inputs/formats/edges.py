@@ -40,6 +40,9 @@ def read(table: Table, reading: Reading) -> Forest:
 def _as_ids(table: Table, parent: Column, key: Column, needs_rows: bool) -> Column:
     """Without the marks of a root, and the ".0" with which a data frame writes integers beside blanks."""
     ids = {value: re.sub(r"^(-?\d+)\.0$", r"\1", value) for value in parent.values - key.values}
+    for value in ids if needs_rows else ():
+        if key.values.issuperset(re.split(r" *[|;,] *| +", value)):
+            raise TaxonomyError(f"{show(value)} lists several parents: give each a row of its own")
     if needs_rows:
         unknown = {value for value in ids if ids[value] not in key.values}
         ids |= {value: "" for value in unknown if ids[value].lower() in NO_PARENT}

@@ -41,7 +41,7 @@ def child_keys(node: dict[str, Any]) -> list[str]:
 
 def read(document: Any, reading: Reading) -> Forest:
     """A node is its id where all have one, so it can have several parents. Otherwise it is its path."""
-    walk = _Walk(reading.columns.get("children"))
+    walk = _Walk(reading.columns.get("children", ""))
     pending = [(iter(walk.entries(document)), -1)]
     while pending:
         for name, key, label, content in pending[-1][0]:
@@ -59,7 +59,7 @@ def read(document: Any, reading: Reading) -> Forest:
 
 
 class _Walk:
-    def __init__(self, children: str | None) -> None:
+    def __init__(self, children: str) -> None:
         self.children, self.doubt = children, ""  # a key that holds children, as the user states it
         self.rows: list[tuple[int, str, str, str]] = []  # the parent's row, name, id, label
 
@@ -78,7 +78,7 @@ class _Walk:
 
     def _described(self, node: dict[str, Any]) -> tuple[str, str, str, Any]:
         name, key = (as_text(node[field]) if field else "" for field in _keys(node))
-        keys = [self.children] if node.get(self.children or "") else child_keys(node)
+        keys = [self.children] if node.get(self.children) else child_keys(node)
         if len(keys) > 1:
             problem = f"{show(name or key)} has {keys}, and any may be children"
             raise TaxonomyError(f"{problem}: name them with columns={{'children': {keys[0]!r}}}")

@@ -53,7 +53,7 @@ def depths(column: Column) -> dict[str, float] | None:
     if all(map(DEPTH.fullmatch, values)):
         return {value: float(DEPTH.sub(r"\1", value)) for value in values}
     ladders = (ladder for ladder in words.LADDERS if all(value.lower() in ladder for value in values))
-    return next(({value: ladder.index(value.lower()) for value in values} for ladder in ladders), None)
+    return next(({value: float(ladder.index(value.lower())) for value in values} for ladder in ladders), None)
 
 
 def read_codes(table: Table, reading: Reading) -> Forest:
@@ -69,7 +69,7 @@ def read_codes(table: Table, reading: Reading) -> Forest:
 def parents_of(codes: Sequence[str]) -> tuple[list[int], bool]:
     """The place of each code's longest start that is a code too, and whether marks part the levels."""
     bare = [re.sub(r"(?:\.-)+$", "", code.replace(" ", "")).strip("./") for code in codes]  # "1. 2. -.-"
-    if len(set(map(len, bare))) == 1 and len(bare[0]) < 20:  # as 1100 is under 1000
+    if len(set(map(len, bare))) == 1 and len(bare[0]) < 20 and bare[0][1:2] != ".":  # as 1100 is under 1000
         bare = [code.rstrip(".0-") or code[:1] for code in bare]
     places = {code: place for place, code in enumerate(bare)}
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from .. import limits, words
 from ..forest import Forest
@@ -18,7 +19,7 @@ def read(table: Table, reading: Reading) -> Forest:
     column, name = table.role(reading, "path"), table.role(reading, "name")
     if column is None:
         return _forest(lambda: zip(*map(table.names, table.used)), reading)[0]
-    rows = list(zip(table.names(column), table.names(name))) if name else table.names(column)
+    rows: Sequence[Any] = list(zip(table.names(column), table.names(name))) if name else table.names(column)
     distinct, separator = dict.fromkeys(rows), reading.separator or reading.delimiter or ">"
 
     def names(row: tuple[str, str]) -> list[str]:
@@ -27,7 +28,7 @@ def read(table: Table, reading: Reading) -> Forest:
 
     forest, ends = _forest(lambda: (names(r) if name else split(r, separator) for r in distinct), reading)
     if others := ids_first([other for other in table.used if other is not column]):
-        take_ids(forest, table, reading, others, list(map(dict(zip(distinct, ends)).get, rows)))
+        take_ids(forest, table, reading, others, list(map(dict(zip(distinct, ends)).__getitem__, rows)))
     return forest
 
 
