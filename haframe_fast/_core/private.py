@@ -10,7 +10,7 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Whether the running backward pass may be repeated.
-graph_is_kept: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+graph_is_kept: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 # How many modes, such as `FakeTensorMode`, watch the operators.
 dispatch_modes = torch._C._len_torch_dispatch_stack
 under_torch_func = torch._C._are_functorch_transforms_active

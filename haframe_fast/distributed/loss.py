@@ -47,7 +47,7 @@ class Exchange:
         ranks, steps, shard = self.ranks, self.steps, self.steps.shard
         if steps.soft:
             counts, own = ranks.counts_within(rows)
-            columns = self.call.target[own].index_select(1, shard.all_labels)
+            columns = self.call.target[own].index_select(1, shard.padded_labels)
             target = ranks.split_columns(columns, counts, shard.bounds)
         else:
             target = self.labels[rows]

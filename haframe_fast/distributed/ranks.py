@@ -175,10 +175,10 @@ class Ranks:
         return result.transpose(1, 2).contiguous().view(ranks * share, parts, fields)[:rows]
 
     def split_columns(self, values: Tensor, counts: list[int], bounds: Sequence[int]) -> Tensor:
-        """From [own rows, K] to [team's rows, own positions]. The first run is the longest."""
+        """From [own rows, K or more] to [team's rows, own positions]. The first run is the longest."""
         ranks, longest, size = len(counts), bounds[1], bounds[self.index + 1] - bounds[self.index]
-        if ranks * longest > bounds[-1]:
-            values = F.pad(values, (0, ranks * longest - bounds[-1]))
+        if missing := ranks * longest - values.shape[1]:
+            values = F.pad(values, (0, missing))
         sent = values.reshape(len(values), ranks, longest).transpose(0, 1).contiguous()
         result = values.new_empty(sum(counts), longest)
         dist.all_to_all_single(result, sent, counts, [1] * ranks, self.team)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backends
@@ -15,9 +16,7 @@ from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 from .top import Top
 
-UPWARD, LOG_OTHERS, LOG_NAMED, MASS = map(
-    Summary._fields.index, ["upward", "log_others", "log_named", "mass"]
-)
+UPWARD, LOG_OTHERS, LOG_NAMED = map(Summary._fields.index, ["upward", "log_others", "log_named"])
 DOWNWARD = Coefficients._fields.index("downward")
 
 
@@ -38,6 +37,8 @@ class Shard:
         spans = np.concatenate([tables.positions[:, None] + [0, 1], tables.ancestor_spans])
         self.all_labels = torch.tensor(tables.labels, device=device)  # the label at each position
         self.labels = self.all_labels[self.begin : self.end]
+        missing = (len(bounds) - 1) * bounds[1] - bounds[-1]  # for runs of one length
+        self.padded_labels = F.pad(self.all_labels, (0, missing))
         self.leaf_parts = torch.tensor(self.tables.leaf_parts, device=device)
         self._spans = torch.tensor(spans.clip(self.begin, self.end) - self.begin, device=device)
         self.norms = torch.tensor(tables.similarity_norms[tables.positions], device=device)
@@ -90,9 +91,8 @@ class Steps:
 
     def cross_top(self, summaries: Tensor, facts: Tensor) -> tuple[Tensor, Tensor]:
         """From [all parts, rows, 12] summaries to each row's loss and [all parts, rows, 10] coefficients."""
-        top = self.shard.top
-        offsets = top.logit_offsets(summaries.select(2, UPWARD))
-        similarities = top.similarities(summaries.select(2, MASS))
+        top, parts = self.shard.top, Summary(*summaries.unbind(2))
+        offsets, similarities = top.logit_offsets(parts.upward), top.similarities(parts.mass)
         given = TopInput(summaries, offsets, similarities, top.sizes, facts, self.call.term_weights)
         losses, coefficients = backends.load(self.top_backend).shard_top(given, self.soft)
         sums = coefficients.select(2, DOWNWARD)

@@ -15,7 +15,8 @@ from ..backends.reference import inverse
 from ..tables.tree import TreeTables
 from . import dispatch, self_check
 
-INVERSE = "inverse"  # in place of a back end, it gives the same two maps of the inverse of W
+# In place of a back end, it gives the same two maps of the inverse of W. No user would type it as one.
+INVERSE = "<inverse>"
 
 
 def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: str) -> Tensor:

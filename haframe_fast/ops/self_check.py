@@ -61,9 +61,9 @@ def _find_fault(trial: Trial, name: str, tolerance: float) -> str | None:
         errors = (actual[part].reshape(exact.shape) - exact).reshape(len(exact), -1).norm(dim=1)
         sizes = exact.reshape(len(exact), -1).norm(dim=1)
         # A row that is small by chance is held against the mean.
-        error = float((errors / sizes.clamp_min(sizes.mean() + torch.finfo(torch.float32).tiny)).max())
-        if not error <= tolerance:
-            return f"its {part} differs from the reference's by {error:.1e} of a row's norm"
+        worst = float((errors / sizes.clamp_min(sizes.mean() + torch.finfo(torch.float32).tiny)).max())
+        if not worst <= tolerance:
+            return f"its {part} differs from the reference's by {worst:.1e} of a row's norm"
     return None
 
 

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import haframe_fast as hf
 from haframe_fast import backends, synthetic
 from haframe_fast.ops import chunks
+from tests.classifier.trees import random_ontology
 from tests.distributed.launch import launch
 from tests.support import assert_within_contract, relative_error
 
@@ -158,7 +159,8 @@ def failures(mesh):
     other = copy.deepcopy(layer)
     other.alpha = 0.1 + 0.1 * last
     drawing = copy.deepcopy(layer)
-    drawing.criterion.options = drawing.criterion.options._replace(draws=8)
+    drawing.draws = 8
+    ontology = hf.FrameLinear(WIDTH, hf.build_frame(random_ontology(40, 2), gamma=2.0), partial_labels=True)
     return {
         "frames": error_of(lambda: make(mesh, seed=int(last))),
         "dense": error_of(lambda: shard(dense, mesh)),
@@ -168,6 +170,10 @@ def failures(mesh):
         "calls": error_of(lambda: layer(hidden, None if last else labels)),
         "alpha": error_of(lambda: other(hidden, labels)),
         "draws": error_of(lambda: drawing(hidden, labels)),
+        "margin": error_of(
+            lambda: shard(hf.FrameLinear(WIDTH, layer.frame, margin=1.0), mesh)(hidden, labels)
+        ),
+        "ontology": error_of(lambda: shard(ontology, mesh)(hidden, labels)),
         "afterwards": float(layer(hidden, labels).detach()),
         "empty": layer(hidden[:0], labels[:0]).detach(),
     }
@@ -319,6 +325,8 @@ def test_a_fault_on_one_rank_raises_on_all_and_the_next_call_works(ranks):
         assert f"rank {len(ranks) - 1} has logits" in errors["calls"]
         assert "alpha=0.1" in errors["alpha"] and "alpha=0.2" in errors["alpha"]
         assert "only the exact gradient" in errors["draws"]
+        assert "several parents" in errors["ontology"]
+        assert "takes no margin" in errors["margin"]
         assert errors["afterwards"] == ranks[0]["failures"]["afterwards"] > 0
         assert errors["empty"].isnan()
     assert f"on rank {len(ranks) - 1}" in ranks[0]["failures"]["label"]
