@@ -144,7 +144,7 @@ def fold_frame(model: nn.Module, frame: Frame | None = None) -> nn.Module:
     return copy.deepcopy(model, folded).eval()
 
 
-def _fold_last_layer(model: nn.Module, frame: Frame) -> dict[int, nn.Linear]:
+def _fold_last_layer(model: nn.Module, frame: Frame) -> dict[int, nn.Module]:
     last = model
     while isinstance(last, Head) or (type(last) is nn.Sequential and len(last)):
         owner, last = last, last.output if isinstance(last, Head) else last[-1]
