@@ -46,7 +46,7 @@ def fits(step: Step) -> bool:
 @pytest.mark.parametrize(
     ("rows", "width", "classes", "dtype", "target"),
     [
-        (4096, 512, 1_000_000, torch.bfloat16, 0.35),
+        pytest.param(4096, 512, 1_000_000, torch.bfloat16, 0.35, id="headline"),
         (16_384, 256, 100_000, torch.bfloat16, None),
         (4096, 256, 100_000, torch.float32, None),
     ],

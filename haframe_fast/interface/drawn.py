@@ -132,6 +132,6 @@ def _aligned(values: Affine, dtype: torch.dtype) -> Tensor:
 
 def _real_product(left: Tensor, right: Tensor) -> Tensor:
     real = sum_type(left.dtype)
-    if left.is_cuda and left.dtype != real:
+    if left.is_cuda and left.dtype != real and torch.cuda.get_device_capability(left.device) >= (8, 0):
         return torch.mm(left, right, out_dtype=real)
     return left.to(real) @ right.to(real)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import private
-from .._core.tensors import no_autocast, sum_type
+from .._core.tensors import no_autocast, packed, sum_type
 from ..backends import drawn
 from ..interface.common import grad_factor
 from ..tables.tree import TreeTables
@@ -16,7 +16,7 @@ from . import dispatch
 from .chunks import Job, Linear, Wanted
 from .drawn_costs import draws_are_faster
 from .drawn_step import DrawnStep, Forward, Saved, Slopes
-from .loss import CALL_SCHEMA, flatten_call, refuse_second_derivative, unflatten_call
+from .loss import CALL_SCHEMA, flatten_call, frame_shape, refuse_second_derivative, unflatten_call
 from .tree_maps import node_depths
 
 
@@ -45,13 +45,26 @@ def draw_keys(linear: Linear, job: Job) -> Tensor | None:
 def drawn_loss(linear: Linear, job: Job, keys: Tensor) -> Tensor:
     """The loss of the features ``F.linear(*linear)``, with a gradient that is drawn by `keys`."""
     call, options = job.call, job.call.options
+    _check_shapes(linear, frame_shape(call.tables)[0])
     backend = _backend(options.backend, keys.device, job.dtype)
     arguments = flatten_call(call._replace(options=options._replace(backend=backend)))
     losses, row_weights, *_ = torch.ops.haframe_fast.drawn_loss(*linear, keys, job.dtype, *arguments)
     if options.reduction == "mean":
         divisor = row_weights.sum()
-        return losses.sum() * grad_factor(divisor) + torch.where(divisor == 0, torch.nan, 0)
+        return torch.where(divisor == 0, torch.nan, losses.sum() * grad_factor(divisor))
     return losses if options.reduction == "none" else losses.sum()
+
+
+def _check_shapes(linear: Linear, num_classes: int) -> None:
+    """The kernels take addresses, and anyone can assign the parameters."""
+    hidden, matrix, bias = linear
+    expected = {"weight": (matrix, (num_classes, hidden.shape[1])), "bias": (bias, (num_classes,))}
+    for name, (values, shape) in expected.items():
+        if values is not None and (values.shape != shape or values.device != hidden.device):
+            raise ValueError(
+                f"expected a feature_{name} of shape {shape} on {hidden.device}, "
+                f"got {tuple(values.shape)} on {values.device}"
+            )
 
 
 @private.constant_while_tracing
@@ -98,7 +111,8 @@ def _parameter_grads(
     upstream: Tensor, matrix: Tensor, bias: Tensor | None, saved: list[Tensor], dtype: torch.dtype, *call: Any
 ) -> tuple[Tensor, ...]:
     with no_autocast(matrix.device):
-        return tuple(DrawnStep(matrix, bias, dtype, unflatten_call(*call)).backward(Saved(*saved), upstream))
+        step = DrawnStep(matrix, bias, dtype, unflatten_call(*call))
+        return tuple(step.backward(Saved(*map(packed, saved)), upstream))
 
 
 def _fake_parameter_grads(upstream: Tensor, matrix: Tensor, *unused: Any) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import haframe_fast as hf
 from bench import baselines, gpu_timer
 from bench import test_gpu as benchmarks
+from bench import test_gpu_draws as draws_benchmarks
 from bench.harness import Report
 from haframe_fast import synthetic
 
@@ -120,6 +121,16 @@ def test_the_other_benchmarks_work_out_their_ratios(recorder, monkeypatch):
         "0.8 x",
         "",
     )
+
+
+def test_the_benchmark_of_draws_holds_them_against_the_fastest_peer(recorder, monkeypatch):
+    report = Report()
+    monkeypatch.setattr(draws_benchmarks, "DEVICE", torch.device("cpu"))
+    taking(monkeypatch, {"drawn": 2e-4, "Linear and cross-entropy": 5e-4})
+    draws_benchmarks.test_draws(recorder, report, 16, 8, 50, torch.bfloat16, 0.35)
+    found = figures(report, "layer 16 x 8 x 50 bfloat16, 32 draws")
+    assert found["time over Linear and cross-entropy"] == ("0.4 x", "<= 0.35 MISSED")
+    assert found["time over exact"] == ("0.2 x", "")
 
 
 def test_the_baselines_compute_what_they_are_timed_against():

@@ -124,6 +124,13 @@ class TestDrawing:
         inputs = torch.randn(5, 11).T, torch.randint(37, (22,))[::2], torch.tensor(3.0).expand(11)
         assert_same_results(step(layer, *inputs), exact_step(CPU, layer, *inputs), 1e-5)
 
+    @pytest.mark.parametrize(("name", "shape"), [("feature_weight", (36, 5)), ("feature_bias", (36,))])
+    def test_a_parameter_of_another_shape_is_refused(self, name, shape):
+        layer = make_layer(CPU)
+        setattr(layer, name, nn.Parameter(torch.zeros(shape)))
+        with pytest.raises(ValueError, match=rf"expected a {name} of shape \(37,"):
+            layer(*batch())
+
     def test_what_draws_cannot_speed_up_is_exact(self):
         hidden, labels = batch()
         assert not is_drawn(make_layer(CPU), hidden, torch.rand(11, 37).softmax(1))
