@@ -23,6 +23,7 @@ SUMMARY_FIELDS = tl.constexpr(len(Summary._fields))
 COEFFICIENT_FIELDS = tl.constexpr(len(Coefficients._fields))
 FACT_FIELDS = tl.constexpr(len(RowFacts._fields))
 TINY_NORM = tl.constexpr(dense.TINY_NORM)
+ROUNDING = tl.constexpr(1e-5)
 NONE = tl.constexpr(float("-inf"))  # the log of an empty sum
 
 
@@ -81,9 +82,9 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _at_least_zero(value: tl.tensor) -> tl.tensor:
-    """For a sum that only rounding can take below 0. A NaN stays."""
-    return tl.where(value < 0, 0.0, value)
+def _difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Only negative weights take it truly below 0, so a rounding error counts as 0. A NaN stays."""
+    return tl.where((a < b) & (b - a < ROUNDING * tl.abs(b)), 0.0, a - b)
 
 
 @Kernel
@@ -152,13 +153,13 @@ def shard_top_kernel(
     log_total = tl.maximum(log_others, log_named) + _softplus(-tl.abs(log_others - log_named))
     log_named = tl.where(named == 0, log_total, log_named)
     own_loss = _softplus(log_others - log_named)
-    cross_entropy = own * own_loss + _at_least_zero(tau * log_total - tau_z)
+    cross_entropy = own * own_loss + _difference(tau * log_total, tau_z)
 
     norm = tl.sqrt(squares)
     i = tl.where(norm < TINY_NORM, 0.0, 1 / norm)
     zz, zs = mass * i * i * zz, i * zs
     target_norms = tl.where(soft != 0, given_norms, ss / tl.where(mass == 0, 1.0, mass))
-    loss = beta * cross_entropy + alpha * _at_least_zero(zz - 2 * zs + target_norms)
+    loss = beta * cross_entropy + alpha * _difference(zz + target_norms, 2 * zs)
     tl.store(losses + row, tl.where(counted, loss, 0.0), row < rows)
 
     of_others = (beta * (own + tau))[:, None]

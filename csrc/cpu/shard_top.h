@@ -36,15 +36,17 @@ struct Call {
 };
 
 constexpr double kNone = -std::numeric_limits<double>::infinity();  // the log of an empty sum
-constexpr double kTinyNorm = 1e-8;
+constexpr double kTinyNorm = 1e-8, kRounding = 1e-5;
 
 inline double log_add(double a, double b) {
   if (a == kNone || b == kNone) return a == kNone ? b : a;
   return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
 }
 
-// A sum that only rounding can take below 0. A NaN stays.
-inline double at_least_zero(double value) { return value < 0 ? 0 : value; }
+// a - b. Only negative weights take it truly below 0, so a rounding error counts as 0. A NaN stays.
+inline double difference(double a, double b) {
+  return a < b && b - a < kRounding * std::abs(b) ? 0 : a - b;
+}
 
 // The summary of the whole row: each part's z rises by a, and its s by sigma.
 inline Summary add_parts(const Call& call, int64_t row) {
@@ -75,12 +77,12 @@ inline void step_row(const Call& call, int64_t row) {
   const double log_total = log_add(all.log_others, all.log_named);
   const double log_named = all.log_named == kNone ? log_total : all.log_named;
   const double own_loss = log_add(0, all.log_others - log_named);
-  const double cross_entropy = facts.own * own_loss + at_least_zero(all.tau * log_total - all.tau_z);
+  const double cross_entropy = facts.own * own_loss + difference(all.tau * log_total, all.tau_z);
 
   const double norm = std::sqrt(all.norm_squared), i = norm < kTinyNorm ? 0 : 1 / norm;
   const double zz = all.mass * i * i * all.zz, zs = i * all.zs;
   const double target_norms = call.soft ? facts.target_norms : all.ss / (all.mass == 0 ? 1 : all.mass);
-  call.losses[row] = beta * cross_entropy + alpha * at_least_zero(zz - 2 * zs + target_norms);
+  call.losses[row] = beta * cross_entropy + alpha * difference(zz + target_norms, 2 * zs);
 
   const double of_others = beta * (facts.own + all.tau);
   const double of_named = beta * (all.tau * std::exp(-own_loss) + facts.own * std::expm1(-own_loss));

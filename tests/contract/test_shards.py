@@ -151,3 +151,12 @@ def test_shards_near_collapse(case):
     loss, grad = sharded(case, frame, 3, features, target)
     assert (loss.cpu() - exact[0]).abs().max() <= max(1e-7, 2 * (eager[0] - exact[0]).abs().max())
     assert relative_error(grad, exact[1]) <= max(1e-5, 2 * relative_error(eager[1], exact[1]))
+
+
+def test_shards_with_negative_class_weights(case):
+    frame, vectors = frame_and_vectors("ragged")
+    features, target, weight = torch.randn(8, 37), torch.arange(0, 37, 5), torch.linspace(-2, 1, 37)
+    options = {"weight": weight.double(), "label_smoothing": 0.2, "reduction": "none"}
+    expected = dense_loss(features.double(), target, vectors, **options)
+    assert expected.min() < -1
+    assert_within_contract(sharded(case, frame, 2, features, target, weight, 0.2)[0], expected, torch.float32)

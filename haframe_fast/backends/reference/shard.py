@@ -97,6 +97,11 @@ def _summaries(layout: Shard, features: Tensor, call: Call) -> Tensor:
     return torch.cat(results)
 
 
+def _difference(a: Tensor, b: Tensor) -> Tensor:
+    """Only negative weights take it truly below 0, so a rounding error counts as 0."""
+    return torch.where((a < b) & (b - a < 1e-5 * b.abs()), 0, a - b)
+
+
 def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
     part, row = Summary(*top.summaries.unbind(2)), RowFacts(*top.facts.unbind(1))
     a, sigma, n = top.offsets, top.similarities, top.sizes[:, None]
@@ -108,15 +113,14 @@ def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
     log_total, tau = torch.logaddexp(all_others, all_named), part.tau.sum(0)
     all_named = torch.where(all_named == -torch.inf, log_total, all_named)
     own_loss = torch.logaddexp(torch.zeros_like(tau), all_others - all_named)
-    # Only the sum over all parts, each of whose terms is tau * -log(p), is known to be at least 0.
-    cross_entropy = row.own * own_loss + (part.tau * (log_total - a) - part.tau_z).sum(0).clamp_min(0)
+    cross_entropy = row.own * own_loss + _difference(tau * log_total, (part.tau_z + part.tau * a).sum(0))
 
     norm, mass = part.norm_squared.sum(0).sqrt(), part.mass.sum(0)
     i = torch.where(norm < TINY_NORM, 0, 1 / norm)
     zz = mass * i * i * (part.zz + a * (2 * part.z + n * a)).sum(0)
     zs = i * (part.zs + a * part.s + sigma * (part.z + n * a)).sum(0)
     ss = (part.ss + sigma * (2 * part.s + n * sigma)).sum(0) / torch.where(mass == 0, 1, mass)
-    cosine = (zz - 2 * zs + (row.target_norms if soft else ss)).clamp_min(0)
+    cosine = _difference(zz + (row.target_norms if soft else ss), 2 * zs)
 
     others = beta * (row.own + tau) * (log_others - log_total).exp()
     named = (
