@@ -8,6 +8,7 @@ from torch import nn
 
 from .._core.tensors import FLOAT_TYPES
 from ..frame import Frame, build_frame
+from ..frame.build import DEFAULT_GAMMA
 from ..loss import FrameLinear
 from ..loss.folding import CONVOLUTIONS, is_pointwise
 from ..taxonomy import Taxonomy
@@ -17,7 +18,6 @@ from .library import LAYERS, ancestors
 from .pretrained import PretrainedHead
 from .start import new_layer
 
-DEFAULT_GAMMA = 3.0
 _PARALLEL = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 
 

@@ -6,13 +6,11 @@ from collections import Counter
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from ..frame import Frame
 from ..loss import FrameLinear
-from ..loss.folding import CONVOLUTIONS, plain_linear
-from .library import LAYERS
+from ..loss.folding import CONVOLUTIONS, has_plain_logits, plain_linear
 
 
 def new_layer(
@@ -63,16 +61,6 @@ def _old_logits(head: Any, old_names: list[str] | None, frame: Frame, is_asked: 
                     f"keep_logits=True, but {name!r} is the model's label {labels[name]} and the frame's "
                     f"{label}: put the taxonomy in the model's order, with classes="
                 )
-    _check_is_linear(head)
-    return plain_linear(head.weight.flatten(1)[rows], None if head.bias is None else head.bias[rows])
-
-
-def _check_is_linear(head: Any) -> None:
-    """A subclass may do more than multiply, as a cosine classifier does."""
-    weight = head.weight.flatten(1)
-    if type(head) in LAYERS or weight.is_meta:
-        return
-    probe = torch.arange(weight.shape[1], device=weight.device).cos().to(weight.dtype)[None]
-    logits = head(probe.reshape(1, *head.weight.shape[1:])).flatten(1)
-    if not torch.allclose(logits, F.linear(probe, weight, head.bias), rtol=0.02, atol=1e-3):
+    if not has_plain_logits(head):
         raise ValueError(f"the logits of this {type(head).__name__} are not linear: pass keep_logits=False")
+    return plain_linear(head.weight.flatten(1)[rows], None if head.bias is None else head.bias[rows])

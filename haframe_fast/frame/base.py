@@ -14,11 +14,12 @@ from .._core import private
 from .._core.blocks import row_chunks
 from .._core.checks import check_rows, classes_back, classes_last
 from .._core.symbolic import LeafModule
-from .._core.tensors import FLOAT_TYPES, as_labels
+from .._core.tensors import as_labels
 from ..errors import FrameError
 from ..tables.mapping import Mapping
 from ..taxonomy import Name, Taxonomy
 from . import storage
+from .arguments import as_placement
 from .checkpoints import load_is_failing, record_to_load
 from .marks import mark_logits, refuse_logits
 from .replicas import compare_with_other_ranks
@@ -52,10 +53,7 @@ class Frame(LeafModule):
 
     def __init__(self, record: Record, device: torch.device | str | None, dtype: torch.dtype) -> None:
         super().__init__()
-        if dtype not in FLOAT_TYPES:
-            raise TypeError(f"expected dtype to be one of {FLOAT_TYPES}, got {dtype}")
-        self.device = torch.empty(0, device=device).device
-        self.dtype = dtype
+        self.device, self.dtype = as_placement(device, dtype), dtype
         self._restore(_checked(record))
 
     def _restore(self, record: Record) -> None:

@@ -24,6 +24,7 @@ from .storage import Record
 from .tree import TreeFrame
 
 METHODS = ("tree", "eigen")
+DEFAULT_GAMMA = 3.0  # of the callers that build a frame for the user
 
 Distances = Taxonomy | Tensor | np.ndarray | Sequence[Sequence[float]]
 

@@ -56,7 +56,8 @@ def _squared_radius(taxonomy: Taxonomy, mapping: Mapping, device: torch.device) 
         decay = mapping.similarity(taxonomy.distance_matrix(labels[1:][rows])[:, 1:] / height, 0.0)
         gram[rows] = decay - 1 - first[rows, None] - first
     factor, failed_at = torch.linalg.cholesky_ex(gram)
-    usable = factor.diagonal()[: int(failed_at) - 1 if failed_at else None] > math.sqrt(SMALLEST_PIVOT)
+    factored = int(failed_at) - 1 if failed_at else len(factor)  # `failed_at` counts from 1
+    usable = factor.diagonal()[:factored] > math.sqrt(SMALLEST_PIVOT)
     if (placed := 1 + int(usable.cumprod(0).sum())) < count:
         return math.inf, placed
     centre = torch.linalg.solve_triangular(factor, first.to(device)[:, None], upper=False)

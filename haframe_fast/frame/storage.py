@@ -47,7 +47,10 @@ class Record:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return np.asarray(self.signs).shape * 2 if self.vectors is None else self.vectors.shape
+        if self.vectors is not None:
+            return self.vectors.shape
+        count = len(np.asarray(self.signs))
+        return count, count
 
     @property
     def names(self) -> list[Name] | None:

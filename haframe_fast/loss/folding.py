@@ -61,20 +61,16 @@ def map_columns(function: Callable[[Tensor], Tensor], values: Tensor, size: int)
 
 
 @torch.no_grad()
-def check_plain(linear: Any) -> None:
-    """Refuse a subclass whose logits its weight and bias do not give, such as a cosine classifier."""
+def has_plain_logits(linear: Any) -> bool:
+    """False for a subclass whose logits its weight and bias do not give, such as a cosine classifier."""
     weight = linear.weight
     if type(linear) in (nn.Linear, MovedLinear, *CONVOLUTIONS) or weight.is_meta:
-        return
+        return True
     probe = torch.arange(weight.shape[1], device=weight.device).cos().to(weight.dtype)
     with no_autocast(weight.device):
         logits = linear.forward(probe.view(1, *weight.shape[1:])).flatten()
         plain = F.linear(probe, weight.flatten(1), linear.bias)
-    if logits.shape != plain.shape or (logits - plain).norm() > 0.02 * plain.norm():
-        raise TypeError(
-            f"the logits of this {type(linear).__name__} are not those of its weight and bias, so a "
-            "FrameLinear cannot take it over: make a new one with FrameLinear(in_features, frame)"
-        )
+    return logits.shape == plain.shape and not (logits - plain).norm() > 0.02 * plain.norm()
 
 
 def is_pointwise(convolution: Any) -> bool:

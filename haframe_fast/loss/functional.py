@@ -47,15 +47,15 @@ class LossDetails(NamedTuple):
 def fixed_frame_loss(
     features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float | None = ..., *,
     beta: float | None = ..., weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ...,
-    label_smoothing: float = ..., partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
-    details: Literal[False] = ...,
+    label_smoothing: float = ..., margin: float = ..., partial_labels: bool = ...,
+    class_dim: int | None = ..., backend: str = ..., details: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def fixed_frame_loss(
     features: Tensor, target: Tensor, frame: Frame | Tensor, alpha: float | None = ..., *,
     beta: float | None = ..., weight: Tensor | None = ..., ignore_index: int = ..., reduction: str = ...,
-    label_smoothing: float = ..., partial_labels: bool = ..., class_dim: int | None = ..., backend: str = ...,
-    details: Literal[True],
+    label_smoothing: float = ..., margin: float = ..., partial_labels: bool = ...,
+    class_dim: int | None = ..., backend: str = ..., details: Literal[True],
 ) -> LossDetails: ...  # fmt: skip
 def fixed_frame_loss(
     features: Tensor,

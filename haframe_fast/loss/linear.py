@@ -22,8 +22,7 @@ from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.linear import linear_loss
 from . import class_view, state
 from .checks import default_alpha
-from .folding import CONVOLUTIONS, check_plain, fold, is_pointwise, plain_linear, unfold
-from .from_logits import loss_from_logits
+from .folding import CONVOLUTIONS, fold, has_plain_logits, is_pointwise, plain_linear, unfold
 from .module import FixedFrameLoss, is_traced
 from .relatives import ClassChanges, Relatives
 
@@ -48,23 +47,13 @@ class FrameLinear(LeafModule):
     """A classifier's last layer: a Linear into a fixed frame, with the HAFrame loss fused in.
 
     It replaces ``nn.Linear(in_features, frame.num_classes)``. The options from `alpha` to `backend` are
-    those of `FixedFrameLoss`. They, `draws` and `chunk_size` can be assigned later, all but `weight`.
+    as in `FixedFrameLoss`, but `class_dim` holds the input's width and the logits' classes. They, `draws`
+    and `chunk_size` can be assigned later, all but `weight`.
 
     Args:
         in_features: The width of the input.
         frame: The frame. The layer takes a copy, which shares its memory and is loaded and moved apart.
         bias: Whether the Linear has a bias.
-        alpha: The weight of the cosine term; by default ``50 / classes``, at most 0.5.
-        beta: The weight of cross-entropy; by default ``1 - alpha``, or 1 where alpha > 1.
-        weight: One weight for each class.
-        ignore_index: Rows with this label count for nothing.
-        reduction: "mean", "sum" or "none".
-        label_smoothing: Applied to the cross-entropy term alone.
-        margin: By which the label must beat the farthest classes, such as 7 with thousands of classes.
-        partial_labels: Also take the labels that `Taxonomy.encode` gives to inner nodes.
-        class_dim: The dimension of the input's width and of the classes, such as 1 for (N, C, H, W).
-            By default the last.
-        backend: "auto", "reference", "cpu", "triton" or "cuda".
         draws: Train with a gradient from this many rival classes a row, drawn from the exact softmax; 32
             suits most. The loss stays exact, and the gradient unbiased. By default the gradient is exact.
         chunk_size: The most rows that the loss and `top_k` work on at once; by default it follows K.
@@ -173,7 +162,11 @@ class FrameLinear(LeafModule):
             class_dim = 1
         else:
             raise TypeError(f"expected a Linear or a 1 x 1 convolution, got {linear!r:.100}")
-        check_plain(linear)
+        if not has_plain_logits(linear):
+            raise TypeError(
+                f"the logits of this {type(linear).__name__} are not those of its weight and bias, so a "
+                "FrameLinear cannot take it over: make a new one with FrameLinear(in_features, frame)"
+            )
         weight, bias = unfold(frame, linear.weight.flatten(1), linear.bias)
         layer = cls._around(weight, bias, frame, **{"class_dim": class_dim} | options)
         layer.kernel_size = getattr(linear, "kernel_size", ())
@@ -258,7 +251,7 @@ class FrameLinear(LeafModule):
             >>> torch.allclose(layer.loss_from_logits(layer(hidden), labels), layer(hidden, labels))
             True
         """
-        return loss_from_logits(self.criterion, logits, target, reduction)
+        return self.criterion._from_logits(logits, target, reduction)
 
     @torch.no_grad()
     def top_k(self, hidden: Tensor, k: int = 1) -> TopK:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast, overload
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from .._core import private
 from .._core.checks import as_real
 from .._core.symbolic import LeafModule
+from .._core.tensors import FLOAT_TYPES, sum_type
 from ..frame import DenseFrame, Frame
 from ..frame.dense import check_vectors
 from ..frame.marks import refuse_logits
@@ -52,7 +53,8 @@ class FixedFrameLoss(LeafModule):
         reduction: "mean", "sum" or "none", as in `torch.nn.CrossEntropyLoss`.
         label_smoothing: Applied to the cross-entropy term alone.
         margin: Cross-entropy takes the logits less ``margin * S[y]``, so the label must beat far classes by
-            more than near ones. It sharpens the probabilities: fit a temperature afterwards.
+            more than near ones. 7 suits thousands of classes. It sharpens the probabilities: fit a
+            temperature afterwards.
         partial_labels: Also take labels from K upwards, which `Taxonomy.encode` gives to inner nodes.
             Such a row scores minus the log of its node's probability, with no cosine term or margin. Its
             weight is the mean of those of the classes below the node.
@@ -242,6 +244,26 @@ class FixedFrameLoss(LeafModule):
     def _prepare(self, features: Tensor, target: Tensor) -> Call:
         """The checked call, for a layer that runs it. The classes come last; no feature is read."""
         return prepare(features, *self._given(features, target))
+
+    def _from_logits(self, logits: Tensor, target: Tensor, reduction: str | None) -> Tensor:
+        """The loss of the features that give `logits`."""
+        frame, options = self.frame, self.options
+        rank = frame.num_classes - 1 if frame.method == "etf" else frame.num_classes
+        if frame.dim > rank and self.alpha > 0:
+            raise ValueError(
+                f"the cosine term needs the length of all {frame.dim} features, and the logits show only "
+                f"{rank} directions: call layer(hidden, target), build the frame with dim={rank}, "
+                "or set alpha=0"
+            )
+        if reduction is not None:
+            options = options._replace(reduction=reduction).checked()
+        if isinstance(logits, Tensor) and logits.dtype in FLOAT_TYPES:
+            logits = logits.to(sum_type(logits.dtype))  # features of a half type would round them again
+            if logits.dim() <= 2:  # as when a model flattens a 1 x 1 convolution's output
+                options = options._replace(class_dim=None)
+        features = frame.inverse(logits, class_dim=options.class_dim)
+        given, device = self._given(features, target)
+        return cast(Tensor, evaluate(features, given._replace(options=options), device, False))
 
     def _given(self, features: Tensor, target: Tensor) -> tuple[Call, torch.device]:
         """The call, whose tensors are not checked yet, and the device that they must be on."""

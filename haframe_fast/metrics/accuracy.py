@@ -22,7 +22,6 @@ def top_k_accuracy(
 
     Args:
         predictions: Scores (..., K), or ranked labels (..., n) with n of at least `k`.
-        target: Labels (...).
 
     Example:
         >>> import torch, haframe_fast as hf
@@ -42,10 +41,6 @@ def level_accuracy(
     class_dim: int | None = None,
 ) -> list[float]:
     """For each level, the share of rows whose predicted class shares a node there with the label.
-
-    Args:
-        predictions: Scores (..., K), or labels (...).
-        target: Labels (...).
 
     Returns:
         One share a level, from level 1, the root's children, to the last, which is top-1 accuracy.

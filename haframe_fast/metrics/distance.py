@@ -20,10 +20,6 @@ def mistake_severity(
 ) -> float:
     """The mean distance from the label to the prediction, over the wrong rows. It is 0 if none is wrong.
 
-    Args:
-        predictions: Scores (..., K), or labels (...).
-        target: Labels (...).
-
     Example:
         >>> import torch, haframe_fast as hf
         >>> taxonomy = hf.Taxonomy.from_paths(["pet > cat", "pet > dog", "tree > oak"])
@@ -46,7 +42,6 @@ def distance_at_k(
 
     Args:
         predictions: Scores (..., K), or ranked labels (..., n) with n of at least `k`.
-        target: Labels (...).
 
     Example:
         >>> import torch, haframe_fast as hf
@@ -70,7 +65,6 @@ def summary(
 
     Args:
         predictions: Scores (..., K), or ranked labels (..., n) with n of at least the greatest k.
-        target: Labels (...).
 
     Example:
         >>> import torch, haframe_fast as hf

@@ -47,9 +47,7 @@ def hierarchical_recall(
 ) -> float:
     """The share of the nodes on the labels' paths that lie on the predictions' too.
 
-    Args:
-        predictions: A `Prediction`, scores (..., K), or labels (...) of any nodes.
-        target: Labels (...) of any nodes, as `Taxonomy.encode` gives them.
+    The arguments are as in `hierarchical_precision`.
 
     Example:
         >>> import haframe_fast as hf
@@ -68,11 +66,7 @@ def hierarchical_f1(
     ignore_index: int = -100,
     class_dim: int | None = None,
 ) -> float:
-    """The harmonic mean of `hierarchical_precision` and `hierarchical_recall`.
-
-    Args:
-        predictions: A `Prediction`, scores (..., K), or labels (...) of any nodes.
-        target: Labels (...) of any nodes, as `Taxonomy.encode` gives them.
+    """The harmonic mean of `hierarchical_precision` and `hierarchical_recall`, with their arguments.
 
     Example:
         >>> import haframe_fast as hf

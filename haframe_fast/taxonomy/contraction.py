@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .tree import Ints, path_sums
+from .tree import Ints, node_depths
 
 SHALLOW = 10  # up to this depth, a level at a time takes fewer sums than splicing out chains
 
@@ -32,7 +32,7 @@ def contract(parent: Ints) -> list[Removal]:
 
     while len(names) > 1:
         remove(np.bincount(above[1:], minlength=len(names)) == 0, None)
-        depth = path_sums(above, (above >= 0).astype(np.int64))
+        depth = node_depths(above)
         links = (np.bincount(above[1:], minlength=len(names)) == 1) & (depth % 2 == 1)
         if depth.max() > SHALLOW and links.any():
             child = np.zeros_like(names)

@@ -135,7 +135,8 @@ class NodeTables:
 
     def class_mask(self, nodes: Tensor) -> Tensor:
         """From [rows, n] nodes, where -1 is none, to the classes below any of them, [rows, classes]."""
-        return mask_of_runs(self._runs, nodes, self.spans[1][self.class_nodes])
+        _, begins, _ = self.spans
+        return mask_of_runs(self._runs, nodes, begins[self.class_nodes])
 
     def covers(self, nodes: Tensor, labels: Tensor) -> Tensor:
         """Whether [rows, n] nodes, where -1 is none, hold all classes at or below each row's label."""

@@ -11,10 +11,10 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._core.names import Name as Name
 from ..errors import TaxonomyError
 from .ontology import Ontology
 
-Name = str | int
 Item = TypeVar("Item")
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -84,7 +84,7 @@ class Tree:
     @cached_property
     def depths(self) -> Ints:
         """Edges between each node and the root."""
-        return path_sums(self.parents, (self.parents >= 0).astype(np.int64))
+        return node_depths(self.parents)
 
     @cached_property
     def labels(self) -> Ints:
@@ -126,6 +126,11 @@ def path_sums(parents: Ints, values: NDArray) -> NDArray:
         total[climbing] += total[jump[climbing]]
         jump[climbing] = jump[jump[climbing]]
     raise _CycleFound(int(jump[jump >= 0][0]))
+
+
+def node_depths(parents: Ints) -> Ints:
+    """Edges between each node and its root."""
+    return path_sums(parents, (parents >= 0).astype(np.int64))
 
 
 def subtree_totals(parents: Ints, values: Ints, combine: np.ufunc) -> Ints:
@@ -227,9 +232,9 @@ def _check_classes(leaves: Ints, names: list[Name]) -> None:
 
 
 def depths(parent: Ints, names: list[Name]) -> Ints:
-    """Edges between each node and its root. A cycle is an error that names its nodes."""
+    """`node_depths`, where a cycle is an error that names its nodes."""
     try:
-        return path_sums(parent, (parent >= 0).astype(np.int64))
+        return node_depths(parent)
     except _CycleFound as found:
         cycle = [found.node]
         while (above := int(parent[cycle[-1]])) != found.node:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...tables.shard import ShardTables
 from ...tables.tree import TreeTables
-from ...taxonomy.tree import Ints, path_sums
+from ...taxonomy.tree import Ints, node_depths
 
 GROUP_LEAVES = 24
 MOST_CHILDREN = 12  # a wider node gets helper nodes below it, which add nothing
@@ -22,7 +22,7 @@ ITEM = np.dtype(
 def heights(parent: Ints) -> Ints:
     """The longest way down from each node of a forest, where -1 marks a root's parent."""
     inner = np.unique(parent[parent >= 0])
-    inner = inner[np.argsort(-path_sums(parent, np.ones_like(parent))[inner])]
+    inner = inner[np.argsort(-node_depths(parent)[inner])]
     found = np.zeros(len(parent) + 1, int)  # the last takes what the roots hand up
     found[inner] = 1
     values = found.tolist()
