@@ -251,7 +251,7 @@ def _table(values: Affine) -> Table:
 
 
 def _over_links(kernel: Kernel, links: Links, width: int, *arguments: object) -> None:
-    rows, each = links.index.shape
+    rows, each = links.indices.shape
     block = LINKS_BLOCK.for_batch(rows)
     grid = triton.cdiv(rows, block.rows), triton.cdiv(width, block.columns)
     kernel.launch(grid, block, *links, *arguments, rows, each, width)

@@ -44,9 +44,9 @@ class Affine(NamedTuple):
 
 
 class Links(NamedTuple):
-    """A sparse matrix: row i holds ``factors[i, j]`` in column ``index[i, j]``."""
+    """A sparse matrix: row i holds ``factors[i, j]`` in column ``indices[i, j]``."""
 
-    index: Tensor  # int64 [rows, each]
+    indices: Tensor  # int64 [rows, each]
     factors: Tensor  # real [rows, each]
 
 
@@ -89,8 +89,8 @@ class DrawnBackend(Protocol):
 
 def scatter(total: Affine, links: Links, rows: Affine) -> None:
     """`DrawnBackend.scatter`, in plain PyTorch."""
-    for chunk in row_chunks(len(links.index), links.index.shape[1] * rows.matrix.shape[1]):
-        index, factors = links.index[chunk].flatten(), links.factors[chunk]
+    for chunk in row_chunks(len(links.indices), links.indices.shape[1] * rows.matrix.shape[1]):
+        index, factors = links.indices[chunk].flatten(), links.factors[chunk]
         total.matrix.index_add_(0, index, (factors[:, :, None] * rows.matrix[chunk, None]).flatten(0, 1))
         total.bias.index_add_(0, index, (factors * rows.bias[chunk, None]).flatten())
 

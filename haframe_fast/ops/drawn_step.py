@@ -84,22 +84,14 @@ class DrawnStep:
         label_vector = self._gathered(Links(positions[:, None], torch.ones_like(h[:, :1])), folded)
         named = Draws(torch.where(is_class, _dot(label_vector, h), -torch.inf)[None], positions[None])
         if call.options.partial_labels:
-            named = Draws(
-                *map(torch.cat, zip(named, self._draw_below(hidden, folded, spans, is_class, keys)))
-            )
-        (log_named, named_shares), (log_rivals, rival_shares) = _shares(named), _shares(rivals)
+            below = self._draw_below(hidden, folded, spans, is_class, keys)
+            named = Draws(*map(torch.cat, zip(named, below)))
+        total_weight = self.num_classes if call.weight is None else call.weight.sum()
+        own, spread = beta * self.kept * row_weights, beta * self.floor * total_weight * counted
+        losses, links = _cross_entropy(named, rivals, own, spread)
 
-        # `mass` is the sum of the target, and `spread` the part of it that smoothing gives to all classes.
-        spread = (
-            beta * self.floor * counted * (self.num_classes if call.weight is None else call.weight.sum())
-        )
-        mass, log_odds = beta * self.kept * row_weights + spread, log_rivals - log_named
-        losses = mass * torch.logaddexp(log_odds, torch.zeros_like(log_odds)) + spread * log_named
-        rival_mass = mass * log_odds.sigmoid()
-        logit_grads = torch.cat([(spread - rival_mass) * named_shares, rival_mass * rival_shares])
-        links = Links(torch.cat([named.classes, rivals.classes]).T.contiguous(), logit_grads.T.contiguous())
-
-        slopes = Slopes(*(stacked := h.new_zeros(len(Slopes._fields), len(h))))
+        stacked = h.new_zeros(len(Slopes._fields), len(h))
+        slopes = Slopes(*stacked)
         h_grad = self._gathered(links, folded)
         if self.floor:
             slopes.zw.copy_(-beta * self.floor * counted)
@@ -122,7 +114,7 @@ class DrawnStep:
 
         # First the gradient in M.
         if has_cosine:
-            to_parents = Links(similarity.leaves.up.index[positions], slopes.zs[:, None])
+            to_parents = Links(similarity.leaves.up.indices[positions], slopes.zs[:, None])
             grad = rows.new_empty(self.num_classes)
             backend.gather(grad, similarity.leaves.down, similarity.node_values(backend, to_parents, rows))
             logit_grads[:, 0] += slopes.zs * similarity.leaves.own[positions]
@@ -194,7 +186,7 @@ class DrawnStep:
         return labels
 
     def _gathered(self, links: Links, table: Affine) -> Tensor:
-        out = table.new_empty(len(links.index))
+        out = table.new_empty(len(links.indices))
         self.backend.gather(out, links, table)
         return out.joined()
 
@@ -209,6 +201,19 @@ class DrawnStep:
         sums = folded.new_zeros(1 + self.num_classes // CLASSES_A_SUM)
         self.backend.scatter(sums, Links(runs[:, None], self._weights()[:, None]), folded)
         return sums.joined().sum(0)
+
+
+def _cross_entropy(named: Draws, rivals: Draws, own: Tensor, spread: Tensor) -> tuple[Tensor, Links]:
+    """Each row's cross-entropy, but for its term in `Slopes.zw`, and the sparse gradient in the logits.
+
+    The target gives `own` to what the label names, and `spread` to all classes together, by smoothing.
+    """
+    (log_named, named_shares), (log_rivals, rival_shares) = _shares(named), _shares(rivals)
+    log_odds = log_rivals - log_named
+    losses = (own + spread) * torch.logaddexp(log_odds, torch.zeros_like(log_odds)) + spread * log_named
+    rival_mass = (own + spread) * log_odds.sigmoid()
+    grads = torch.cat([(spread - rival_mass) * named_shares, rival_mass * rival_shares])
+    return losses, Links(torch.cat([named.classes, rivals.classes]).T.contiguous(), grads.T.contiguous())
 
 
 def _shares(draws: Draws) -> tuple[Tensor, Tensor]:

@@ -79,14 +79,16 @@ def prepare_maps(tables: TreeTables, device: torch.device, dtype: torch.dtype) -
 
     def tree_map(up: Tensor, own: Tensor, down: Tensor) -> TreeMap:
         def level(nodes: slice) -> _Level:
-            links = (Links(index[nodes], factors[nodes, None]) for factors in (up, down))
-            return _Level(nodes, *links, own[nodes])
+            to_parents = index[nodes]
+            return _Level(
+                nodes, Links(to_parents, up[nodes, None]), Links(to_parents, down[nodes, None]), own[nodes]
+            )
 
         levels = [level(slice(begin, end)) for begin, end in pairwise(bounds)]
         return TreeMap(levels, level(slice(len(order), None)))
 
     leaf_weight, below_root = tables.leaf_weight[tables.leaf_parent], tables.nodes.parent >= 0
-    ones = on_device(below_root * 1.0, np.ones_like(leaf_weight))
+    ones = on_device(below_root.astype(np.float64), np.ones_like(leaf_weight))
     rho = on_device(below_root * tables.rho, tables.signs * leaf_weight**-0.5)
     theta = on_device(tables.theta, tables.signs * leaf_weight**0.5)
     return TreeMaps(

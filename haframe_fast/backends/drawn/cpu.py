@@ -33,7 +33,7 @@ def _affine(values: Affine) -> tuple[int, ...]:
 
 
 def _links(links: Links) -> tuple[int, ...]:
-    return links.index.data_ptr(), links.factors.data_ptr(), links.index.shape[1]
+    return links.indices.data_ptr(), links.factors.data_ptr(), links.indices.shape[1]
 
 
 def _panel_width(real: torch.dtype) -> int:

@@ -33,8 +33,8 @@ def draw(hidden: Tensor, classes: Affine, spans: Tensor, inside: bool, keys: Ten
 def gather(
     out: Affine, links: Links, table: Affine, own: Affine | None = None, scales: Tensor | None = None
 ) -> None:
-    for rows in row_chunks(len(links.index), links.index.shape[1] * out.matrix.shape[1]):
-        index, factors = links.index[rows], links.factors[rows]
+    for rows in row_chunks(len(links.indices), links.indices.shape[1] * out.matrix.shape[1]):
+        index, factors = links.indices[rows], links.factors[rows]
         matrix = (factors[:, :, None] * table.matrix[index]).sum(1)
         bias = (factors * table.bias[index]).sum(1)
         if own is not None and scales is not None:
