@@ -109,8 +109,8 @@ class Table:
         """Without repeats of the header and a closing row of totals."""
         header = rows.cells[0] if has_header else None
         cells, lines = rows.cells[has_header:], rows.lines[has_header:]
-        if header in cells:  # files that were joined
-            is_data = [row != header for row in cells]
+        if header and header in cells and sum(header[0] in row for row in cells) == cells.count(header):
+            is_data = [row != header for row in cells]  # files that were joined
             cells, lines = list(compress(cells, is_data)), list(compress(lines, is_data))
         if len(cells) > 2 and is_total(cells[-1]) and sum(map(_is_word, cells[-2])) > 1:
             cells, lines = cells[:-1], lines[:-1]

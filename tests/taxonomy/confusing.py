@@ -80,7 +80,7 @@ def distances(taxonomy):
 
 
 def spellings(paths, rng):
-    """The name of each form, and the tree in it."""
+    """The name of each form, and the tree in it, or None where the form cannot hold it."""
     nodes = sorted({path[:end] for path in paths for end in range(1, len(path) + 1)})
     ids = {node: str(number + 1) for number, node in enumerate(rng.sample(nodes, len(nodes)))}
     edges = [node[-2:] for node in rng.sample(nodes, len(nodes)) if len(node) > 1]
@@ -92,6 +92,10 @@ def spellings(paths, rng):
     def table(titles, rows):
         rows = [list(row) + [""] * (len(titles or ()) - len(row)) for row in rows]
         titles = titles and list(titles)
+        if not titles:  # anyone would take a first row of such words for a header
+            rows.sort(key=lambda row: not set(row).isdisjoint(HEADER_WORDS))
+            if not set(rows[0]).isdisjoint(HEADER_WORDS):
+                return None
         for extra in rng.sample(sorted(EXTRAS), rng.randint(0, 2)) if titles else ():
             if extra not in titles:
                 titles.insert(place := rng.choice([0, len(titles)]), extra)

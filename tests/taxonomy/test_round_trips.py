@@ -106,6 +106,8 @@ def test_confusing_files_give_the_true_tree_or_offer_it(read, seeds):
     for rng in map(random.Random, seeds):
         true = confusing.distances(Taxonomy.from_paths(paths := confusing.random_paths(rng)))
         for form, text in confusing.spellings(paths, rng):
+            if text is None:
+                continue
             total, data = total + 1, confusing.saved_somehow(text, rng)
             try:
                 found = [read(data)]

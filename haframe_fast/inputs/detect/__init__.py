@@ -70,7 +70,7 @@ def _of_text(text: Text, given: Reading) -> list[Proposal]:
     is_open = given.format is None and given.delimiter is None
     for signature, kind in NOT_READ.items():
         if is_open and re.search(signature, text.text[:10_000]):
-            advice = "convert it to a table of parents and children, JSON, OBO or Newick"
+            advice = "convert it to a table of parents and children, JSON or OBO. If it is none, pass format="
             raise TaxonomyError(f"this file is {kind}, which is not read: {advice}")
     if given.format == "obo" or (is_open and obo.is_obo(text)):
         return [(given.settle("obo"), text)]
@@ -78,17 +78,14 @@ def _of_text(text: Text, given: Reading) -> list[Proposal]:
         return [(given.settle("newick"), text)]
     if given.delimiter is None and (given.format not in ("outline", "ncbi") or given.columns or given.ranks):
         if given.format == "yaml" or yaml_text.is_yaml(text):
-            return documents.propose(
-                yaml_text.parse(text), given.but(format=None) if given.format == "yaml" else given
-            )
+            given = given.but(format=None) if given.format == "yaml" else given
+            return documents.propose(yaml_text.parse(text), given)
         if given.format == "nested" or json_text.is_json(text):
             return documents.propose(json_text.parse(text), given)
     marks = [given.delimiter] if given.delimiter else delimiters(text.sample) or [","]
     # A quoted cell that runs over lines is one cell, before anything looks at lines.
-    has_breaks = not given.format and any(
-        "\n" in "".join(row) for row in sample_rows(text.sample, marks[0][0])
-    )
-    for detect, formats in BY_LINES if not (has_breaks or given.ranks or given.columns) else ():
+    is_table = any("\n" in "".join(row) for row in sample_rows(text.sample, marks[0][0])) and not given.format
+    for detect, formats in () if is_table or given.ranks or given.columns else BY_LINES:
         is_open = given.format in (None, *formats) and (not given.delimiter or "paths" in formats)
         if is_open and (found := detect(text, given)):
             return found
@@ -112,11 +109,8 @@ def _followed(proposals: list[Proposal], given: Reading) -> list[Result]:
         reading, content = proposal
         result = follow(reading, content)
         limits.check_nodes(len(result.names or ()))
-        choices = doubts.missing_marks(result, reading)
-        return [
-            (each, result if not each.missing or each == reading else follow(each, content))
-            for each in choices
-        ]
+        marks = doubts.missing_marks(result, reading)
+        return [(each, result if each == reading else follow(each, content)) for each in marks]
 
     found = sound([each for each in proposals if not each[0].is_rival], with_blanks)
     with contextlib.suppress(TaxonomyError):

@@ -13,6 +13,7 @@ from ..table import Table
 from . import tables
 
 HEAD = 30  # rows in which the header is looked for
+NUMBERED = re.compile(r"(?i)child\W?_?\d")
 PATH = re.compile(r"[>/]|__")
 
 
@@ -42,12 +43,10 @@ def propose(rows: Rows, given: Reading) -> list[Proposal]:
 def _lists_children(rows: Rows, reading: Reading) -> bool | None:
     """Whether each row is a parent and its children, which no other row lists. None if they may be paths."""
     first, sample = trim(rows.cells[0]), [row[0] for row in rows.cells[:1000]]
-    if reading.format or (reading.header and words.are_roles(first)):
-        is_titled = (
-            first[0].lower() == "parent"
-            and sum(words.has(t, words.CHILDREN) for t in first) == len(first) - 1 > 1
-        )
-        return reading.format == "children" or (is_titled and not reading.format)
+    if reading.format:
+        return reading.format == "children"
+    if reading.header and words.are_roles(first):  # as "parent,child 1,child 2"
+        return len(first) > 2 and words.is_parent(first[0]) and all(map(NUMBERED.match, first[1:]))
     if len(set(sample)) < len(sample) or max(map(len, rows.cells)) < 3:
         return False
     cells = list(map(trim, rows.cells[bool(reading.header) :]))
@@ -56,7 +55,9 @@ def _lists_children(rows: Rows, reading: Reading) -> bool | None:
     is_ontology = is_ragged and len(keys - members.keys()) == 1 and not any(map(NUMBER.fullmatch, repeats))
     if "" in keys or "" in members or max(map(len, cells), default=0) < 3 or (repeats and not is_ontology):
         return False
-    return True if keys & members.keys() else None if is_ragged and not reading.header else False
+    if (inner := len(keys & members.keys())) and (is_ragged or 2 * inner >= len(keys) - 1):
+        return True
+    return None if is_ragged and not reading.header else False
 
 
 def _heads(rows: Rows, given: Reading) -> list[tuple[int, bool]]:
@@ -67,14 +68,13 @@ def _heads(rows: Rows, given: Reading) -> list[tuple[int, bool]]:
     sizes = [len(row) - row.count("") for row in head]
     stated = {fold(key) for key in [*(given.ranks or ()), *given.columns.values()] if not is_index(str(key))}
     free = 0  # first rows that could be titles
-    for start, (row, following) in enumerate(
-        zip(head[: 1 if given.skip is not None else HEAD], [*head[1:], ()])
-    ):
-        is_outdone = words.are_roles(following) and words.count_titles(following) > words.count_titles(row)
-        is_titled = 2 * len(row) > len(head[-1]) and words.count_titles(row) > 1 and not is_outdone
-        if (stated and stated <= set(map(fold, row))) or (
-            is_titled and _is_header(rows, start, given) == [True]
-        ):
+    for start, row in enumerate(head[: 1 if given.skip is not None else HEAD]):
+        if stated and stated <= set(map(fold, row)):
+            return [(start, True)]
+        known, following = words.count_titles(row), head[min(start + 1, len(head) - 1)]
+        is_outdone = words.are_roles(following) and words.count_titles(following) > known
+        is_titled = 2 * len(row) > len(head[-1]) and known > 1 and not is_outdone
+        if is_titled and _is_header(rows, start, given) == [True]:
             return [(start, True)]
         shared = _shared(rows, start)
         if not shared and free == start < len(head) - 2 and given.skip is None:
@@ -127,6 +127,8 @@ def _is_header(rows: Rows, index: int, given: Reading) -> list[bool]:
         if plain > 1 or (plain and (has_parent or is_typed or not shared)):
             return [True]
         return [True, False] if plain or has_parent else [False]
+    if shared and all(map(words.is_plain, row)) and row[0] not in columns[0] and plain < 2 and not is_typed:
+        return [True, False]
     if shared or any(alike):
         return [bool((is_typed and known and not any(alike)) or (plain > 1 and row[0] not in shared))]
     if known > plain and all(words.count_titles(other) >= known for other in below[:3]):

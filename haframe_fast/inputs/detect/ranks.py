@@ -89,7 +89,8 @@ def is_level(column: Column) -> bool:
 
 def _kinds(table: Table) -> dict[Column, str]:
     """Of each column that could be a rank. Ids count as text where there is no hierarchy without them."""
-    columns = [c for c in table.used[:200] if (c.is_text or c.is_integer) and not words.is_aside(c.title)]
+    columns = [c for c in table.used[:200] if c.is_text or c.is_integer or (c.is_id and len(table.used) == 2)]
+    columns = [column for column in columns if not words.is_aside(column.title)]
     has_words = sum(not column.is_coded for column in columns) > 1
     kinds = {}
     for column in columns:
@@ -106,7 +107,7 @@ def _kinds(table: Table) -> dict[Column, str]:
             kinds[column] = "name" if is_finest or words.joined(column.title) in words.NAMES else "level"
         elif is_level(column) or is_inside:
             kinds[column] = "level"
-        elif column.is_integer or is_sparse or (has_words and column.is_coded and column.is_unique):
+        elif column.is_numeric or is_sparse or (has_words and column.is_coded and column.is_unique):
             kinds[column] = "number"
         else:
             kinds[column] = "text" if table.has_header else "level"

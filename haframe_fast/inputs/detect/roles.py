@@ -18,7 +18,7 @@ def stated(table: Table, given: Reading, role: str, others: list[Column]) -> lis
 
 def name_column(table: Table, given: Reading, *taken: Column, is_titled: bool = False) -> Column | None:
     """The likeliest column of names but those `taken`. With `is_titled`, its title must say so."""
-    texts = [c for c in table.used if c not in taken and (c.is_text or words.joined(c.title) == "name")]
+    texts = [c for c in table.used if c not in taken and (c.is_text or c.title.lower() in ("name", "title"))]
     texts = [column for column in texts if words.is_name(column.title) or not is_titled]
     texts.sort(key=lambda column: (column.is_id, words.is_remark(column.title), column.is_coded))
     texts.sort(key=lambda column: words.name_order(column.title))
