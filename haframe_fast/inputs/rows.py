@@ -53,8 +53,14 @@ def split(text: str, delimiter: str) -> Rows:
         text = re.sub(rf"({QUOTED})|\bNA\b", lambda found: found[1] or '""', text)  # R quotes all its text
     text = _without_comments(text.replace("\t", " ") if delimiter == " " else text, delimiter)
     reader = csv.reader(split_lines(text + "\n\n"), delimiter=delimiter, skipinitialspace=True)
+    # Edges are mostly clean and distinct. Other cells need stripping, and the names of ranks repeat.
+    padding = {'"', "\t", "\f", " \n", f" {delimiter}"} - {delimiter}
+    is_clean = text.isascii() and text[-1:] != " " and not any(mark in text for mark in padding)
     try:
-        cells = [tuple(map(sys.intern, map(str.strip, row))) for row in reader]  # the names of ranks repeat
+        if is_clean and text.count(delimiter) < 2 * text.count("\n"):
+            cells = list(map(tuple, reader))
+        else:
+            cells = [tuple(map(sys.intern, map(str.strip, row))) for row in reader]
         if reader.line_num == len(cells):
             return Rows(cells, range(1, len(cells) + 1))
         # A cell runs over lines, and may have swallowed rows. Then every quote must be in its place.
