@@ -61,6 +61,14 @@ ORDINARY = [
     (table(None, "AB{n}.1;{0};{1};{2}", TRIPLES), DEEP),
     ("Our animals\nSource: field notes\n\n" + table("group,animal", "{0},{1}"), AB),
     (table("group,name,count", "{0},{1},{m}") + "Total,,10\n", AB),
+    ("l1,l2,reviewer\nbird,owl,\nbird,wren,Kim\nfish,carp,\nfish,pike,\n", AB),
+    ("7\tbird > owl\n8\tbird > wren\n\n9\tfish > carp\n6\tfish > pike\n", AB),
+    (
+        json.dumps(
+            {"info": {"year": 2017}, "categories": [{"supercategory": a, "name": b} for a, b in PAIRS]}
+        ),
+        AB,
+    ),
     # Line breaks in cells
     (table("group,name,notes", '{0},{1},"Seen:\n  - twice\n  - at dusk"'), AB),
     (table("parent\tchild\tdefinition", '{0}\t{1}\t"1. first\n2. second\n\n# third"'), AB),
@@ -99,6 +107,16 @@ ORDINARY = [
     ("Seq,Code,Title\n1,11,bird\n2,111,owl\n3,112,wren\n4,21,fish\n5,211,carp\n6,212,pike\n", AB),
     ("Level,Code,Description\n1,A,bird\n2,01,owl\n2,02,wren\n1,B,fish\n2,03,carp\n2,04,pike\n", AB),
     ("id,path,name\n1,/1/,bird\n2,/1/2/,owl\n3,/1/3/,wren\n4,/4/,fish\n5,/4/5/,carp\n6,/4/6/,pike\n", AB),
+    (
+        "Seq. No.,2022 Code,2022 Title\n"
+        "9,11,bird\n10,111,owl\n11,112,wren\n12,21,fish\n13,211,carp\n14,212,pike\n",
+        AB,
+    ),
+    (
+        "No.,Code,Title,Note\n"
+        "9,11,bird,\n10,111,owl,new\n11,112,wren,\n12,21,fish,\n13,211,carp,\n14,212,pike,\n",
+        AB,
+    ),
     # One level a row
     ("Level 1,Level 2,Notes\nbird,,\n,owl,night\n,wren,\nfish,,\n,carp,\n,pike,\n", AB),
     ("Section,Topic\nbird,\n,owl\n,wren\nfish,\n,carp\n,pike\n", AB),
@@ -141,6 +159,7 @@ OPEN = [
         "Kingdom,Moss,Peat\n" + table(None, "{0},{1},{2}", TRIPLES).title(),
         "Kingdom/Moss/Peat " + DEEP.title(),
     ),
+    ("bug,ant\ntree,oak\n\n" + table(None, "{0},{1}"), "bug/ant tree/oak " + AB),
     ("other\nbird\n  owl\n  wren\nfish\n  carp\n  pike\n", "other " + AB),
 ]
 FOREIGN = [

@@ -39,6 +39,7 @@ def _of_value(data: Any, given: Reading) -> list[Proposal]:
     if (key := _wrapped(data)) is not None and (given.key or "").count("/") < 4:
         found = _of_value(data[key], given.but(key=f"{given.key}/{key}" if given.key else key))
         has_rivals = not given.format and any(_could_be_node(data[other]) for other in data if other != key)
+        has_rivals = has_rivals and not records.holds_records(data[key])  # whose fields would be left over
         return [*found, (given.settle("nested"), data)] if has_rivals else found
     found = _of_list(data, given) if isinstance(data, list) else _of_object(data, given)
     if not found and given.format:

@@ -55,9 +55,10 @@ def _lists_children(rows: Rows, reading: Reading) -> bool | None:
     is_ontology = is_ragged and len(keys - members.keys()) == 1 and not any(map(NUMBER.fullmatch, repeats))
     if "" in keys or "" in members or max(map(len, cells), default=0) < 3 or (repeats and not is_ontology):
         return False
-    if (inner := len(keys & members.keys())) and (is_ragged or 2 * inner >= len(keys) - 1):
+    is_named = is_ragged and not all(map(is_index, sample[1:]))  # running numbers recur by chance
+    if (inner := len(keys & members.keys())) and (is_named or 2 * inner >= len(keys) - 1):
         return True
-    return None if is_ragged and not reading.header else False
+    return None if is_named and not reading.header else False
 
 
 def _heads(rows: Rows, given: Reading) -> list[tuple[int, bool]]:
@@ -77,6 +78,8 @@ def _heads(rows: Rows, given: Reading) -> list[tuple[int, bool]]:
         if is_titled and _is_header(rows, start, given) == [True]:
             return [(start, True)]
         shared = _shared(rows, start)
+        if len(row) == len(head[-1]) and start < len(head) - 1:  # codes and paths share only their form
+            shared |= {cell for cell, last in zip(row, head[-1]) if _looks_like(cell, [last])}
         if not shared and free == start < len(head) - 2 and given.skip is None:
             free += 1
         if sizes[start] > 1 and not all(map(NUMBER.fullmatch, shared)):
@@ -84,9 +87,10 @@ def _heads(rows: Rows, given: Reading) -> list[tuple[int, bool]]:
     # With no such header, titles stand apart from the rest or are shorter than any other row.
     gaps = [row for row in range(1, len(head)) if rows.lines[row] > rows.lines[row - 1] + 1]
     count = next((row for row in range(free) if sizes[row] >= max(2, min(sizes[free:]))), free)
+    is_heading = words.is_heading(" ".join(head[0]))
     if len(gaps) == 1 and gaps[0] <= free and (gaps[0] > 1 or sizes[0] != sizes[-1]):
-        starts = gaps
-    elif not count or len(set(sizes[count:])) == 1 or words.is_heading(" ".join(head[0])):
+        starts = gaps if is_heading or sizes[0] not in sizes[gaps[0] :] else [0, *gaps]
+    elif not count or len(set(sizes[count:])) == 1 or is_heading:
         starts = [count]
     else:
         starts = [0, count]

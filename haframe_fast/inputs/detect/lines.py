@@ -154,6 +154,6 @@ def starts(lines: list[Line], alone: int, given: Reading) -> list[tuple[int, Rea
     if count >= len(lines):
         raise TaxonomyError("the file has a title but no rows of data")
     titled = count, given.but(skip=lines[count - 1][0], header=False)
-    if given.header or is_apart or words.is_heading(first) or words.is_title(first):
+    if given.header or (is_apart and count == 1) or words.is_heading(first) or words.is_title(first):
         return [titled]
     return [(0, given.but(header=False)), titled]

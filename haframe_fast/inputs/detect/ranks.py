@@ -136,6 +136,8 @@ def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Rank
         verdict = "?" if kind == "level" else "-"
     elif relation == "below" and kind == "text" and len(ranks) > 1 and words.has(last.title, words.LEAVES):
         verdict = "?"
+    elif relation == "below" and kind == "number" and nesting(_levels(ranks)[-1], column.codes) == 1:
+        verdict = "-"  # a note on some classes
     elif len(ladder) > 3 and relation in ("moved up", "across"):  # so long a ladder is whole
         verdict = "-"
     joined = [*ranks[:place], column, *ranks[place:]]
