@@ -18,7 +18,9 @@ from . import metrics
 from .classifier import Classifier, logits_in_chunks
 from .frame import build_frame
 from .inputs.labels import Labels, as_labels
+from .inputs.reading import Reading
 from .taxonomy import Taxonomy
+from .taxonomy.loading import load
 from .training.examples import Examples
 from .training.labelling import Labelling
 from .training.recipe import (
@@ -328,7 +330,9 @@ def _score(taxonomy: Taxonomy | None, metric: str, estimator: Any, X: Any, y: An
 
 
 def _as_taxonomy(given: Taxonomy | str | os.PathLike[str]) -> Taxonomy:
-    return given if isinstance(given, Taxonomy) else Taxonomy.read(given)
+    if isinstance(given, Taxonomy):
+        return given
+    return load(Taxonomy, given, None, "all", Reading(), needs_order=False)[0]
 
 
 def _checked_weights(sample_weight: Any, X: np.ndarray) -> torch.Tensor:

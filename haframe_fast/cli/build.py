@@ -9,8 +9,7 @@ from pathlib import Path
 from .._core.files import check_writable
 from ..errors import FrameError
 from ..frame import build_frame
-from ..frame.build import METHODS
-from .comparison import DEFAULT_GAMMA
+from ..frame.build import DEFAULT_GAMMA, METHODS
 from .frame_options import add_similarity_options, describe_mapping
 from .taxonomy_options import add_taxonomy_options, as_flags, read_taxonomy
 

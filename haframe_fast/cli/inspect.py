@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.s_min is not None and args.gamma is None and args.mapping == "exponential":
         raise ValueError("--s-min needs --gamma")
-    taxonomy, reading = read_with_reading(args.taxonomy, args)
+    taxonomy, reading = read_with_reading(args.taxonomy, args, needs_order=False)
     facts = [("reading", as_flags(str(reading))), ("classes", f"{taxonomy.num_classes:,}")]
     try:
         facts.append(("nodes", f"{taxonomy.tree.num_nodes:,}"))

@@ -75,13 +75,16 @@ def read_taxonomy(
 
 
 def read_with_reading(
-    path: str | os.PathLike[str], args: argparse.Namespace, classes: Iterable[Name] | None = None
+    path: str | os.PathLike[str],
+    args: argparse.Namespace,
+    classes: Iterable[Name] | None = None,
+    needs_order: bool = True,
 ) -> tuple[Taxonomy, Reading]:
     listed = classes if args.classes is None else args.classes
     try:
         with warnings_as_lines():
             given = checked(**{name: getattr(args, name) for name in OPTIONS})
-            return load(Taxonomy, path, listed, args.multiple_parents, given)
+            return load(Taxonomy, path, listed, args.multiple_parents, given, needs_order)
     except TaxonomyError as error:
         raise TaxonomyError(as_flags(str(error))) from None
 
@@ -101,7 +104,9 @@ def as_flags(message: str) -> str:
     text = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\d+)"""
     value = rf"{text}|\[(?:{text}(?:, )?)+\]|\{{(?:{text}: {text}(?:, )?)+\}}|True|False"
     names = "|".join([*OPTIONS, "classes", "multiple_parents", "method"])
-    return re.sub(rf"(?<![^ ])({names})=({value})?(?:,(?= (?:{names})=(?:{value})))?", _flag, message)
+    return re.sub(
+        rf"(?<![^ ])({names})=(?![a-z])({value})?(?:,(?= (?:{names})=(?:{value})))?", _flag, message
+    )
 
 
 def _flag(found: re.Match[str]) -> str:

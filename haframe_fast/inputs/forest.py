@@ -42,7 +42,7 @@ class Forest:
     aliases: Sequence[Name] = ()  # of a written taxonomy: [nodes], "" for none
     has_tree: bool = False  # of a written taxonomy: each node's first edge leads to its parent in the tree
     doubt: str = ""  # what the reader met that the format does not settle
-    caveat: str = ""  # why numbers that look like labels are none
+    numbered: int = 0  # the length of a run of numbers that look like labels, but do not fit the leaves
 
     @classmethod
     def from_parents(cls, names: list[Name], parents: ArrayLike) -> Forest:

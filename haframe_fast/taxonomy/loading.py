@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._core.names import PATH_JOINER, show
-from ..errors import TaxonomyError, TaxonomyWarning
+from .._core.names import PATH_JOINER, Name, show
+from ..errors import TaxonomyError
 from ..inputs import detect
 from ..inputs.class_list import class_choices
 from ..inputs.forest import Forest, Matrix
@@ -21,52 +20,73 @@ if TYPE_CHECKING:
     from .taxonomy import Taxonomy
 
 
+class _Candidate(NamedTuple):
+    taxonomy: Taxonomy
+    reading: Reading
+    numbered: int = 0  # as `Forest.numbered`
+
+
 def load(
-    make: Callable[..., Taxonomy], source: Any, classes: Any, multiple_parents: str, given: Reading
+    make: Callable[..., Taxonomy],
+    source: Any,
+    classes: Any,
+    multiple_parents: str,
+    given: Reading,
+    needs_order: bool = True,
 ) -> tuple[Taxonomy, Reading]:
-    """From a path or a `Table`. Readings that lack the `classes` drop out, and equal ones count once."""
+    """From a path or a `Table`. Readings that lack the `classes` drop out, and equal ones count once.
+
+    A caller that matches its labels by name has no use for the label order, which may then be in doubt.
+    """
     if not isinstance(source, (str, os.PathLike, Table)):
         raise TypeError(f"expected the path of a taxonomy file, got {type(source).__name__}")
     check_rule(multiple_parents)
     choices = class_choices(classes, given.encoding)
-    prefix = "" if isinstance(source, Table) else f"{os.fspath(source)}: "
 
-    def assemble(found: tuple[Reading, Forest | Matrix]) -> list[tuple[Taxonomy, Reading, str]]:
+    def assemble(found: tuple[Reading, Forest | Matrix]) -> list[_Candidate]:
         reading, content = found
         if isinstance(content, Matrix):
-            return [
-                (make(*assemble_matrix(content, choices)), reading.but(doubt="") if choices else reading, "")
-            ]
+            taxonomy = make(*assemble_matrix(content, choices))
+            return [_Candidate(taxonomy, reading.but(doubt="") if choices else reading)]
+        tree = assemble_tree(content, choices, multiple_parents)
         has_order = choices is not None or content.class_nodes is not None
-        return [
-            (make(assemble_tree(content, choices, multiple_parents), (), has_order), reading, content.caveat)
-        ]
+        return [_Candidate(make(tree, (), has_order), reading, content.numbered)]
 
     try:
-        candidates: list[tuple[Taxonomy, Reading, str]] = []
-        for found in sorted(
-            sound(detect.readings(source, given), assemble), key=lambda each: bool(each[1].doubt)
-        ):
-            if all(found[0] != other[0] for other in candidates):
+        every = sound(detect.readings(source, given), assemble)
+        candidates: list[_Candidate] = []
+        for found in sorted(every, key=lambda each: bool(each.reading.doubt)):
+            if all(found.taxonomy != other.taxonomy for other in candidates):
                 candidates.append(found)
-        taxonomy, reading, caveat = candidates[0]
+        taxonomy, reading, numbered = candidates[0]
         if len(candidates) > 1 or reading.doubt or (reading.is_rival and not choices):
             raise TaxonomyError(_refusal(candidates))
+        if needs_order and not taxonomy.has_order:
+            _check_order(taxonomy.classes, numbered)
     except TaxonomyError as error:
-        raise TaxonomyError(f"{prefix}{error}") from None
-    if not taxonomy.has_order:
-        if taxonomy.classes[2:3] == ["10"] and set(taxonomy.classes) == set(
-            map(str, range(taxonomy.num_classes))
-        ):
-            caveat = "the classes are named by numbers but sorted as text, so label 2 is '10'"
-        if caveat:
-            warnings.warn(
-                f"{prefix}{caveat}: give the label order with classes=", TaxonomyWarning, stacklevel=3
-            )
+        if isinstance(source, Table):
+            raise
+        raise TaxonomyError(f"{os.fspath(source)}: {error}") from None
     return taxonomy, reading
 
 
-def _refusal(candidates: list[tuple[Taxonomy, Reading, str]]) -> str:
+def _check_order(classes: list[Name], numbered: int) -> None:
+    """Refuse the order by name where the file's numbers suggest another."""
+    count = len(classes)
+    if numbered:
+        raise TaxonomyError(
+            f"a column runs from 0 to {numbered - 1}, but there are {count} leaves, so the label order "
+            f"is open: list the classes with classes=, such as classes=range({numbered})"
+        )
+    if classes[2:3] == ["10"] and set(classes) == set(map(str, range(count))):
+        raise TaxonomyError(
+            f"the classes are named 0 to {count - 1}, so the label order is open: list them with "
+            f"classes=, such as classes=range({count}), or for ImageFolder's order "
+            f"classes=sorted(map(str, range({count})))"
+        )
+
+
+def _refusal(candidates: list[_Candidate]) -> str:
     doubt = next((reading.doubt for _, reading, _ in candidates if reading.doubt), "")
     if len(candidates) > 1:
         cause = f" ({doubt})" if doubt else ""

@@ -4,7 +4,7 @@ import pytest
 
 import haframe_fast as hf
 from haframe_fast.cli import main
-from haframe_fast.cli.comparison import DEFAULT_GAMMA
+from haframe_fast.frame.build import DEFAULT_GAMMA
 from tests.taxonomy.samples import SAMPLES
 
 

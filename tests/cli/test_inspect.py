@@ -80,9 +80,9 @@ def test_names_on_a_terminal_that_lacks_their_letters(inspect, monkeypatch):
     assert rb"caf\xe9" in terminal.buffer.getvalue()
 
 
-def test_a_warning_is_one_line(inspect):
-    text = "".join(f"root,{number}\n" for number in range(12))
-    assert re.fullmatch(r"haframe-fast: warning: .*sorted as text.*--classes\n", inspect(text).err)
+def test_a_label_order_in_doubt_is_shown(inspect):
+    out = inspect("".join(f"root,{number}\n" for number in range(12))).out
+    assert "labels   '0', '1', '10'" in out and "sorted by name" in out
 
 
 def test_parents_outside_the_tree_are_counted(inspect):

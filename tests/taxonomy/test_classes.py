@@ -149,10 +149,18 @@ def test_ids_from_zero_are_the_labels(read):
 def test_other_ids_are_not(read):
     assert read("id,genus,species\n2,a,x\n3,a,w\n1,b,z\n").classes == ["w", "x", "z"]
     assert read("id,parent_id,name\n0,,r\n1,0,z\n2,0,x\n").classes == ["x", "z"]
-    assert read("id,genus,species\n0,a,x\n1,a,x\n2,b,w\n", warns="runs from 0 to 2").classes == ["w", "x"]
+    assert read("id,genus,species\n0,a,x\n1,a,x\n2,b,w\n3,b,w\n").classes == ["w", "x"]
 
 
-def test_numbers_sorted_as_text_are_pointed_out(read):
+def test_labels_that_do_not_fit_the_leaves_leave_the_order_open(read):
+    text = "id,genus,species\n0,a,x\n1,a,x\n2,b,w\n"
+    with pytest.raises(TaxonomyError, match=r"runs from 0 to 2.*classes=range\(3\)"):
+        read(text)
+    assert lineages(read(text, classes=range(3))) == ["a/x/0", "a/x/1", "b/w/2"]
+
+
+def test_classes_named_by_a_run_of_numbers_leave_the_order_open(read):
     text = "".join(f"root,{number}\n" for number in range(12))
-    assert read(text, warns="sorted as text").classes[:3] == ["0", "1", "10"]
+    with pytest.raises(TaxonomyError, match=r"classes=range\(12\)"):
+        read(text)
     assert read(text, classes=range(12)).classes == list(range(12))

@@ -70,10 +70,9 @@ def take_labels(forest: Forest, values: Sequence[str], nodes: Sequence[int], tit
     chosen = on_leaves if lists_all and not (is_label and "" in values) else pairs
     if _counts_up(chosen) and len({node for _, node in chosen}) == len(chosen):
         forest.class_nodes = [node for _, node in sorted(chosen)]
-    elif _counts_up(pairs) and (not lists_all or is_label or len(numbered) < len(pairs)):
-        forest.caveat = (
-            f"{show(title or 'id')} runs from 0 to {len(pairs) - 1}, but not over the leaves alone"
-        )
+    elif _counts_up(pairs):  # other ids do too, where they number all nodes or many rows for each
+        count = len({node for _, node in pairs})
+        forest.numbered = len(pairs) if is_label or count < len(pairs) < 2 * count else forest.numbered
 
 
 def take_ranks(forest: Forest, values: Sequence[str], nodes: Sequence[int]) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections import Counter
 from tokenize import TokenError
 from typing import Any
 
@@ -79,7 +80,7 @@ def read(rows: Rows | bytes, reading: Reading) -> Matrix:
     names = [row[0] for row in body] if has_names else header
     if has_names and header and names is not None:
         if set(header) != set(names) or len(set(names)) < count:
-            odd = sorted(set(header) ^ set(names)) or [name for name in names if names.count(name) > 1][:1]
+            odd = sorted(set(header) ^ set(names)) or [Counter(names).most_common(1)[0][0]]
             raise TaxonomyError(f"rows and columns must have the same names, once each: {show_some(odd)}")
         place = {name: column for column, name in enumerate(header)}
         values = values[:, [place[name] for name in names]]
