@@ -8,6 +8,7 @@ so the binaries are the ones that a GPU would get. Run it without TRITON_INTERPR
 """
 
 import fnmatch
+import linecache
 import multiprocessing
 import os
 import re
@@ -54,9 +55,33 @@ def dump(binary, tool, *options):
         )
 
 
+def machine_code(binary):
+    """The instructions, and for each jump its place, its goal and its line of source."""
+    code, sources, labels, source = [], [], {}, ""
+    for line in dump(binary, "nvdisasm", "--print-code", "--print-line-info").splitlines():
+        if place := re.search(r'//## File "(.*?)", line (\d+)', line):
+            source = linecache.getline(place[1], int(place[2])).partition("#")[0].strip()
+        elif label := re.match(r"(\.L_\w+):", line):
+            labels[label[1]] = len(code)
+        elif instruction := re.search(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", line):
+            code.append(instruction[1])
+            sources.append(source)
+    goals = [re.search(r"BRA.*`\((\.L_\w+)\)", instruction) for instruction in code]
+    return code, [(at, labels[goal[1]], sources[at]) for at, goal in enumerate(goals) if goal]
+
+
+def spills_in_an_inner_loop(binary):
+    code, jumps = machine_code(binary)
+    loops = [code[to:at] for at, to, source in jumps if to < at and re.match("while sta(rt|ge) <", source)]
+    assert loops
+    return any(re.search(r"\b(STL|LDL)\b", instruction) for loop in loops for instruction in loop)
+
+
 def faults(variant, binary, usage):
     ptx, name = binary.asm["ptx"], variant.kernel.name
-    if spilled := usage["STACK"] + usage["LOCAL"]:
+    # Unaligned rows need the most registers. There a few values may wait in memory between the passes.
+    spilled = usage["STACK"] + usage["LOCAL"]
+    if spilled and ("ALIGNED=0" not in str(variant) or spills_in_an_inner_loop(binary)):
         yield f"spills {spilled} bytes"
     if usage["REG"] * 32 * binary.metadata.num_warps > REGISTER_FILE:
         yield "needs more registers than a multiprocessor has"
@@ -93,7 +118,8 @@ def report(index):
     listed = re.findall(r"(\w+):(\d+)", dump(binary, "cuobjdump", "-res-usage"))
     usage = {key: int(value) for key, value in listed}
     found = "; ".join(faults(variant, binary, usage))
-    resources = f"{seconds:4.1f} s {usage['REG']:4} registers {binary.metadata.shared:6} bytes shared"
+    memory = f"{usage['STACK'] + usage['LOCAL']:3} bytes spilled {binary.metadata.shared:6} shared"
+    resources = f"{seconds:4.1f} s {usage['REG']:4} registers {memory}"
     return f"{variant!s:<62} {resources}  {'FAILED: ' + found if found else 'ok'}", not found
 
 

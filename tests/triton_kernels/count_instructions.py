@@ -7,7 +7,6 @@ first. Predicated and masked instructions count, and a program's start counts fo
 source line of a jump tells which loop it closes, or which option it skips.
 """
 
-import linecache
 import re
 import sys
 
@@ -16,22 +15,9 @@ import numpy as np
 import haframe_fast as hf
 from haframe_fast.backends import triton as backend
 from tests.triton_kernels import variants
-from tests.triton_kernels.compile_kernels import compile_for, dump
+from tests.triton_kernels.compile_kernels import compile_for, machine_code
 
 NOT_TAKEN = re.compile(r"if .*(\.ancestors|\.floor != 0|tiles > 1):")
-
-
-def machine_code(binary):
-    """Each instruction with its source line, and the place of each label."""
-    code, labels, source = [], {}, ""
-    for line in dump(binary, "nvdisasm", "--print-code", "--print-line-info").splitlines():
-        if place := re.search(r'//## File "(.*?)", line (\d+)', line):
-            source = linecache.getline(place[1], int(place[2])).partition("#")[0].strip()
-        elif label := re.match(r"(\.L_\w+):", line):
-            labels[label[1]] = len(code)
-        elif instruction := re.search(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", line):
-            code.append((instruction[1], source))
-    return code, labels
 
 
 def loop_trips(layout):
@@ -47,15 +33,10 @@ def loop_trips(layout):
 
 
 def count(binary, layout):
-    (code, labels), trips = machine_code(binary), loop_trips(layout)
-    jumps = [
-        (at, labels[jump[1]], source)
-        for at, (instruction, source) in enumerate(code)
-        if (jump := re.search(r"BRA.*`\((\.L_\w+)\)", instruction))
-    ]
+    (code, jumps), trips = machine_code(binary), loop_trips(layout)
     loops = [(at, to, source) for at, to, source in jumps if to < at and source in trips]
     assert len(loops) == 8, "two passes, two circuits of two loops, and two loops over the pieces"
-    runs = np.array([instruction != "NOP" for instruction, _ in code], dtype=int)
+    runs = np.array([instruction != "NOP" for instruction in code], dtype=int)
     for at, to, source in reversed(loops):  # an inner loop ends first
         runs[to : at + 1] = trips[source]
     for at, to, source in jumps:
