@@ -21,7 +21,7 @@ from ..errors import FrameError
 from ..frame import TreeFrame
 from ..interface.backend import Call, LossOptions
 from ..loss.linear import FrameLinear, TopK
-from ..ops.ancestors import explain_label_error, label_weights
+from ..ops.ancestors import explain_label_error, label_weights, num_labels
 from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.dispatch import refuse_dtensors
 from .frames import require_one_frame
@@ -164,12 +164,10 @@ class ShardedFrameLinear(FrameLinear):
 
     def _check_labels(self, call: Call) -> None:
         """On the host, so that the other ranks can be told."""
-        labels, options, spans = call.target.cpu(), call.options, self.frame.tables.ancestor_spans
+        labels, options = call.target.cpu(), call.options
+        count = num_labels(call.tables) if options.partial_labels else self.out_features
         try:
-            as_labels(
-                labels[labels != options.ignore_index],
-                self.out_features + options.partial_labels * len(spans),
-            )
+            as_labels(labels[labels != options.ignore_index], count)
         except IndexError as error:
             if not options.partial_labels:
                 explain_label_error(error, labels, call.tables, self.out_features)

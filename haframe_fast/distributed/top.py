@@ -47,12 +47,12 @@ class Top:
 
         # Pointer jumping: each step reaches twice as far up, so a deep tree takes few of them.
         jump = np.searchsorted(cut, np.concatenate([tables.nodes.parent[cut], *above]))
-        factors = np.stack([np.ones(len(jump)), np.append(tables.rho[cut], np.ones(parts))])
-        factors[:, 0] = 0  # nothing lies above the root
-        self._steps: list[tuple[Tensor, Tensor]] = []
-        while factors[0].any():
-            self._steps.append((tensor(jump), tensor(factors[:, :, None])))
-            jump, factors = jump[jump], factors * factors[:, jump]
+        ones, rho = np.ones(len(jump)), np.append(tables.rho[cut], np.ones(parts))
+        ones[0] = rho[0] = 0  # nothing lies above the root
+        self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
+        while ones.any():
+            self._steps.append((tensor(jump), tensor(ones[:, None]), tensor(rho[:, None])))
+            jump, ones, rho = jump[jump], ones * ones[jump], rho * rho[jump]
 
         self._matrices: _Matrices | None = None
         if parts <= DENSE_PARTS:
@@ -61,13 +61,13 @@ class Top:
 
     def _up(self, of_parts: Tensor, with_rho: bool) -> Tensor:
         values = torch.nn.functional.pad(of_parts, (0, 0, self.num_cut, 0))
-        for jump, factors in self._steps:
-            values = values.index_put((jump,), factors[int(with_rho)] * values, accumulate=True)
+        for jump, ones, rho in self._steps:
+            values = values.index_put((jump,), (rho if with_rho else ones) * values, accumulate=True)
         return values
 
     def _down(self, values: Tensor, with_rho: bool) -> Tensor:
-        for jump, factors in self._steps:
-            values = values + factors[int(with_rho)] * values[jump]
+        for jump, ones, rho in self._steps:
+            values = values + (rho if with_rho else ones) * values[jump]
         return values[self.num_cut :]
 
     def logit_offsets(self, upward: Tensor) -> Tensor:

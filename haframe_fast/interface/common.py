@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import sum_type
-from .backend import LossOptions
+from .backend import Call, LossOptions
 
 
 def mean_divisor(target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype) -> Tensor:
@@ -17,6 +17,13 @@ def mean_divisor(target: Tensor, weight: Tensor | None, ignore_index: int, dtype
     if weight is None:
         return counted.sum(dtype=dtype)
     return (weight[target.clamp(0, len(weight) - 1)] * counted).sum(dtype=dtype)
+
+
+def divisor_of(call: Call, dtype: torch.dtype) -> Tensor | None:
+    """None unless the reduction is "mean"."""
+    if call.options.reduction != "mean":
+        return None
+    return mean_divisor(call.target, call.weight, call.options.ignore_index, dtype)
 
 
 def grad_factor(divisor: Tensor) -> Tensor:

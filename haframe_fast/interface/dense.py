@@ -44,8 +44,7 @@ def chunked_loss(
     _, target, weight, term_weights, options = call
     vectors, count, device = tables.vectors, features.shape[0], features.device
     num_classes, dtype = vectors.shape[0], vectors.dtype
-    mean = options.reduction == "mean"
-    divisor = common.mean_divisor(target, weight, options.ignore_index, dtype) if mean else None
+    divisor = common.divisor_of(call, dtype)
     factor = vectors.new_ones(()) if divisor is None else common.grad_factor(divisor)
     row_terms = vectors.new_empty(count, 2)
     grad, grad_scale = common.empty_grad(features, options, out)

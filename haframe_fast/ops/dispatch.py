@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._core import private
 from .._core.table_cache import keep_for_graphs
-from ..backends import choose
+from ..backends import choose, load
 from ..tables.dense import DenseTables
 from ..tables.tree import TreeTables
 
@@ -59,6 +59,15 @@ def refuse_dtensors(*tensors: Tensor | None) -> None:
 def backend_for(name: str, tables: Tables, rows: Tensor) -> str:
     """The back end that serves a request for `name`, in eager and in compiled code."""
     return _choose(name, rows.device, rows.dtype, not isinstance(tables, TreeTables))
+
+
+def backend_product(name: str, tables: Tables, rows: Tensor, transpose: bool) -> Tensor:
+    """``rows @ W.T``, or with `transpose`, ``rows @ W``, of packed rows and without autograd."""
+    if isinstance(tables, TreeTables):
+        backend = load(name)
+        return backend.tree_product(tables.layout(backend.prepare_tree, rows.device), rows, transpose)
+    vectors = tables.vectors.to(rows.dtype)
+    return rows @ (vectors if transpose else vectors.T)
 
 
 def tree_key(tables: TreeTables) -> str:

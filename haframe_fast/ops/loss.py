@@ -56,7 +56,9 @@ def fused_loss(features: Tensor, call: Call) -> LossResult:
 
 def frame_shape(tables: Tables) -> tuple[int, ...]:
     """K and D."""
-    return (tables.num_classes,) * 2 if isinstance(tables, TreeTables) else tables.vectors.shape
+    if isinstance(tables, TreeTables):
+        return tables.num_classes, tables.num_classes
+    return tables.vectors.shape
 
 
 @private.constant_while_tracing

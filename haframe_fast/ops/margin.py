@@ -14,10 +14,10 @@ from torch import Tensor
 
 from .._core.blocks import row_chunks
 from .._core.tensors import no_autocast, sum_type
-from ..backends import load
 from ..interface import common
 from ..interface.backend import Call, LossResult
 from ..tables.tree import TreeTables
+from .dispatch import backend_product
 
 CPU_ELEMENTS, GPU_ELEMENTS = 2**19, 2**25  # of a block of rows: for the cache, and for few launches
 
@@ -35,14 +35,13 @@ def loss_with_margin(
     alpha_alone, beta_alone = call.term_weights.diag()
     for_cosine = call._replace(term_weights=alpha_alone, options=of_rows)
     for_entropy = call._replace(term_weights=beta_alone, options=of_rows._replace(need_logits=False))
-    divisor = None
-    if options.reduction == "mean":
-        divisor = common.mean_divisor(call.target, call.weight, options.ignore_index, dtype)
+    divisor = common.divisor_of(call, dtype)
 
     terms = features.new_empty(2, len(features), dtype=dtype)
     logits = features.new_empty(len(features), classes) if options.need_logits else None
     grad, grad_scale = common.empty_grad(features, options, out)
-    for rows in row_chunks(*features.shape, CPU_ELEMENTS if features.is_cpu else GPU_ELEMENTS):
+    elements = CPU_ELEMENTS if features.is_cpu else GPU_ELEMENTS
+    for rows in row_chunks(len(features), features.shape[1], elements):
         x, target = features[rows].to(dtype), call.target[rows]
         cosine = launch(x, for_cosine._replace(target=target))
         entropy = launch(_shift(target, call, classes, dtype).add_(x), for_entropy._replace(target=target))
@@ -69,11 +68,10 @@ def _shift(target: Tensor, call: Call, classes: int, dtype: torch.dtype) -> Tens
         picks = own.new_zeros(len(target), classes).scatter_(
             1, target.clamp(0, classes - 1)[:, None], own[:, None]
         )
-    if isinstance(tables, TreeTables):
-        backend = load(call.options.backend)
-        return backend.tree_product(tables.layout(backend.prepare_tree, target.device), picks, True)
+    if not isinstance(tables, TreeTables):
+        picks *= tables.inv_norms.to(dtype)
     with no_autocast(target.device):
-        return (picks * tables.inv_norms.to(dtype)) @ tables.vectors.to(dtype)
+        return backend_product(call.options.backend, tables, picks, transpose=True)
 
 
 def _whole_grad(result: LossResult) -> Tensor:

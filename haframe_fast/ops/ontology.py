@@ -7,26 +7,21 @@ interface/backend.py. Finding them waits for the device.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .._core.blocks import row_chunks
 from .._core.tensors import check_label_range, no_autocast, sum_type
-from ..backends import load
 from ..interface import common
-from ..interface.backend import LossResult
-from ..tables.tree import TreeTables
+from ..interface.backend import Call, LossResult
 from ..taxonomy.node_sums import mask_of_runs
 from .ancestors import ancestor_tensors, num_labels
-
-if TYPE_CHECKING:
-    from .loss import Call
+from .dispatch import backend_product
 
 CHUNK_ELEMENTS = 2**19  # its dozen passes then stay in a CPU's cache
 
-Launch = Callable[[Tensor, "Call", Tensor | None], LossResult]
+Launch = Callable[[Tensor, Call, Tensor | None], LossResult]
 
 
 def scattered_rows(call: Call) -> Tensor:
@@ -55,14 +50,15 @@ def loss_with_scattered_rows(
         for chunk in row_chunks(len(rows), features.shape[1], CHUNK_ELEMENTS):
             places = rows[chunk]
             x = own_features[chunk].to(sum_type(features.dtype))
-            z = _product(x, call, transpose=False)
+            z = backend_product(options.backend, call.tables, x, transpose=False)
             labels = call.target[places]
             named = mask_of_runs(runs, labels[:, None], positions)
             terms[0, places], logits_grad = common.ancestor_cross_entropy(
                 z, named, labels, call.weight, options
             )
             if grad is not None:
-                exact = _product(call.term_weights[1].to(z.dtype) * logits_grad, call, transpose=True)
+                _, beta = call.term_weights.to(z.dtype)
+                exact = backend_product(options.backend, call.tables, beta * logits_grad, transpose=True)
                 stored, scale = common.empty_grad(own_features[chunk], options)
                 assert stored is not None
                 common.store_grad(exact, stored, scale)
@@ -70,21 +66,10 @@ def loss_with_scattered_rows(
                 if grad_scale is not None:
                     grad_scale[places] = 1.0 if scale is None else scale
 
-    divisor = None
-    if options.reduction == "mean":
-        divisor = common.mean_divisor(call.target, call.weight, options.ignore_index, terms.dtype)
-        if grad is not None:
-            factors = common.grad_factor(divisor).repeat(len(grad))
-            grad_scale = factors if grad_scale is None else grad_scale * factors
+    divisor = common.divisor_of(call, terms.dtype)
+    if divisor is not None and grad is not None:
+        factors = common.grad_factor(divisor).repeat(len(grad))
+        grad_scale = factors if grad_scale is None else grad_scale * factors
     return LossResult(
         *common.reduce_terms(terms, call.term_weights, divisor, options), grad, grad_scale, logits
     )
-
-
-def _product(rows: Tensor, call: Call, transpose: bool) -> Tensor:
-    tables = call.tables
-    if isinstance(tables, TreeTables):
-        backend = load(call.options.backend)
-        return backend.tree_product(tables.layout(backend.prepare_tree, rows.device), rows, transpose)
-    vectors = tables.vectors.to(rows.dtype)
-    return rows @ (vectors if transpose else vectors.T)

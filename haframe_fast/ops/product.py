@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core import private
 from .._core.tensors import packed
-from ..backends import load, reference
+from ..backends import reference
 from ..backends.reference import inverse
 from ..tables.tree import TreeTables
 from . import dispatch, self_check
@@ -58,12 +58,7 @@ def _launch(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> 
         return rows.new_empty(rows.shape)
     variant, trial = ("product", tables.key, transpose), partial(_trial, tables, transpose, device, dtype)
     name = self_check.sound_backend(variant, name, backend == "auto", device, dtype, trial)
-    return _product(name, tables, packed(rows), transpose)
-
-
-def _product(name: str, tables: TreeTables, rows: Tensor, transpose: bool) -> Tensor:
-    backend = load(name)
-    return backend.tree_product(tables.layout(backend.prepare_tree, rows.device), rows, transpose)
+    return dispatch.backend_product(name, tables, packed(rows), transpose)
 
 
 def _trial(
@@ -72,7 +67,7 @@ def _trial(
     results = {}
     for rows in self_check.trial_rows(tables.num_classes, device):
         values = self_check.noise((rows, tables.num_classes), device).to(dtype)
-        results[f"product of {rows} rows"] = _product(name, tables, values, transpose)
+        results[f"product of {rows} rows"] = dispatch.backend_product(name, tables, values, transpose)
     return results
 
 

@@ -38,10 +38,6 @@ class Mapping:
             raise FrameError(f"gamma must be a finite number greater than 0, got {gamma}")
         return cls(float(gamma))
 
-    @property
-    def name(self) -> str:
-        return "linear" if self.gamma is None else "exponential"
-
     def similarity(self, relative: Values, s_min: float) -> Values:
         """S at distances `relative`, given as shares of the greatest distance."""
         if self.gamma is None:

@@ -155,13 +155,6 @@ class TreeTables:
             ) from None
 
     @cached_property
-    def ancestor_nodes(self) -> Ints:
-        """The entry of `nodes` with each ancestor label's span, or -1 where that is a single leaf."""
-        begin, end = self.ancestor_spans.T
-        keys = self.nodes.begin * (self.num_classes + 1) - self.nodes.end  # rising in depth-first order
-        return np.where(end - begin > 1, np.searchsorted(keys, begin * (self.num_classes + 1) - end), -1)
-
-    @cached_property
     def similarity_norms(self) -> Floats:
         """``|S[k]|^2`` for the class at each position."""
         # S[k, j]^2 is the sum, over the common ancestors of k and j, of each one's rise in S^2.

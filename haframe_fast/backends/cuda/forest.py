@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...tables.shard import ShardTables
+from ...tables.shard import ShardTables, cut_nodes
 from ...tables.tree import TreeTables
 from ...taxonomy.tree import Ints, node_depths
 
@@ -50,9 +50,8 @@ def slots_by_position(tables: TreeTables | ShardTables) -> tuple[Ints, Ints]:
 
 def cut(tables: TreeTables | ShardTables, bounds: Ints) -> np.ndarray:
     """The tree as records of `ITEM`, where tile i has the positions ``bounds[i]:bounds[i + 1]``."""
-    nodes = tables.nodes
-    first, last = (np.searchsorted(bounds, ends, side="right") for ends in (nodes.begin, nodes.end - 1))
-    top = fixed_top(tables) | (first != last)
+    nodes, top = tables.nodes, fixed_top(tables)
+    top[cut_nodes(nodes, bounds.tolist())] = True
     is_group = ~top & (nodes.end - nodes.begin == nodes.leaves) & (nodes.leaves <= GROUP_LEAVES)
     items = _blank(np.where(top, TOP, np.where(is_group, GROUP, NODE)), nodes.parent, nodes.begin, nodes.end)
     items["theta"], items["rho"], items["weight"] = tables.theta, tables.rho, tables.weight

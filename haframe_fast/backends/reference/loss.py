@@ -76,8 +76,7 @@ def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> Lo
     w = label_weight[:num_classes]
     alpha, beta = term_weights.to(wide)
     kept, floor = options.target_shares(num_classes)
-    mean = options.reduction == "mean"
-    divisor = common.mean_divisor(target, weight, options.ignore_index, wide) if mean else None
+    divisor = common.divisor_of(call, wide)
     factor = 1.0 if divisor is None else common.grad_factor(divisor)
     row_terms = features.new_empty(2, len(features), dtype=wide)
     grad, grad_scale = common.empty_grad(features, options, out)

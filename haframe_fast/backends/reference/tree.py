@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._core.tensors import widest_float
 from ...tables.shard import ShardTables
 from ...tables.tree import TreeTables
-from ...taxonomy.tree import path_sums
+from ...taxonomy.tree import node_depths, path_sums
 
 CHUNK = 2**21  # elements of a batch in flight at once
 
@@ -46,7 +46,7 @@ def sort_by_depth(
     parent: np.ndarray, device: torch.device
 ) -> tuple[np.ndarray, list[int], tuple[Tensor, ...]]:
     """The nodes' order, and the fields of `Sweeps`."""
-    depth = path_sums(parent, (parent >= 0).astype(np.int64))
+    depth = node_depths(parent)
     order, sizes = np.argsort(depth, kind="stable"), np.bincount(depth)
     within = np.argsort(order) - (np.cumsum(sizes) - sizes)[depth]
     return order, sizes.tolist(), torch.tensor(within[parent[order]], device=device).split(sizes.tolist())
