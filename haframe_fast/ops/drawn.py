@@ -12,12 +12,12 @@ from .._core.tensors import no_autocast, packed, sum_type
 from ..backends import drawn
 from ..interface.common import grad_factor
 from ..tables.tree import TreeTables
+from ..taxonomy.tree import node_depths
 from . import dispatch
 from .chunks import Job, Linear, Wanted
 from .drawn_costs import draws_are_faster
 from .drawn_step import DrawnStep, Forward, Saved, Slopes
 from .loss import CALL_SCHEMA, flatten_call, frame_shape, refuse_second_derivative, unflatten_call
-from .tree_maps import node_depths
 
 
 def draw_keys(linear: Linear, job: Job) -> Tensor | None:
@@ -73,7 +73,7 @@ def _levels(key: str) -> int:
 
 
 def _count_levels(tables: TreeTables) -> int:
-    return int(node_depths(tables).max()) + 1
+    return int(node_depths(tables.nodes.parent).max()) + 1
 
 
 @private.constant_while_tracing

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..interface.drawn import Affine, DrawnBackend, Links
 from ..tables.tree import TreeTables
-from ..taxonomy.tree import Floats, Ints, path_sums
+from ..taxonomy.tree import Floats, node_depths
 
 
 class _Level(NamedTuple):
@@ -61,12 +61,8 @@ class TreeMaps:
     similarity_norms: Tensor  # |S[k]|^2, by position
 
 
-def node_depths(tables: TreeTables) -> Ints:
-    return path_sums(tables.nodes.parent, (tables.nodes.parent >= 0).astype(np.int64))
-
-
 def prepare_maps(tables: TreeTables, device: torch.device, dtype: torch.dtype) -> TreeMaps:
-    depths = node_depths(tables)
+    depths = node_depths(tables.nodes.parent)
     order = np.argsort(depths, kind="stable")
     place = np.argsort(order)
     bounds = [0, *np.cumsum(np.bincount(depths)).tolist()]
