@@ -47,10 +47,12 @@ plugins:
 nav:
   - Home: index.md
   - install.md
+  - tutorial.md
   - Train:
       - taxonomies.md
-      - layer.md
+      - ontologies.md
       - frameworks.md
+      - layer.md
       - loss.md
       - frames.md
       - dense-frames.md
@@ -63,10 +65,12 @@ nav:
       - metrics.md
       - diagnostics.md
   - Scale up:
+      - draws.md
       - large-taxonomies.md
       - gpu.md
       - distributed.md
   - Reference:
+      - troubleshooting.md
       - api.md
       - results.md
       - performance.md
@@ -77,3 +81,4 @@ nav:
       - internals/cpu.md
       - internals/cuda.md
       - internals/triton.md
+      - internals/drawn.md

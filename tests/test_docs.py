@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and it lists every public name."""
 
+import ast
 import re
 
 import pytest
@@ -7,16 +8,16 @@ import pytest
 import haframe_fast as hf
 from tests.support import ROOT, run_page
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/loss.md", "docs/frames.md"])
+@pytest.mark.parametrize("page", ["docs/loss.md", "docs/frames.md"])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert isinstance(run_page(page)["frame"], hf.Frame)
 
 
-@pytest.mark.parametrize("page", ["metrics", "prediction", "diagnostics"])
+@pytest.mark.parametrize("page", ["metrics", "prediction", "ontologies", "diagnostics"])
 def test_the_code_on_scoring_runs(page, tmp_path, monkeypatch):
     for extra in ("matplotlib", "torchmetrics"):
         pytest.importorskip(extra)
@@ -42,3 +43,12 @@ def test_every_page_and_public_name_is_listed():
     readme, reference = PAGES[0].read_text(), (ROOT / "docs" / "api.md").read_text()
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
     assert [name for name in hf.__all__ if f"`hf.{name}`" not in reference] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    sources = [*ROOT.glob("haframe_fast/**/*.py"), *ROOT.glob("kernels/*.py")]
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text("utf-8")))]
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert quoted
+    assert [message for message in quoted if message not in texts] == []

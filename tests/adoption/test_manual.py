@@ -1,11 +1,20 @@
-"""The manual's code on adoption runs. The tutorial downloads a pretrained model."""
+"""The manual's code on adoption runs. The README and the tutorial each download a pretrained model."""
 
 import pytest
+import torch
 
 import haframe_fast as hf
 from tests.examples.libraries import require
 from tests.examples.texts import write_texts
 from tests.support import run_page
+
+
+def test_the_readme():
+    require("timm")
+    names = run_page("README.md")
+    images = names["images"]
+    assert type(names["plain"].fc) is torch.nn.Linear
+    torch.testing.assert_close(names["plain"].eval()(images), names["model"].eval()(images))
 
 
 def test_the_page_on_existing_models():
