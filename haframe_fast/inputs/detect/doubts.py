@@ -13,6 +13,7 @@ from ..source import Text, line_at
 
 MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "\\N"}
 MAYBE_MISSING = {"None", "none", "null", "-", "?"}
+FOOTER = re.compile(r"(?i)^(?:sources?|notes?):|\u00a9|^copyright \d|\b(?:updated|exported|generated)\b.*\d")
 
 
 def missing_marks(forest: Forest | Matrix, reading: Reading) -> list[Reading]:
@@ -76,5 +77,8 @@ def _slip(forest: Forest, format: str | None) -> str:
         for node, other in enumerate(names):
             if (root := folded.get(fold(other), node)) not in (node, parents.get(node)):
                 return f"{show(names[root])} and {show(other)} are two nodes, unless you mend the file"
+    for root in np.intersect1d(roots, np.flatnonzero(forest.is_leaf())).tolist() if len(roots) > 1 else ():
+        if FOOTER.search(str(names[root])):
+            return f"{show(names[root])} is taken for a class, unless you put # before it"
     marks = [names[root] for root in roots if re.fullmatch(r"\W+", str(names[root]))]  # bullets or brackets
     return f"{show(marks[0])} is taken for a name" if marks and len(roots) > 1 else ""

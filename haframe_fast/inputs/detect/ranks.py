@@ -52,6 +52,10 @@ def propose(table: Table, given: Reading) -> list[Reading]:
         chains.append(ladder[::-1])
     for column in others:
         chains = [each for ranks in chains for each in _joined(column, kinds, ranks, ladder)][:MOST_READINGS]
+    *upper, last = chains[0]
+    has_gaps = upper and kinds.get(last) == "name" and not all(upper[-1].cells)
+    if has_gaps and _count(_levels(upper)[-1]) == len(table):
+        chains.append(upper)  # groups have rows too, whose names may be their titles and no classes
     deep = [ranks for ranks in chains if ladder or _count(ranks[0].codes + 1) < _count(_levels(ranks)[-1])]
     for ranks in deep or [max(chains, key=len)]:
         doubt = "" if deep else "no column groups the rows, so all classes are equally far apart"

@@ -116,6 +116,8 @@ def stray_codes(column: Column) -> str:
     above, has_marks = parents_of(codes := sorted(column.values))
     if 0 < 2 * len(spans := list(filter(SPAN.fullmatch, codes))) < len(codes):
         return f"{show(spans[0])} looks like a span of codes, which is not followed"
+    if not has_marks and column.is_integer and words.joined(column.title) == "id":
+        return "ids may extend one another by chance"
     roots = [code for code, parent in zip(codes, above) if parent < 0]
     digits = r"\d+" if has_marks else r"\d"
     forms = list({re.sub(digits, "0", re.sub("[A-Za-z]+", "A", code)): code for code in roots}.values())
