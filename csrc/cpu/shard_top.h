@@ -44,9 +44,7 @@ inline double log_add(double a, double b) {
 }
 
 // a - b. Only negative weights take it truly below 0, so a rounding error counts as 0. A NaN stays.
-inline double difference(double a, double b) {
-  return a < b && b - a < kRounding * std::abs(b) ? 0 : a - b;
-}
+inline double difference(double a, double b) { return a < b && b - a < kRounding * std::abs(b) ? 0 : a - b; }
 
 // The summary of the whole row: each part's z rises by a, and its s by sigma.
 inline Summary add_parts(const Call& call, int64_t row) {
