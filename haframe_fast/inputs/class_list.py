@@ -83,7 +83,7 @@ def _from_text(text: Text) -> list[list[Name]]:
     fields = [row for line in lines for row in sample_rows([line], delimiter) or [(line,)]]
     has_header = len(lines) > 1 and any(words.joined(cell) in HEADERS for cell in fields[0])
     choices: list[list[Name]] = [list(lines)]
-    for start in range(1 + has_header):
+    for start in (0, 1) if has_header else (0,):
         choices += _columns(list(zip(*fields[start:]))[:20])
         # A space ends a field only after an id, as in "n01440764 tench" and "1 Laysan Albatross".
         rows = [line.split(None, 1) for line in lines[start:]]

@@ -108,7 +108,8 @@ class Table:
     def from_rows(cls, rows: Rows, has_header: bool, delimiter: str | None = None) -> Table:
         """Without repeats of the header and a closing row of totals."""
         header = rows.cells[0] if has_header else None
-        cells, lines = rows.cells[has_header:], rows.lines[has_header:]
+        first = 1 if has_header else 0
+        cells, lines = rows.cells[first:], rows.lines[first:]
         if header and header in cells and sum(header[0] in row for row in cells) == cells.count(header):
             is_data = [row != header for row in cells]  # files that were joined
             cells, lines = list(compress(cells, is_data)), list(compress(lines, is_data))

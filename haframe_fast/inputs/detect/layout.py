@@ -30,7 +30,8 @@ def propose(rows: Rows, given: Reading) -> list[Proposal]:
         start, has_header = head
         reading = given.but(header=has_header, skip=rows.lines[start] - 1 if start else skip)
         is_children = _lists_children(rows.after(start), reading)
-        found = [] if is_children is False else [(reading.settle("children"), rows.after(start + has_header))]
+        first = start + 1 if has_header else start
+        found = [] if is_children is False else [(reading.settle("children"), rows.after(first))]
         if not is_children:
             found += tables.propose(Table.from_rows(rows.after(start), has_header, given.delimiter), reading)
         return found
@@ -49,7 +50,7 @@ def _lists_children(rows: Rows, reading: Reading) -> bool | None:
         return len(first) > 2 and words.is_parent(first[0]) and all(map(NUMBERED.match, first[1:]))
     if len(set(sample)) < len(sample) or max(map(len, rows.cells)) < 3:
         return False
-    cells = list(map(trim, rows.cells[bool(reading.header) :]))
+    cells = list(map(trim, rows.cells[1:] if reading.header else rows.cells))
     keys, members = {row[0] for row in cells}, Counter(name for row in cells for name in row[1:])
     is_ragged, repeats = len(set(map(len, cells)) - {1}) > 1, [name for name in members if members[name] > 1]
     is_ontology = is_ragged and len(keys - members.keys()) == 1 and not any(map(NUMBER.fullmatch, repeats))

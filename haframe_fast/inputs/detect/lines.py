@@ -73,7 +73,7 @@ def children(text: Text, given: Reading) -> list[Proposal]:
         return []
     lines = dict(text.lines(given.skip))
     cells = [tuple(map(str.strip, line.replace(": ", ",", 1).split(","))) for line in lines.values()]
-    return [(given.settle("children"), Rows(cells, list(lines)).after(bool(given.header)))]
+    return [(given.settle("children"), Rows(cells, list(lines)).after(1 if given.header else 0))]
 
 
 def outline(text: Text, given: Reading) -> list[Proposal]:

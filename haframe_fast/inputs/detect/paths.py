@@ -91,7 +91,7 @@ def _split_at(separator: str, lines: list[Line], given: Reading) -> list[Proposa
     is_header = tops.count(tops[0]) == 1 and all(map(words.is_plain, lines[0][1].split(separator)))
     is_header |= words.is_heading(lines[0][1]) and len(lines) > 1 and lines[1][0] > lines[0][0] + 1
     whole = given.but(delimiter=separator, separator=separator if separator in FIELD_MARKS else None)
-    for start, reading in starts(lines, alone or is_header, whole):
+    for start, reading in starts(lines, max(alone, 1) if is_header else alone, whole):
         numbers, paths = zip(*lines[start:])
         if given.format != "paths" and all(path.count(separator) == 1 for path in paths):
             pairs = Table(

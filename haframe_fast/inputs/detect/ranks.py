@@ -127,7 +127,7 @@ def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Rank
     relation, place = _relation(column, ranks, LIKELY if kind in KINDS[:2] else SURE)
     if relation == "twin":
         twin = ranks[place]
-        place += twin.number < column.number
+        place += 1 if twin.number < column.number else 0
         if _is_alias(column, twin):
             return [ranks]
         if twin is last and all(len(c.values) <= len(column.values) for c in kinds if kinds[c] in KINDS[:3]):

@@ -57,16 +57,17 @@ def read(rows: Rows | bytes, reading: Reading) -> Matrix:
     is_listed = len(table) > count and _has_diagonal(table, count) and not _has_diagonal(table, count + 1)
     is_listed = is_listed and sorted(table[-count - 1][-count:]) == sorted(row[0] for row in table[-count:])
     has_names = is_listed or not _is_number(table[-1][0])
-    count += not has_names
+    count += 0 if has_names else 1
     before, body, lines = table[:-count], table[-count:], rows.lines[-count:]
     header = before[-1][-count:] if before and len(before[-1]) >= count else None
     is_tall = not has_names and len(before) > 1 and header and all(map(_is_number, header))
-    if is_tall or not 2 <= count <= len(table) - (not table[0][0]):
+    most = len(table) if table[0][0] else len(table) - 1
+    if is_tall or not 2 <= count <= most:
         raise TaxonomyError(f"expected a square distance matrix, got {len(table)} rows of {count} distances")
     limits.check_cells(count * count, sum(map(len, table)))
     values = np.full((count, count), np.nan)
     for index, (row, line) in enumerate(zip(body, lines)):
-        cells = row[has_names:]
+        cells = row[1:] if has_names else row
         if len(cells) > count:
             raise TaxonomyError(f"line {line} has {len(cells)} distances, and the last line has {count}")
         try:
