@@ -44,7 +44,10 @@ REMARKS = {
     *("url", "uri", "link", "file", "filename", "filepath", "image", "images", "dir", "date", "created"),
     *("updated", "count", "weight", "confidence", "score", "sort", "split", "synonyms", "author", "status"),
     *("colour", "color", "price", "tags", "photographer", "annotator", "license", "licence", "source"),
+    *("curator", "collector", "observer", "reviewer", "contributor", "uploader", "labeler", "labeller"),
+    *("supplier", "vendor", "username", "email", "timestamp", "caption", "sentence", "abstract"),
 }
+FLAGS = {"true", "false", "yes", "no"}
 GROUPINGS = {
     *("department", "section", "segment", "sector", "division", "type", "subtype", "kind", "topic", "genre"),
     *("item", "product", "brand", "manufacturer", "maker", "make", "model", "variant", "concept", "term"),

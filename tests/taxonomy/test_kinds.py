@@ -43,6 +43,16 @@ ORDINARY = [
     (table("Kategorie;Name;Anzahl", "{0};{1};{m}0"), AB),
     (table("Famille;Espèce", "{0};{1}"), AB),
     (table("synset,words,supercategory", "n0{n}77,{1},{0}"), AB),
+    (table("category,subcategory,supplier", "{0},{1},firm {n}", SAMPLES), AB),
+    (table("text,l1,l2", "Seen on day {n}.,{0},{1}", SAMPLES), AB),
+    (
+        "name,category,hasLegs\nowl,bird,True\nwren,bird,True\npike,fish,False\nant,insect,True\n",
+        "bird/owl bird/wren fish/pike insect/ant",
+    ),
+    (
+        "Level,Code,Title\n1,1,bird\n2,11,owl\n2,12,wren\n1,2,fish\n2,21,fish\n3,211,carp\n3,212,pike\n",
+        "bird/owl bird/wren fish/fish/carp fish/fish/pike",
+    ),
     (table("L1,L2,L3,SKU count", "{0},{1},{2},{m}", TRIPLES), DEEP),
     (table("level_3,level_2,level_1", "{2},{1},{0}", TRIPLES), DEEP),
     (table("Main Category,Sub Category,Item", "{0},{1},{2}", TRIPLES), DEEP),
@@ -141,6 +151,7 @@ ORDINARY = [
     ("Product categories 2024\n" + table(None, "{0} > {1}"), AB),
 ]
 OPEN = [
+    (table("Family,Family Name,Class,Class Name,Commodity Name", "x{g},{0},y{1},{1},{2}", TRIPLES), DEEP),
     (table("category,animal,shot_by", "{0},{1},p{n:02}", SAMPLES), AB),
     (table("category,animal,owner", "{0},{1},keeper {odd}", PAIRS + PAIRS[::-1]), AB),
     (table("region,category,name", "zone {odd},{0},{1}"), AB),
@@ -152,7 +163,7 @@ OPEN = [
     ("family,species\nbird,owl\n,wren\nfish,carp\n,pike\n", AB),
     ("bird,owl\n,wren\nfish,carp\n,pike\n", AB),
     (table("Domain,area,keywords,topic", '{0},{1},"{2}, study, field",{2}', TRIPLES), DEEP),
-    (table("group,item,supplier", "{0},{1},firm {n}", SAMPLES), AB),
+    (table("group,item,holder", "{0},{1},firm {n}", SAMPLES), AB),
     ("category,subcategory,extra\nbird,owl,\nbird,wren,old\nfish,carp,\nfish,pike,new\nfish,pike,\n", AB),
     ("id,name,group,rank\n1,owl,bird,0\n2,wren,bird,1\n3,carp,fish,1\n4,pike,fish,2\n", AB),
     (

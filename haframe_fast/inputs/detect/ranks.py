@@ -76,6 +76,8 @@ def titled(table: Table) -> Ranks:
         # Numbers under the titles "order" and "class" are seldom those ranks.
         kept = [c for c in best if not (c.is_id and words.has(c.title, {"order", "class", *words.IDS}))]
         best = kept if len(kept) > 1 else best
+        if len(best) == 2 and words.has(best[0].title, words.BIOLOGICAL) and _is_upside_down(*best):
+            continue  # in a catalogue of products, a family holds classes
         codes = [] if all(words.is_plain(c.title) for c in best) else [column.codes for column in best]
         if all(max(nesting(a, b), nesting(b, a)) >= LIKELY for a, b in pairwise(codes)):
             found.append(best)
@@ -102,8 +104,10 @@ def _kinds(table: Table) -> dict[Column, str]:
         is_sparse = column.cells.count("") > len(table) * (0.5 if table.has_header else 0.75)
         if column.is_constant and not is_inside:
             continue
-        if words.is_remark(column.title):
+        if words.is_remark(column.title) or _holds_examples(column):
             kinds[column] = "remark"
+        elif table.has_header and {cell.lower() for cell in column.sample} <= words.FLAGS:
+            kinds[column] = "number"
         elif words.is_id(column.title) or (column.is_integer and words.has(column.title, {"order"})):
             kinds[column] = "number" if is_level(column) else "id"
         elif words.is_name(column.title) and column.is_text:  # "genus_name" may be the title of a group
@@ -119,6 +123,12 @@ def _kinds(table: Table) -> dict[Column, str]:
         if kinds[column] in ("id", "number") and sum(kind in KINDS[:3] for kind in kinds.values()) < 2:
             kinds[column] = "text"
     return {column: kind for column, kind in kinds.items() if kind != "id"}
+
+
+def _holds_examples(column: Column) -> bool:
+    """Whether its title is "text" and it holds sentences, as in a data set of labelled texts."""
+    sentences = [cell for cell in column.sample if cell.count(" ") > 5 or cell.endswith((".", "!", "?"))]
+    return words.joined(column.title) == "text" and 2 * len(sentences) > len(column.sample)
 
 
 def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Ranks) -> list[Ranks]:
@@ -140,6 +150,8 @@ def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Rank
         verdict = "?" if kind == "level" else "-"
     elif relation == "below" and kind == "text" and len(ranks) > 1 and words.has(last.title, words.LEAVES):
         verdict = "?"
+    elif relation == "below" and kind == kinds.get(last) == "name":
+        verdict = "?"  # as "class name" above "commodity name"
     elif relation == "below" and kind == "number" and nesting(_levels(ranks)[-1], column.codes) == 1:
         verdict = "-"  # a note on some classes
     elif len(ladder) > 3 and relation in ("moved up", "across"):  # so long a ladder is whole

@@ -80,7 +80,9 @@ def _depths(table: Table, given: Reading) -> list[Reading]:
             found = [given.settle("outline", doubt, depth=column, name=name)]
             found += [reading for reading in _codes(table, given) if not (given.format or reading.doubt)]
             found = or_ranks(found, table, given)
-            return [each for each in found if not (is_titled and column.key in (each.ranks or ()))]
+            # Titled depths are no rank, and nor are codes that hold the tree themselves.
+            no_ranks = {c.key for c in table.used[:MOST] if is_titled and (c is column or are_codes(c))}
+            return [each for each in found if no_ranks.isdisjoint(each.ranks or ())]
     return []
 
 
