@@ -193,7 +193,8 @@ class Classifier(nn.Module):
 def _split(head: Any, frame: Any, **options: Any) -> tuple[Head, FrameLinear]:
     options = {"class_dim": -1} | options
     if isinstance(head, NarrowHead):
-        layer = FrameLinear._around(head.output.weight, head.output.bias, frame, **options)
+        output: Any = head.output
+        layer = FrameLinear._around(output.weight, output.bias, frame, **options)
         return head.ending_in(nn.Identity()), layer
     # The paper's head gives the features itself, so its layer has constants that pass them on.
     ones = torch.ones_like(head.norm.weight)

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from . import metrics
 from .classifier import Classifier, logits_in_chunks
-from .frame import build_frame
+from .frame.build import DEFAULT_GAMMA, build_frame
 from .inputs.labels import Labels, as_labels
 from .inputs.reading import Reading
 from .taxonomy import Taxonomy
@@ -24,7 +24,6 @@ from .taxonomy.loading import load
 from .training.examples import Examples
 from .training.labelling import Labelling
 from .training.recipe import (
-    DEFAULT_GAMMA,
     HEADS,
     OPTIONS,
     PRECISIONS,

@@ -48,11 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextmanager
 def _whole_output() -> Iterator[None]:
     """Give standard output a buffer. With none, Python drops the part of a write that a full disk refuses."""
-    if sys.stdout is None or sys.stdout is not sys.__stdout__ or sys.stdout.isatty():
+    stream = sys.__stdout__
+    if stream is None or stream is not sys.stdout or stream.isatty():
         yield
         return
-    sys.stdout.flush()
-    descriptor, encoding, errors = sys.stdout.fileno(), sys.stdout.encoding, sys.stdout.errors
+    stream.flush()
+    descriptor, encoding, errors = stream.fileno(), stream.encoding, stream.errors
     with (
         open(descriptor, "w", buffering=1, encoding=encoding, errors=errors, closefd=False) as buffered,
         redirect_stdout(buffered),

@@ -19,7 +19,7 @@ from ..classifier import Classifier, logits_in_chunks
 from ..frame import Frame, build_frame
 from ..heads import Head
 from ..loss.checks import default_alpha
-from ..prediction.calibration import rows_needed
+from ..prediction.calibration import bounding_rank
 from ..taxonomy import Taxonomy
 from ..training import rivals
 from ..training.examples import Examples
@@ -161,10 +161,7 @@ class Comparison:
                 raise ValueError("--accuracy needs rows to calibrate on: pass --calibration, such as 0.1")
             return []
         accuracies = self.args.accuracy or [DEFAULT_ACCURACY]
-        if (rows := len(calibration.labels)) < (needed := rows_needed(max(accuracies))):
-            raise ValueError(
-                f"an accuracy of {max(accuracies)} needs at least {needed:,} calibration rows, got {rows:,}"
-            )
+        bounding_rank(max(accuracies), len(calibration.labels))  # refuses too few rows, before any training
         return accuracies
 
     def _lay_out(self, train: Examples, validation: Examples | float, test: Examples | None) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from ..training.recipe import DEFAULT_GAMMA, FEW_ROWS, HEADS, PRECISIONS, STARTS, Recipe
+from ..frame.build import DEFAULT_GAMMA
+from ..training.recipe import FEW_ROWS, HEADS, PRECISIONS, STARTS, Recipe
 from .arguments import device, number, several
 from .report import METRICS
 

@@ -62,7 +62,7 @@ class Calibration:
             )
         object.__setattr__(self, "scores", scores.cpu().sort().values)
         _check_settings(self.taxonomy, self.max_nodes, self.temperature)
-        _rank(self.accuracy, len(scores))
+        bounding_rank(self.accuracy, len(scores))
 
     def predict(
         self, logits: Array, accuracy: float | None = None, *, class_dim: int | None = None
@@ -174,7 +174,9 @@ def predict_each(
 ) -> list[Prediction]:
     """`Calibration.predict` at several accuracies, in one pass."""
     taxonomy, max_nodes = calibration.taxonomy, calibration.max_nodes
-    bounds = [float(calibration.scores[_rank(each, len(calibration.scores)) - 1]) for each in accuracies]
+    bounds = [
+        float(calibration.scores[bounding_rank(each, len(calibration.scores)) - 1]) for each in accuracies
+    ]
     logits = class_scores("logits", logits, taxonomy.num_classes, class_dim).detach()
     rows = logits.reshape(-1, taxonomy.num_classes)
     chunks = []
@@ -212,7 +214,7 @@ def _as_fraction(accuracy: float) -> Fraction:
     return Fraction(repr(value))
 
 
-def _rank(accuracy: float, count: int) -> int:
+def bounding_rank(accuracy: float, count: int) -> int:
     """Which of `count` scores, from 1 for the least, bounds the answers."""
     if count < rows_needed(accuracy):
         raise ValueError(

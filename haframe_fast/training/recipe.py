@@ -20,7 +20,6 @@ from ..heads import DEFAULT_WIDTH, Head, NarrowHead, PaperHead
 from .examples import Examples
 from .start import discriminant_is_better, start_from_means
 
-DEFAULT_GAMMA = 3.0
 MARGIN = 7.0  # with many classes
 FEW_CLASSES = 100  # up to here the cosine term does better alone
 HEADS, STARTS, PRECISIONS = ("narrow", "paper"), ("means", "random"), ("float32", "bfloat16")

@@ -13,7 +13,7 @@ def short_timing(monkeypatch):
 
 
 def test_the_frame_makes_milder_mistakes(capsys):
-    assert main(["demo", "--json"]) == 0
+    assert main(["demo", "--json", "--temperature", "1"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["data"] == "generated"
     assert report["frame"]["top1"] > 30
@@ -24,7 +24,7 @@ def test_the_frame_makes_milder_mistakes(capsys):
 
 
 def test_it_calls_its_data_generated_and_shows_the_speed(capsys):
-    assert main(["demo", "--epochs", "1", "--gamma", "5"]) == 0
+    assert main(["demo", "--epochs", "1", "--temperature", "1", "--gamma", "5"]) == 0
     output = capsys.readouterr().out
     for text in ("generated features", "gamma 5", "cross-entropy", "answer at 95%", "dense PyTorch"):
         assert text in output
