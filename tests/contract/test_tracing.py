@@ -208,6 +208,9 @@ def test_gpu_tables_outlive_other_streams_and_captured_graphs(method, capturing,
     assert len(tables) > 2
     stream.capturing = capturing
     criterion(x, LABELS)
-    criterion.frame.load_state_dict(new_frame(method).state_dict())
+    if capturing:
+        with pytest.raises(hf.FrameError, match="load before the capture"):
+            criterion.frame.load_state_dict(new_frame(method).state_dict())
+    del criterion
     gc.collect()
     assert {tensor() is not None for tensor in tables} == {capturing}

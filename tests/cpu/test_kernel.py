@@ -124,7 +124,7 @@ def test_any_cut_of_any_tree(instruction_set, monkeypatch, cut, dtype, weighted,
 @given(cut=st.fixed_dictionaries(ANY_CUT), ranks=st.integers(1, 4))
 def test_any_cut_of_any_shard(monkeypatch, cut, ranks):
     frame, features, target, options = cut_case(monkeypatch, torch.float32, **cut)
-    exact = results(frame, features.double(), target, "reference", reduction="none", **options)
+    exact = results(frame, features.double(), target, "reference", alpha=0.4, reduction="none", **options)
     actual = sharded(Case("cpu", "tree"), frame, ranks, features, target, smoothing=cut["smoothing"])
     for ours, theirs in zip(actual, exact):
         assert_within_contract(ours, theirs, torch.float32)
