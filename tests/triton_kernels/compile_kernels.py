@@ -22,6 +22,7 @@ import triton
 from haframe_fast.kernels.launch import REGISTER_FILE
 from triton.backends.compiler import GPUTarget
 
+from tests.support import ROOT
 from tests.triton_kernels.variants import every_variant, variants_of
 
 MOST_SHARED = {90: 227 * 1024, 100: 227 * 1024}  # for a block; any other supported GPU has at least:
@@ -60,7 +61,9 @@ def machine_code(binary):
     code, sources, labels, source = [], [], {}, ""
     for line in dump(binary, "nvdisasm", "--print-code", "--print-line-info").splitlines():
         if place := re.search(r'//## File "(.*?)", line (\d+)', line):
-            source = linecache.getline(place[1], int(place[2])).partition("#")[0].strip()
+            # A binary from Triton's cache names the checkout that first compiled it, which may be gone.
+            path = re.sub(r".*/kernels(?=/)", lambda _: str(ROOT / "kernels"), place[1])
+            source = linecache.getline(path, int(place[2])).partition("#")[0].strip()
         elif label := re.match(r"(\.L_\w+):", line):
             labels[label[1]] = len(code)
         elif instruction := re.search(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", line):
