@@ -6,7 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import numpy as np
 import torch
@@ -22,28 +22,32 @@ _interpreter_lock = threading.Lock()  # the interpreter keeps the running progra
 
 # The annotations of a kernel's parameters, and of the fields of a record that it takes. They are empty
 # named tuples, since Triton lets a kernel name no other class of ours.
-class Pointer(NamedTuple):
-    """A tensor that is aligned to its element size only. Each type has its own binary."""
+if TYPE_CHECKING:  # each holds a tensor or an int on the host, and a Triton value in a kernel
+    Pointer = Any
+    AlignedPointer = Any
+    Untyped = Any
+    Scratch = Any
+    Int64 = Any
+    MultipleOf16 = Any
+else:
 
+    class Pointer(NamedTuple):
+        """A tensor that is aligned to its element size only. Each type has its own binary."""
 
-class AlignedPointer(NamedTuple):
-    """A `Pointer` that the launcher has aligned to 16 bytes."""
+    class AlignedPointer(NamedTuple):
+        """A `Pointer` that the launcher has aligned to 16 bytes."""
 
+    class Untyped(NamedTuple):
+        """A tensor of any type, which the kernel casts. One binary serves all."""
 
-class Untyped(NamedTuple):
-    """A tensor of any type, which the kernel casts. One binary serves all."""
+    class Scratch(NamedTuple):
+        """A tensor that we allocated: it is aligned to 16 bytes, and always has the same type."""
 
+    class Int64(NamedTuple):
+        """In a record, where `int` means 32 bits."""
 
-class Scratch(NamedTuple):
-    """A tensor that we allocated: it is aligned to 16 bytes, and always has the same type."""
-
-
-class Int64(NamedTuple):
-    """In a record, where `int` means 32 bits."""
-
-
-class MultipleOf16(NamedTuple):
-    """A 32-bit size that the launcher has padded."""
+    class MultipleOf16(NamedTuple):
+        """A 32-bit size that the launcher has padded."""
 
 
 TYPED = (Pointer, AlignedPointer)

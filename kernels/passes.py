@@ -213,8 +213,8 @@ def _gather_targets(work: Work, start: tl.tensor, place: tl.tensor) -> tuple:
     taus, shares = (), ()
     for j in tl.static_range(VECTOR):
         mass = tl.load(goal.probabilities + label[j], target.soft, 0.0) * weight[j]
-        taus += (tl.fma(tl.where(place == j, 0.0, mass), target.kept, target.floor * weight[j]),)
-        shares += (tl.where(place == j, -goal.rest, mass),)
+        taus += (tl.fma(tl.where(place == j, 0.0, mass), target.kept, target.floor * weight[j]),)  # type: ignore[assignment]
+        shares += (tl.where(place == j, -goal.rest, mass),)  # type: ignore[assignment]
     return taus, shares
 
 
@@ -227,12 +227,12 @@ def _store_summaries(
     others, running = (), ()
     for j in tl.static_range(VECTOR):
         greatest = tl.where(place == j, LOWEST, w[j])
-        others += (greatest,)
+        others += (greatest,)  # type: ignore[assignment]
         if j > 0:
             greatest = tl.maximum(greatest, tl.where(closes[j - 1] < 0, running[j - 1], LOWEST))
-        running += (greatest,)
+        running += (greatest,)  # type: ignore[assignment]
     # Going back, each leaf learns its piece's maximum, and the sums about it end at the first leaf.
-    piece, shift, exps, squares = closes[VECTOR - 1], running[VECTOR - 1], 0.0, 0.0
+    piece, shift, exps, squares = closes[VECTOR - 1], running[VECTOR - 1], 0.0, 0.0  # type: ignore[var-annotated]
     for j in tl.static_range(VECTOR - 1, -1, -1):
         shift, goes_on = tl.where(closes[j] < 0, shift, running[j]), tl.where(closes[j] < 0, 1.0, 0.0)
         offset = others[j] - shift
@@ -437,6 +437,6 @@ def write_pass(work: Work, grad: tl.tensor, GATHER: tl.constexpr, ALIGNED: tl.co
             dx = tl.fma(g, theta[j], tl.fma(downward, rho[j], slopes.of_x * x[j]))
             if grad.dtype.element_ty == tl.float16:
                 dx *= slopes.gain
-            result += (dx,)
+            result += (dx,)  # type: ignore[assignment]
         store_vectors(grad, tile, start, result, rows.exists, ALIGNED)
         start += VECTOR * tile.lanes.shape[1]

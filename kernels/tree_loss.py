@@ -252,7 +252,7 @@ def _gradient_bound(
     """No entry of W is above 1, so ``sum(|g|)`` bounds every entry of ``W.T g``."""
     others = sums.others * exp(sums.others_shift - root.others_shift)
     softmax = tl.abs(root.others) * others + tl.abs(root.named) * sums.named + tl.abs(root.of_tau * sums.tau)
-    mass = call.classes.to(tl.float32) * tl.abs(goal.mass)
+    mass = call.classes.to(tl.float32) * tl.abs(goal.mass)  # type: ignore[attr-defined]
     residuals = tl.sqrt(mass * tl.abs(sums.cosine)) + 1e-6 * mass  # the last term covers rounding
     return softmax + tl.abs(root.of_s) * residuals + tl.abs(root.of_x) * tl.sqrt(norm_squared)
 
