@@ -84,7 +84,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _difference(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Only negative weights take it truly below 0, so a rounding error counts as 0. A NaN stays."""
-    return tl.where((a < b) & (b - a < ROUNDING * tl.abs(b)), 0.0, a - b)
+    return tl.where((a < b) & (b - a < tl.abs(b) * ROUNDING), 0.0, a - b)
 
 
 @Kernel
