@@ -26,7 +26,7 @@ from .rows import (
 )
 
 REDUCE_BLOCK = Block(rows=1, columns=4096, warps=16)
-SCALE_BLOCK = Block(rows=1, columns=2048, warps=8, registers=64)
+SCALE_BLOCK = Block(rows=1, columns=1024, warps=8, registers=64)
 MOST_COUNTED_ROWS = 4096  # for more, the mean's divisor is counted once and not by every program
 
 FLOAT32, BFLOAT16, FLOAT16 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
