@@ -15,7 +15,7 @@ from ._core.blocks import row_chunks
 from ._core.scores import Array
 from .frame import Frame, build_frame
 from .metrics import Curve
-from .metrics.inputs import Predictions, ranked
+from .metrics.inputs import Batch, Predictions, ranked
 from .tables import mapping
 from .taxonomy import Taxonomy
 
@@ -118,7 +118,7 @@ def severity_histogram(
     """
     ax, mistakes = _axes(ax), {}
     for name, each in (predictions if isinstance(predictions, Mapping) else {"model": predictions}).items():
-        ranking, labels = ranked(each, target, 1, taxonomy.num_classes, ignore_index, class_dim)
+        ranking, labels = ranked(Batch(each, target, taxonomy, ignore_index, class_dim), 1)
         distances = taxonomy.distance(ranking[:, 0], labels)[ranking[:, 0] != labels].cpu().numpy()
         mean = f"mean {distances.mean():.2f}" if len(distances) else "no mistakes"
         mistakes[f"{name}: {mean}"] = distances

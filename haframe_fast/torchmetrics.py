@@ -1,13 +1,14 @@
 """The metrics of `haframe_fast.metrics` as torchmetrics classes, which add up over batches and processes.
 
-``update(preds, target)`` takes what the function takes. `ignore_index` and `class_dim` are the
-function's too, and other keywords go to `torchmetrics.Metric`. All state is int64, so it goes to any
+``update(preds, target)`` takes what the function takes. Every class takes the function's `ignore_index`
+and `class_dim`, and other keywords go to `torchmetrics.Metric`. All state is int64, so it goes to any
 device and keeps its digits however long the run.
 """
 
 from __future__ import annotations
 
-import hashlib
+import os
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from ._core.scores import Array, clamp_k
 from ._core.tensors import widest_float
 from .metrics import accuracy, curve, distance, overlap
-from .metrics.inputs import Predictions, Sums
+from .metrics.inputs import Batch, Predictions, Sums
 from .taxonomy import Taxonomy
 from .taxonomy.node_sums import node_tables
 
@@ -52,10 +53,11 @@ def _digits(values: Tensor) -> Tensor:
 
 
 class _Ratio(Metric):
-    """Keeps a metric's `Sums`. Its total has the given `shape`, and `setting` is its k or the like."""
+    """Adds up the `Sums` that `_measure` gives for each batch. Their total has the shape `_shape`."""
 
     is_differentiable = False
     full_state_update = False
+    _shape: tuple[int, ...] = ()
 
     total: Tensor
     count: Tensor
@@ -63,31 +65,26 @@ class _Ratio(Metric):
 
     def __init__(
         self,
-        taxonomy: Any,
-        shape: tuple[int, ...],
-        setting: object,
-        ignore_index: int,
-        class_dim: int | None,
+        taxonomy: Taxonomy | None,
+        *,
+        ignore_index: int = -100,
+        class_dim: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.taxonomy, self.ignore_index, self.class_dim = taxonomy, ignore_index, class_dim
         # A MetricCollection updates only one of any two metrics whose states match after the first
-        # batch, as top-1 and top-5 easily do. This state matches only where the settings do.
-        settings = hashlib.sha256(f"{type(self).__name__} {setting} {ignore_index} {class_dim}".encode())
-        if taxonomy is not None and taxonomy.is_tree:
-            for array in (taxonomy.tree.parents, taxonomy.tree.heights, taxonomy.tree.class_nodes):
-                settings.update(array.tobytes())
-            if taxonomy.tree.extra is not None:
-                settings.update(taxonomy.tree.extra.edges.tobytes())
-        elif taxonomy is not None:
-            settings.update(taxonomy.distance_matrix().numpy().tobytes())
-        self.add_state("settings", torch.tensor(list(settings.digest()[:8])), dist_reduce_fx="max")
-        self.add_state("total", _digits(torch.zeros(shape)), dist_reduce_fx="sum")
+        # batch, as top-1 and top-5 easily do. This state matches no other metric's.
+        self.add_state("settings", torch.tensor(list(os.urandom(8))), dist_reduce_fx="max")
+        self.add_state("total", _digits(torch.zeros(self._shape)), dist_reduce_fx="sum")
         self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
         self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
 
-    def _add(self, sums: Sums) -> None:
+    @abstractmethod
+    def _measure(self, batch: Batch) -> Sums: ...
+
+    def update(self, preds: Predictions, target: Array) -> None:
+        sums = self._measure(Batch(preds, target, self.taxonomy, self.ignore_index, self.class_dim))
         self.total += _digits(sums.total)
         self.count += sums.divisor
         self.rows += sums.rows
@@ -98,10 +95,10 @@ class _Ratio(Metric):
     def compute(self) -> Any:
         return self._sums().ratio()
 
-    # Older pickles and state_dicts hold the total as plain numbers, and older pickles have no class_dim.
+    # Older pickles and state_dicts hold the total as plain numbers, and older pickles lack attributes.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"taxonomy": None} | state)
         if "class_dim" not in state:
             self.class_dim, self.total = None, _digits(self.total)
             self._defaults["total"] = torch.zeros_like(self.total)
@@ -113,23 +110,12 @@ class _Ratio(Metric):
             self.total = _digits(self.total)
 
 
-class _Single(_Ratio):
-    """One number that needs a taxonomy and nothing else."""
-
-    def __init__(
-        self, taxonomy: Taxonomy, *, ignore_index: int = -100, class_dim: int | None = None, **kwargs: Any
-    ) -> None:
-        super().__init__(taxonomy, (), None, ignore_index, class_dim, **kwargs)
-
-
-class _Overlap(_Single):
+class _Overlap(_Ratio):
     higher_is_better = True
     score: str
 
-    def update(self, preds: Predictions, target: Array) -> None:
-        self._add(
-            overlap.overlap_sums(preds, target, self.taxonomy, self.score, self.ignore_index, self.class_dim)
-        )
+    def _measure(self, batch: Batch) -> Sums:
+        return overlap.overlap_sums(batch, self.score)
 
 
 class TopKAccuracy(_Ratio):
@@ -144,14 +130,12 @@ class TopKAccuracy(_Ratio):
 
     higher_is_better = True
 
-    def __init__(
-        self, k: int = 1, *, ignore_index: int = -100, class_dim: int | None = None, **kwargs: Any
-    ) -> None:
-        super().__init__(None, (), k, ignore_index, class_dim, **kwargs)
+    def __init__(self, k: int = 1, **options: Any) -> None:
+        super().__init__(None, **options)
         self.k = clamp_k(k, k)
 
-    def update(self, preds: Predictions, target: Array) -> None:
-        self._add(accuracy.top_k_sums(preds, target, self.k, self.ignore_index, self.class_dim))
+    def _measure(self, batch: Batch) -> Sums:
+        return accuracy.top_k_sums(batch, self.k)
 
 
 class LevelAccuracy(_Ratio):
@@ -167,17 +151,15 @@ class LevelAccuracy(_Ratio):
 
     higher_is_better = True
 
-    def __init__(
-        self, taxonomy: Taxonomy, *, ignore_index: int = -100, class_dim: int | None = None, **kwargs: Any
-    ) -> None:
-        levels = node_tables(taxonomy.tree, torch.device("cpu")).deepest_level
-        super().__init__(taxonomy, (levels,), None, ignore_index, class_dim, **kwargs)
+    def __init__(self, taxonomy: Taxonomy, **options: Any) -> None:
+        self._shape = (node_tables(taxonomy.tree, torch.device("cpu")).deepest_level,)
+        super().__init__(taxonomy, **options)
 
-    def update(self, preds: Predictions, target: Array) -> None:
-        self._add(accuracy.level_sums(preds, target, self.taxonomy, self.ignore_index, self.class_dim))
+    def _measure(self, batch: Batch) -> Sums:
+        return accuracy.level_sums(batch)
 
 
-class MistakeSeverity(_Single):
+class MistakeSeverity(_Ratio):
     """`metrics.mistake_severity` over all batches, as a scalar tensor.
 
     Example:
@@ -193,8 +175,8 @@ class MistakeSeverity(_Single):
 
     higher_is_better = False
 
-    def update(self, preds: Predictions, target: Array) -> None:
-        self._add(distance.severity_sums(preds, target, self.taxonomy, self.ignore_index, self.class_dim))
+    def _measure(self, batch: Batch) -> Sums:
+        return distance.severity_sums(batch)
 
 
 class DistanceAtK(_Ratio):
@@ -210,22 +192,12 @@ class DistanceAtK(_Ratio):
 
     higher_is_better = False
 
-    def __init__(
-        self,
-        taxonomy: Taxonomy,
-        k: int = 1,
-        *,
-        ignore_index: int = -100,
-        class_dim: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(taxonomy, (), k, ignore_index, class_dim, **kwargs)
+    def __init__(self, taxonomy: Taxonomy, k: int = 1, **options: Any) -> None:
+        super().__init__(taxonomy, **options)
         self.k = clamp_k(k, k)
 
-    def update(self, preds: Predictions, target: Array) -> None:
-        self._add(
-            distance.distance_sums(preds, target, self.taxonomy, self.k, self.ignore_index, self.class_dim)
-        )
+    def _measure(self, batch: Batch) -> Sums:
+        return distance.distance_sums(batch, self.k)
 
 
 class HierarchicalPrecision(_Overlap):
@@ -286,23 +258,13 @@ class BackOffCurve(_Ratio):
         [0.0, 1.0]
     """
 
-    def __init__(
-        self,
-        taxonomy: Taxonomy,
-        thresholds: int | Iterable[float] = 100,
-        *,
-        ignore_index: int = -100,
-        class_dim: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        points = curve.threshold_list(thresholds)
-        super().__init__(taxonomy, (2, len(points)), points, ignore_index, class_dim, **kwargs)
-        self.thresholds = points
+    def __init__(self, taxonomy: Taxonomy, thresholds: int | Iterable[float] = 100, **options: Any) -> None:
+        self.thresholds = curve.threshold_list(thresholds)
+        self._shape = (2, len(self.thresholds))
+        super().__init__(taxonomy, **options)
 
-    def update(self, preds: Array, target: Array) -> None:
-        self._add(
-            curve.curve_sums(preds, target, self.taxonomy, self.thresholds, self.ignore_index, self.class_dim)
-        )
+    def _measure(self, batch: Batch) -> Sums:
+        return curve.curve_sums(batch, self.thresholds)
 
     def compute(self) -> curve.Curve:
-        return curve.as_curve(curve.threshold_tensor(self.thresholds, self.total.device), self._sums())
+        return curve.as_curve(self.thresholds, self._sums())

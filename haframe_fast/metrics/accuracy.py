@@ -7,7 +7,7 @@ import torch
 from .._core.scores import Array
 from ..taxonomy import Taxonomy
 from ..taxonomy.node_sums import node_tables
-from .inputs import Predictions, Sums, ranked
+from .inputs import Batch, Predictions, Sums, ranked
 
 
 def top_k_accuracy(
@@ -29,7 +29,7 @@ def top_k_accuracy(
         >>> hf.metrics.top_k_accuracy(scores, torch.tensor([1, 2]), k=2)
         0.5
     """
-    return float(top_k_sums(predictions, target, k, ignore_index, class_dim).ratio())
+    return float(top_k_sums(Batch(predictions, target, None, ignore_index, class_dim), k).ratio())
 
 
 def level_accuracy(
@@ -52,20 +52,16 @@ def level_accuracy(
         >>> hf.metrics.level_accuracy(torch.tensor([0, 1]), torch.tensor([0, 0]), taxonomy)
         [1.0, 0.5]
     """
-    return level_sums(predictions, target, taxonomy, ignore_index, class_dim).ratio().tolist()
+    return level_sums(Batch(predictions, target, taxonomy, ignore_index, class_dim)).ratio().tolist()
 
 
-def top_k_sums(
-    predictions: Predictions, target: Array, k: int, ignore_index: int, class_dim: int | None
-) -> Sums:
-    ranking, labels = ranked(predictions, target, k, None, ignore_index, class_dim)
+def top_k_sums(batch: Batch, k: int) -> Sums:
+    ranking, labels = ranked(batch, k)
     return Sums.of((ranking == labels[:, None]).any(1).sum(), labels)
 
 
-def level_sums(
-    predictions: Predictions, target: Array, taxonomy: Taxonomy, ignore_index: int, class_dim: int | None
-) -> Sums:
-    ranking, labels = ranked(predictions, target, 1, taxonomy.num_classes, ignore_index, class_dim)
-    tables = node_tables(taxonomy.tree, labels.device)
+def level_sums(batch: Batch) -> Sums:
+    ranking, labels = ranked(batch, 1)
+    tables = node_tables(batch.taxonomy.tree, labels.device)
     counts = torch.bincount(tables.shared_levels(ranking[:, 0], labels), minlength=tables.deepest_level + 1)
     return Sums.of(counts[1:].flip(0).cumsum(0).flip(0), labels)

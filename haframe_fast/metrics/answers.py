@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 from .._core.blocks import row_chunks
 from .._core.scores import Array, check_ignore_index, integer_target, labelled_rows
+from .._core.tensors import widest_float
 from ..prediction import Calibration, Prediction
 from ..prediction.calibration import predict_each, rows_needed
-from .curve import Curve, specificities, threshold_tensor
+from .curve import Curve, as_curve, specificities
+from .inputs import Sums
 
 ACCURACIES = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.925, 0.95, 0.97, 0.98, 0.99)
 
@@ -30,7 +32,7 @@ def coverage(prediction: Prediction, target: Array, *, ignore_index: int = -100)
     check_ignore_index(ignore_index, prediction.taxonomy.num_classes, prediction.taxonomy.num_nodes)
     labels = integer_target(target, prediction.nodes.device)
     kept = labels != ignore_index
-    return float(prediction.holds(labels * kept)[kept].cpu().double().mean())
+    return float(prediction.holds(labels.where(kept, 0))[kept].cpu().double().mean())
 
 
 def specificity(prediction: Prediction) -> float:
@@ -77,12 +79,12 @@ def calibration_curve(
     if not stated:
         raise ValueError("expected at least one accuracy")
     rows, kept, labels = labelled_rows(logits, target, calibration.taxonomy, ignore_index, class_dim)
-    totals = threshold_tensor(stated, rows.device).new_zeros(2, len(stated))
+    totals = rows.new_zeros(2, len(stated), dtype=widest_float(rows.device))
     for chunk in row_chunks(len(kept), rows.shape[1]):
         for place, answers in enumerate(predict_each(calibration, rows[kept[chunk]], stated, None)):
             totals[0, place] += answers.holds(labels[chunk]).sum()
             totals[1, place] += specificities(answers.sizes, rows.shape[1]).sum()
-    return Curve(threshold_tensor(stated, rows.device), *(totals / len(kept)))
+    return as_curve(stated, Sums.of(totals, labels))
 
 
 def _check_prediction(prediction: Prediction) -> None:

@@ -15,7 +15,7 @@ from .._core.scores import Array, labelled_rows
 from .._core.tensors import no_autocast, widest_float
 from ..taxonomy import Taxonomy
 from ..taxonomy.node_sums import node_tables
-from .inputs import Sums
+from .inputs import Batch, Sums
 
 Step = tuple[Tensor, Tensor]  # thresholds [n], and what the sums gain at and below each, [2, n]
 
@@ -70,13 +70,14 @@ def back_off_curve(
         >>> [values.round(decimals=2).tolist() for values in curve]
         [[0.5, 0.8, 1.0], [0.0, 1.0, 1.0], [1.0, 0.37, 0.0]]
     """
-    labels, steps = _steps(logits, target, taxonomy, ignore_index, class_dim)
-    if thresholds is None:
-        reached, gains = (torch.cat(same, -1) for same in zip(*steps))
-        points, steps = reached.unique(), iter([(reached, gains)])
-    else:
-        points = threshold_tensor(threshold_list(thresholds), labels.device)
-    return as_curve(points, _sums_at(points, labels, steps))
+    batch = Batch(logits, target, taxonomy, ignore_index, class_dim)
+    if thresholds is not None:
+        points = threshold_list(thresholds)
+        return as_curve(points, curve_sums(batch, points))
+    labels, steps = _steps(batch)
+    reached, gains = (torch.cat(same, -1) for same in zip(*steps))
+    changes = reached.unique()
+    return as_curve(changes, _sums_at(changes, labels, [(reached, gains)]))
 
 
 def threshold_list(thresholds: int | Iterable[float]) -> list[float]:
@@ -93,49 +94,37 @@ def threshold_list(thresholds: int | Iterable[float]) -> list[float]:
     return values
 
 
-def threshold_tensor(thresholds: list[float], device: torch.device) -> Tensor:
-    return torch.tensor(thresholds, dtype=widest_float(device), device=device)
+def curve_sums(batch: Batch, thresholds: list[float]) -> Sums:
+    return _sums_at(thresholds, *_steps(batch))
 
 
-def curve_sums(
-    logits: Array,
-    target: Array,
-    taxonomy: Taxonomy,
-    thresholds: list[float],
-    ignore_index: int,
-    class_dim: int | None,
-) -> Sums:
-    labels, steps = _steps(logits, target, taxonomy, ignore_index, class_dim)
-    return _sums_at(threshold_tensor(thresholds, labels.device), labels, steps)
+def as_curve(thresholds: list[float] | Tensor, sums: Sums) -> Curve:
+    shares = sums.ratio().clamp(0, 1)
+    return Curve(torch.as_tensor(thresholds, dtype=shares.dtype, device=shares.device), *shares)
 
 
-def as_curve(points: Tensor, sums: Sums) -> Curve:
-    return Curve(points, *sums.ratio().clamp(0, 1))
-
-
-def _sums_at(points: Tensor, labels: Tensor, steps: Iterable[Step]) -> Sums:
+def _sums_at(thresholds: list[float] | Tensor, labels: Tensor, steps: Iterable[Step]) -> Sums:
+    points = torch.as_tensor(thresholds, dtype=widest_float(labels.device), device=labels.device)
     bins = points.new_zeros(2, len(points) + 1)
     for reached, gains in steps:
         bins.index_add_(1, torch.searchsorted(points, reached, right=True), gains)
     return Sums.of(bins[:, 1:].flip(1).cumsum(1).flip(1), labels)
 
 
-def _steps(
-    logits: Array, target: Array, taxonomy: Taxonomy, ignore_index: int, class_dim: int | None
-) -> tuple[Tensor, Iterator[Step]]:
+def _steps(batch: Batch) -> tuple[Tensor, Iterator[Step]]:
     """The labels that count, and for each chunk of their rows the steps that the predictions take.
 
     As the threshold falls, a row's prediction descends through the most probable children.
     """
-    rows, kept, labels = labelled_rows(logits, target, taxonomy, ignore_index, class_dim)
-    tables = node_tables(taxonomy.tree, rows.device)
+    rows, kept, labels = labelled_rows(*batch)
+    tables = node_tables(batch.taxonomy.tree, rows.device)
 
     def step(chunk: slice) -> Step:
         with no_autocast(rows.device):
             nodes, reached = tables.descent(tables.probabilities(rows[kept[chunk]]).nan_to_num_(0))
         true = tables.label_nodes[labels[chunk]]
         on_one_path = tables.holds(nodes, true) | tables.holds(true, nodes)
-        scores = torch.stack([on_one_path, specificities(tables.sizes[nodes], taxonomy.num_classes)])
+        scores = torch.stack([on_one_path, specificities(tables.sizes[nodes], rows.shape[1])])
         gains = scores.diff(dim=1, prepend=torch.zeros_like(scores[:, :1]))
         return reached[reached > 0], gains[:, reached > 0]
 

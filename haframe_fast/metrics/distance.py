@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from .._core.scores import Array
 from ..taxonomy import Taxonomy
 from .accuracy import top_k_accuracy
-from .inputs import Predictions, Sums, ranked
+from .inputs import Batch, Predictions, Sums, ranked
 
 
 def mistake_severity(
@@ -26,7 +26,7 @@ def mistake_severity(
         >>> hf.metrics.mistake_severity(torch.tensor([0, 1, 2]), torch.tensor([0, 0, 0]), taxonomy)
         1.5
     """
-    return float(severity_sums(predictions, target, taxonomy, ignore_index, class_dim).ratio())
+    return float(severity_sums(Batch(predictions, target, taxonomy, ignore_index, class_dim)).ratio())
 
 
 def distance_at_k(
@@ -49,7 +49,7 @@ def distance_at_k(
         >>> hf.metrics.distance_at_k(torch.tensor([[0.5, 0.3, 0.2]]), torch.tensor([0]), taxonomy, k=2)
         0.5
     """
-    return float(distance_sums(predictions, target, taxonomy, k, ignore_index, class_dim).ratio())
+    return float(distance_sums(Batch(predictions, target, taxonomy, ignore_index, class_dim), k).ratio())
 
 
 def summary(
@@ -73,8 +73,9 @@ def summary(
         {'top1': 0.5, 'severity': 2.0, 'distance@1': 1.0}
     """
     ks = list(ks)
-    most = max(ks, default=1)
-    ranking, labels = ranked(predictions, target, most, taxonomy.num_classes, ignore_index, class_dim)
+    ranking, labels = ranked(
+        Batch(predictions, target, taxonomy, ignore_index, class_dim), max(ks, default=1)
+    )
     return {
         "top1": top_k_accuracy(ranking, labels),
         "severity": mistake_severity(ranking, labels, taxonomy),
@@ -82,20 +83,12 @@ def summary(
     }
 
 
-def severity_sums(
-    predictions: Predictions, target: Array, taxonomy: Taxonomy, ignore_index: int, class_dim: int | None
-) -> Sums:
-    ranking, labels = ranked(predictions, target, 1, taxonomy.num_classes, ignore_index, class_dim)
-    return Sums.of(taxonomy.distance(ranking[:, 0], labels).sum(), labels, (ranking[:, 0] != labels).sum())
+def severity_sums(batch: Batch) -> Sums:
+    ranking, labels = ranked(batch, 1)
+    distances = batch.taxonomy.distance(ranking[:, 0], labels)
+    return Sums.of(distances.sum(), labels, distances.count_nonzero())
 
 
-def distance_sums(
-    predictions: Predictions,
-    target: Array,
-    taxonomy: Taxonomy,
-    k: int,
-    ignore_index: int,
-    class_dim: int | None,
-) -> Sums:
-    ranking, labels = ranked(predictions, target, k, taxonomy.num_classes, ignore_index, class_dim)
-    return Sums.of(taxonomy.distance(ranking, labels[:, None]).mean(1).sum(), labels)
+def distance_sums(batch: Batch, k: int) -> Sums:
+    ranking, labels = ranked(batch, k)
+    return Sums.of(batch.taxonomy.distance(ranking, labels[:, None]).mean(1).sum(), labels)

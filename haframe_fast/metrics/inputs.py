@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,16 @@ from ..prediction import Prediction
 Predictions = Array | Prediction
 
 ONE_HOT_REMEDY = "a row takes one label, so turn one-hot rows into labels with argmax"
+
+
+class Batch(NamedTuple):
+    """The arguments that every metric takes, as the caller gave them."""
+
+    predictions: Predictions
+    target: Array
+    taxonomy: Any  # None for top-k accuracy
+    ignore_index: int
+    class_dim: int | None
 
 
 class Sums(NamedTuple):
@@ -57,19 +67,13 @@ def aligned(predictions: Array, target: Array, class_dim: int | None) -> tuple[T
     return values, labels
 
 
-def ranked(
-    predictions: Predictions,
-    target: Array,
-    k: int,
-    num_classes: int | None,
-    ignore_index: int,
-    class_dim: int | None,
-    num_labels: int | None = None,
-) -> tuple[Tensor, Tensor]:
+def ranked(batch: Batch, k: int, num_labels: int | None = None) -> tuple[Tensor, Tensor]:
     """The best k labels, [rows, k], and the true ones, [rows], of the rows that are not ignored.
 
-    Labels lie below `num_labels`, which is more than `num_classes` where inner nodes are allowed.
+    Labels lie below `num_labels`, which is more than the classes where inner nodes are allowed.
     """
+    predictions, target, taxonomy, ignore_index, class_dim = batch
+    num_classes = None if taxonomy is None else taxonomy.num_classes
     if isinstance(predictions, Prediction):
         values, labels = aligned(predictions.labels, target, class_dim)
     else:

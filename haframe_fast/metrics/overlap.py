@@ -11,7 +11,7 @@ from .._core.tensors import as_labels
 from ..prediction import Prediction
 from ..taxonomy import Taxonomy
 from ..taxonomy.node_sums import node_tables
-from .inputs import Predictions, Sums, aligned, ranked
+from .inputs import Batch, Predictions, Sums, aligned, ranked
 
 
 def hierarchical_precision(
@@ -34,7 +34,9 @@ def hierarchical_precision(
         >>> hf.metrics.hierarchical_precision(taxonomy.encode(["pet"]), taxonomy.encode(["cat"]), taxonomy)
         1.0
     """
-    return float(overlap_sums(predictions, target, taxonomy, "precision", ignore_index, class_dim).ratio())
+    return float(
+        overlap_sums(Batch(predictions, target, taxonomy, ignore_index, class_dim), "precision").ratio()
+    )
 
 
 def hierarchical_recall(
@@ -55,7 +57,9 @@ def hierarchical_recall(
         >>> hf.metrics.hierarchical_recall(taxonomy.encode(["pet"]), taxonomy.encode(["cat"]), taxonomy)
         0.5
     """
-    return float(overlap_sums(predictions, target, taxonomy, "recall", ignore_index, class_dim).ratio())
+    return float(
+        overlap_sums(Batch(predictions, target, taxonomy, ignore_index, class_dim), "recall").ratio()
+    )
 
 
 def hierarchical_f1(
@@ -74,29 +78,22 @@ def hierarchical_f1(
         >>> hf.metrics.hierarchical_f1(taxonomy.encode(["pet"]), taxonomy.encode(["cat"]), taxonomy)
         0.666...
     """
-    return float(overlap_sums(predictions, target, taxonomy, "f1", ignore_index, class_dim).ratio())
+    return float(overlap_sums(Batch(predictions, target, taxonomy, ignore_index, class_dim), "f1").ratio())
 
 
-def overlap_sums(
-    predictions: Predictions,
-    target: Array,
-    taxonomy: Taxonomy,
-    score: str,
-    ignore_index: int,
-    class_dim: int | None,
-) -> Sums:
+def overlap_sums(batch: Batch, score: str) -> Sums:
+    predictions, target, taxonomy, ignore_index, class_dim = batch
     count = taxonomy.num_classes
     check_ignore_index(ignore_index, count, taxonomy.num_nodes)
     if isinstance(predictions, Prediction):
-        encoded = predictions.encoded
         is_set = predictions.set_dim is not None
-        values, labels = aligned(encoded, target, predictions.set_dim if is_set else class_dim)
+        values, labels = aligned(predictions.encoded, target, predictions.set_dim if is_set else class_dim)
         kept = labels != ignore_index
         labels = as_labels(labels[kept], taxonomy.num_nodes)
         ranking = values[kept] if is_set else values[..., :1][kept]
         ranking = ranking.masked_fill(ranking < 0, count)  # the root, whose path is empty
     else:
-        ranking, labels = ranked(predictions, target, 1, count, ignore_index, class_dim, taxonomy.num_nodes)
+        ranking, labels = ranked(batch, 1, taxonomy.num_nodes)
     tables = node_tables(taxonomy.tree, labels.device)
     shared, predicted, true = tables.path_overlap(tables.label_nodes[ranking], tables.label_nodes[labels])
     if score == "f1":
