@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .taxonomy import Taxonomy
-from .taxonomy.tree import build_tree
+from .taxonomy.tree import arrange_tree
 
 
 def ranked_taxonomy(num_classes: int, *, seed: int = 0) -> Taxonomy:
@@ -55,4 +55,4 @@ def _taxonomy(parents: np.ndarray, class_nodes: np.ndarray) -> Taxonomy:
     names = [f"group {node}" for node in range(len(parents))]
     for label, node in enumerate(class_nodes.tolist()):
         names[node] = f"class {label}"
-    return Taxonomy(build_tree(parents, names, class_nodes))
+    return Taxonomy(arrange_tree(parents, names, class_nodes)[0])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .ontology import Ontology
-from .tree import Name, Tree, build_tree
+from .tree import Name, Tree, arrange_tree
 
 Arrays = dict[str, np.ndarray]
 
@@ -52,12 +52,10 @@ def tree_from(arrays: Arrays) -> Tree:
     require(parents.dtype == leaves.dtype == np.int64, "int64 nodes")
     require(heights.dtype == np.float64, "float64 heights")
     require(((parents >= -1) & (parents < np.arange(count))).all(), "every parent before its children")
-    require((parents[1:] >= 0).all(), "one root")
     require(leaves.ndim == 1 and ((leaves >= 0) & (leaves < count)).all(), "classes that are nodes")
-    require(not np.isin(leaves, parents).any(), "classes that are leaves")
-    tree = build_tree(parents, names, leaves, heights)
+    tree, _ = arrange_tree(parents, names, leaves, heights)
     same = np.array_equal(tree.parents, parents) and np.array_equal(tree.class_nodes, leaves)
-    require(same, "nodes in canonical order")
+    require(same, "one tree in canonical order, whose leaves are the classes")
     grows = (heights[parents[1:]] > heights[1:]).all() and np.isfinite(heights[0])
     require(grows and not heights[leaves].any(), "heights that grow from 0 to the root")
     if "ranks" in arrays:

@@ -14,7 +14,7 @@ from .aliases import find_aliases
 from .labels import default_classes
 from .matching import check_unrepeated, match_classes
 from .parents import choose_parents, refuse_several, with_extra_parents
-from .tree import Floats, Name, Tree, arrange_tree, pick
+from .tree import Floats, Name, Tree, arrange_tree
 
 Choices = list[list[Name]] | None  # the ways to read `classes=`, the likeliest first
 
@@ -28,27 +28,15 @@ def assemble_tree(forest: Forest, choices: Choices, multiple_parents: str = "all
     if several and multiple_parents == "error":
         refuse_several(forest, parents, several, nodes)
 
-    heights, leaves = forest.heights, np.array(nodes, dtype=np.int64)
-    own_leaf = np.zeros(len(nodes), dtype=bool) if heights is None else heights[leaves] > 0
-    if np.bincount(leaves).max(initial=0) > 1:
+    class_nodes = np.array(nodes, dtype=np.int64)
+    if np.bincount(class_nodes).max(initial=0) > 1:
         _check_items(forest, nodes, classes)
-        own_leaf[:] = True
-    class_sources = leaves.copy()
-    hosts = leaves[own_leaf]
-    leaves[own_leaf] = len(parents) + np.arange(len(hosts))
     tree, sources = arrange_tree(
-        np.append(parents, hosts),
-        forest.names + pick(forest.names, hosts),
-        leaves,
-        None if heights is None else np.append(heights, np.zeros(len(hosts))),
-        classes,
-        forest.ranks,
-        forest.node_ranks,
+        parents, forest.names, class_nodes, forest.heights, classes, forest.ranks, forest.node_ranks
     )
-    sources[sources >= len(parents)] = -1
     if several and multiple_parents == "all":
         tree, sources = with_extra_parents(forest, tree, sources)
-    return replace(tree, aliases=find_aliases(forest, tree, sources, class_sources))
+    return replace(tree, aliases=find_aliases(forest, tree, sources, class_nodes))
 
 
 def assemble_matrix(matrix: Matrix, choices: Choices) -> tuple[Tree | Floats, list[Name]]:

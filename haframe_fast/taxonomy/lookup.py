@@ -9,7 +9,7 @@ import numpy as np
 from .._core.names import fold, show, show_some
 from .._core.suggest import Suggester
 from ..errors import TaxonomyError
-from . import Name, Taxonomy, Tree
+from . import Name, Taxonomy
 from .path_index import split_path
 from .tree import Ints
 
@@ -31,8 +31,6 @@ def find_subtree(taxonomy: Taxonomy, subtree: Subtree) -> int:
     if not is_path and not isinstance(subtree, Name | np.integer):
         raise TypeError(f"expected a name or a path, got {show(subtree)}: give several as subtrees=[...]")
     found = codes.nodes(subtree if isinstance(subtree, Sequence) else int(subtree))
-    if not found and isinstance(subtree, list | tuple):
-        found = _with_own_names(tree, subtree)
     if len(found) > 1:
         length = len(subtree) if isinstance(subtree, list | tuple) else len(split_path(str(subtree)))
         paths = [codes.paths.path_to(node, length + 1) for node in found[:5]]
@@ -48,14 +46,6 @@ def find_subtree(taxonomy: Taxonomy, subtree: Subtree) -> int:
         raise TaxonomyError(f"{error}{remedy}") from None
     node = int(tree.label_nodes[label])
     return codes.class_groups.get(node, node)
-
-
-def _with_own_names(tree: Tree, path: Sequence[Name]) -> list[int]:
-    """The nodes whose path ends so in `tree.names`, where a class may bear a whole path as its name."""
-    pairs = [(node, node) for node in range(tree.num_nodes)] if path else []
-    for name in reversed(path):
-        pairs = [(node, tree.parents[at]) for node, at in pairs if at >= 0 and tree.names[at] == name]
-    return [node for node, _ in pairs]
 
 
 def find_rank(taxonomy: Taxonomy, rank: str) -> Ints:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 
 from .._core.names import PATH_JOINER, clean, join_some, show, show_some
 from .._core.suggest import Suggester
@@ -44,10 +44,10 @@ class _Finder:
 
     def find(self, classes: list[Name]) -> list[int]:
         """One kind of key serves the whole list if it can, so that a name is not taken for an id."""
-        searches: list[Callable[[Name], int]] = [self._id_search(i) for i in range(len(self.forest.ids))]
-        searches.insert(len(searches) if all(type(name) is int for name in classes) else 0, self._by_name)
+        by_id = [partial(self._by_id, column) for column in range(len(self.forest.ids))]
+        are_integers = all(type(name) is int for name in classes)
         found = [-1] * len(classes)
-        for search in searches:
+        for search in [*by_id, self._by_name] if are_integers else [self._by_name, *by_id]:
             nodes = list(map(search, classes))
             if -1 not in nodes:
                 return nodes
@@ -72,19 +72,15 @@ class _Finder:
         return message
 
     def _by_name(self, name: Name) -> int:
-        node = self._exact.get(name, -1)
-        if node < 0:
-            node = self._cleaned.get(text := clean(name), -1)
-            if node < 0 and ">" in text:
-                node = self._by_path(split_path(text))
-        return node
-
-    def _id_search(self, column: int) -> Callable[[Name], int]:
-        return lambda name: self._ids[column].get(clean(name), -1)
-
-    def _by_path(self, path: list[str]) -> int:
-        nodes = self._paths.find(path)
+        if (node := self._exact.get(name)) is not None:
+            return node
+        if (text := clean(name)) in self._cleaned:
+            return self._cleaned[text]
+        nodes = self._paths.find(split_path(text)) if ">" in text else []
         return nodes[0] if len(nodes) == 1 else -1
+
+    def _by_id(self, column: int, name: Name) -> int:
+        return self._ids[column].get(clean(name), -1)
 
     @cached_property
     def _exact(self) -> dict[Name, int]:

@@ -12,7 +12,7 @@ from .._core.names import join_some, show, show_some
 from ..errors import TaxonomyError
 from ..inputs.forest import Forest
 from .ontology import Ontology, longest_paths
-from .tree import Ints, Tree, depths, pick
+from .tree import Ints, Name, Tree, node_depths, pick, subtree_totals
 
 RULES = ("all", "first", "deepest", "error")
 
@@ -42,7 +42,7 @@ def choose_parents(forest: Forest, rule: str) -> tuple[Ints, dict[int, list[int]
             for child, options in several.items():
                 parents[child] = min(options, key=lambda node: (-depth[node], order(node)))
     else:
-        depths(parents, forest.names)  # refuses a cycle, so that climbing always ends
+        _refuse_cycle(parents, forest.names)
     return parents, several
 
 
@@ -50,12 +50,8 @@ def refuse_several(
     forest: Forest, parents: Ints, several: dict[int, list[int]], classes: Sequence[int]
 ) -> None:
     """Raise if a class or one of its ancestors has several parents. Others get pruned anyway."""
-    above, reached = parents.tolist(), set()
-    for node in classes:
-        while node >= 0 and node not in reached:
-            reached.add(node)
-            node = above[node]
-    if nodes := [node for node in several if node in reached]:
+    classes_below = subtree_totals(parents, np.bincount(classes, minlength=len(parents)), np.add)
+    if nodes := [node for node in several if classes_below[node]]:
         examples = (
             f"{show(forest.names[node])} is under {show_some([forest.names[up] for up in several[node]], 3)}"
             for node in nodes[:3]
@@ -74,8 +70,19 @@ def _longest_paths(forest: Forest) -> list[int]:
     if stuck.any():
         parents = np.full(len(depth), -1)
         parents[forest.below[stuck]] = forest.above[stuck]
-        depths(parents, forest.names)
+        _refuse_cycle(parents, forest.names)
     return depth.tolist()
+
+
+def _refuse_cycle(parents: Ints, names: list[Name]) -> None:
+    if not len(endless := np.flatnonzero(node_depths(parents) >= len(parents))):
+        return
+    node, steps = int(endless[0]), {}
+    while node not in steps:
+        steps[node], node = len(steps), int(parents[node])
+    cycle = [node, *reversed(list(steps)[steps[node] :])]
+    shown = " -> ".join(repr(names[node]) for node in cycle[:9])
+    raise TaxonomyError(f"the taxonomy has a cycle: {shown}{' -> ...' if len(cycle) > 9 else ''}")
 
 
 def _namesake_order(forest: Forest) -> Callable[[int], tuple[str, str]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -119,17 +118,16 @@ class Tree:
 def path_sums(parents: Ints, values: NDArray) -> NDArray:
     """Sum `values` over each node and its ancestors, in log(depth) vector steps."""
     total, jump = values.copy(), parents.copy()
-    for _ in range(len(parents).bit_length() + 1):
-        climbing = np.flatnonzero(jump >= 0)
-        if not len(climbing):
-            return total
+    for _ in range(len(parents).bit_length()):  # enough for any tree, and an end for a cycle
+        if not len(climbing := np.flatnonzero(jump >= 0)):
+            break
         total[climbing] += total[jump[climbing]]
         jump[climbing] = jump[jump[climbing]]
-    raise _CycleFound(int(jump[jump >= 0][0]))
+    return total
 
 
 def node_depths(parents: Ints) -> Ints:
-    """Edges between each node and its root."""
+    """Edges between each node and its root. On or below a cycle, more than there are nodes."""
     return path_sums(parents, (parents >= 0).astype(np.int64))
 
 
@@ -144,64 +142,43 @@ def subtree_totals(parents: Ints, values: Ints, combine: np.ufunc) -> Ints:
 
 
 def pick(items: Sequence[Item], indices: Ints) -> list[Item]:
-    """``items[i]`` for each index. One C loop overlaps the cache misses that a comprehension waits for."""
-    picked: list[Item] = []
-    for start in range(0, len(indices), 2**14):
-        block = indices[start : start + 2**14].tolist()
-        picked += itemgetter(*block)(items) if len(block) > 1 else [items[block[0]]]
-    return picked
-
-
-class _CycleFound(TaxonomyError):
-    def __init__(self, node: int) -> None:
-        super().__init__(f"node {node} is its own ancestor")
-        self.node = node
-
-
-def build_tree(
-    parents: ArrayLike, names: Sequence[Name], leaves: ArrayLike, heights: ArrayLike | None = None
-) -> Tree:
-    """`arrange_tree` for callers that need only the tree."""
-    return arrange_tree(parents, names, leaves, heights)[0]
+    """``items[i]`` for each index. NumPy's loop overlaps the cache misses that a comprehension waits for."""
+    return np.fromiter(items, object, len(items))[indices].tolist()
 
 
 def arrange_tree(
     parents: ArrayLike,
     names: Sequence[Name],
     class_nodes: ArrayLike,
-    heights: ArrayLike | None = None,
+    heights: Floats | None = None,
     classes: Sequence[Name] | None = None,
     ranks: Sequence[str] = (),
     node_ranks: Ints | None = None,
 ) -> tuple[Tree, Ints]:
     """The canonical tree of a forest whose nodes come in any order, and the source of each node, or -1.
 
-    `parents` has -1 for a root, and `class_nodes` gives the node of each label. Nodes above no
-    class are dropped, a class with classes below it becomes a leaf under its own node, several
-    roots get one above them, and the lowest node above all classes becomes the root. Heights are
-    taken after that, unless they are given (for one root, with leaves as classes). `classes`
+    `parents` has -1 for a root and no cycle, and `class_nodes` gives the node of each label. Nodes above no
+    class are dropped, several roots get one above them, and the lowest node above all classes becomes the
+    root. Heights are taken after that, unless they are given (for one root). A class with classes below it,
+    or with a height, becomes a leaf under its own node. So do all classes if any two share a node. `classes`
     gives the leaves other names, in label order. Nodes past the end of `node_ranks` have no rank.
     """
-    parent = np.asarray(parents, dtype=np.int64)
-    leaves = np.array(class_nodes, dtype=np.int64)
-    names = list(names)
-    _check_classes(leaves, names)
-    depth = depths(parent, names)
-
+    parent, leaves = np.asarray(parents, dtype=np.int64), np.array(class_nodes, dtype=np.int64)
+    if len(leaves) < 2:
+        found = f"only {names[leaves[0]]!r}" if len(leaves) else "none"
+        raise TaxonomyError(f"a taxonomy needs at least two classes, found {found}")
     top = len(parent)
     parent = np.append(np.where(parent < 0, top, parent), -1)
-    depth = np.append(depth + 1, 0)
-    names.append(ADDED_ROOT)
+    own = np.bincount(leaves, minlength=len(parent))
+    count = subtree_totals(parent, own, np.add)
 
-    count = np.zeros(len(parent), dtype=np.int64)
-    count[leaves] = 1
-    count = subtree_totals(parent, count, np.add)
-    inner = np.flatnonzero(count[leaves] > 1)
-    hosts = leaves[inner]
-    leaves[inner] = len(parent) + np.arange(len(inner))
-    names += pick(names, hosts)
-    parent, depth = np.append(parent, hosts), np.append(depth, depth[hosts] + 1)
-    count = np.append(count, np.ones_like(hosts))
+    needs_leaf = (count[leaves] > 1) | (own.max() > 1)
+    if heights is not None:
+        needs_leaf |= heights[leaves] > 0
+    hosts = leaves[needs_leaf]
+    leaves[needs_leaf] = len(parent) + np.arange(len(hosts))
+    parent, count = np.append(parent, hosts), np.append(count, np.ones_like(hosts))
+    depth = node_depths(parent)
 
     above_all = np.flatnonzero(count == len(leaves))
     root = above_all[np.argmax(depth[above_all])]
@@ -212,37 +189,13 @@ def arrange_tree(
     order, height = _canonical_order(parent, leaves, count[kept], depth[kept])
     source = kept[order]
     parent, leaves = _renumber(parent, leaves, order)
-    height = height[order] if heights is None else np.asarray(heights, dtype=np.float64)[source]
+    height = height[order] if heights is None else np.append(heights, 0.0)[np.minimum(source, top)]
     if node_ranks is not None:
         node_ranks = np.append(node_ranks, -1)[np.minimum(source, len(node_ranks))]
     given = np.where(source < top, source, -1)
-    if classes is not None:
-        source[leaves] = len(names) + np.arange(len(leaves))
-        names += classes
-    return Tree(parent, height, tuple(pick(names, source)), leaves, tuple(ranks), node_ranks), given
-
-
-def _check_classes(leaves: Ints, names: list[Name]) -> None:
-    if len(leaves) < 2:
-        found = f"only {names[leaves[0]]!r}" if len(leaves) else "none"
-        raise TaxonomyError(f"a taxonomy needs at least two classes, found {found}")
-    repeated = np.flatnonzero(np.bincount(leaves) > 1)
-    if len(repeated):
-        raise TaxonomyError(f"class {names[repeated[0]]!r} is repeated")
-
-
-def depths(parent: Ints, names: list[Name]) -> Ints:
-    """`node_depths`, where a cycle is an error that names its nodes."""
-    try:
-        return node_depths(parent)
-    except _CycleFound as found:
-        cycle = [found.node]
-        while (above := int(parent[cycle[-1]])) != found.node:
-            cycle.append(above)
-        shown = [repr(names[node]) for node in [found.node, *cycle[:-9:-1]]]
-        raise TaxonomyError(
-            f"the taxonomy has a cycle: {' -> '.join(shown)}{' -> ...' if len(cycle) > 8 else ''}"
-        ) from None
+    source[leaves] = class_nodes if classes is None else top + 1 + np.arange(len(leaves))
+    names = tuple(pick([*names, ADDED_ROOT, *(classes or ())], source))
+    return Tree(parent, height, names, leaves, tuple(ranks), node_ranks), given
 
 
 def _renumber(parent: Ints, leaves: Ints, order: Ints) -> tuple[Ints, Ints]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import TaxonomyError
-from .tree import Floats, Name, Tree, build_tree
+from .tree import Floats, Name, Tree, arrange_tree
 
 ROUNDING = 1e-12  # distances this close, relative to their size, are one height
 
@@ -65,7 +65,7 @@ def recover_tree(matrix: Floats, classes: Sequence[Name]) -> Tree | None:
             stands_for[node] = above
     parents[:-1] = stands_for[parents[:-1]]
     names = [*classes, *(f"(node {index})" for index in range(count - 1))]
-    return build_tree(parents, names, np.arange(count), heights)
+    return arrange_tree(parents, names, np.arange(count), heights)[0]
 
 
 def why_no_tree(matrix: Floats, classes: Sequence[Name]) -> str:

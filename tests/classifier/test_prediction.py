@@ -194,7 +194,7 @@ def test_a_path_keeps_the_whole_group_where_inner_nodes_are_classes(joiner, tmp_
             assert kept(subtree=path) == kept(subtrees=[path]) == [1, 2], path
         assert kept(subtree="Pets") == kept(subtrees="Pets") == [0, 1, 2, 3]
         assert kept(subtrees=["Fish", ("Toys", "Birds"), "Kits"]) == [3, 4, 5]
-        assert kept(subtree=("Pets", tree.classes[3])) == [3]
+        assert kept(subtree=tree.classes[3]) == [3]
         assert kept(classes=["Pets > Birds"]) == [1]
 
 
