@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from .._core.names import PATH_JOINER, clean, join_some, show, show_some
@@ -15,6 +15,7 @@ from .path_index import PathIndex, split_path
 from .tree import Ints, Name
 
 SHOWN = 8
+Search = Callable[[Name], int]
 
 
 def match_classes(forest: Forest, parents: Ints, choices: list[list[Name]]) -> tuple[list[int], list[Name]]:
@@ -44,7 +45,7 @@ class _Finder:
 
     def find(self, classes: list[Name]) -> list[int]:
         """One kind of key serves the whole list if it can, so that a name is not taken for an id."""
-        by_id = [partial(self._by_id, column) for column in range(len(self.forest.ids))]
+        by_id: list[Search] = [partial(self._by_id, column) for column in range(len(self.forest.ids))]
         are_integers = all(type(name) is int for name in classes)
         found = [-1] * len(classes)
         for search in [*by_id, self._by_name] if are_integers else [self._by_name, *by_id]:

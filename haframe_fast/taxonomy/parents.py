@@ -77,7 +77,8 @@ def _longest_paths(forest: Forest) -> list[int]:
 def _refuse_cycle(parents: Ints, names: list[Name]) -> None:
     if not len(endless := np.flatnonzero(node_depths(parents) >= len(parents))):
         return
-    node, steps = int(endless[0]), {}
+    node = int(endless[0])
+    steps: dict[int, int] = {}
     while node not in steps:
         steps[node], node = len(steps), int(parents[node])
     cycle = [node, *reversed(list(steps)[steps[node] :])]
