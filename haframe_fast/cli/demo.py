@@ -18,7 +18,7 @@ from ..loss import FixedFrameLoss
 from ..synthetic import ranked_taxonomy
 from ..training.examples import Examples
 from ..training.temperature import HELD_SHARE
-from .comparison import DEFAULT_ACCURACY, Comparison
+from .comparison import Comparison
 from .demo_data import demo_taxonomy, generated_examples
 from .report import format_report
 from .training_options import add_training_options
@@ -40,15 +40,14 @@ def run(args: argparse.Namespace) -> None:
         print(
             "A built-in taxonomy of animals, plants and objects, with generated features (not real data).\n"
         )
-    outcome = Comparison(taxonomy, args).run(train, HELD_SHARE, test, calibration)
+    comparison = Comparison(taxonomy, args, train, HELD_SHARE, test, calibration)
+    comparison.run()
     if not args.json:
-        print(format_report(outcome.report))
-        _show_answers(
-            outcome.classifier, test.take(slice(SHOWN_ROWS)), max(args.accuracy or [DEFAULT_ACCURACY])
-        )
+        print(format_report(comparison.report))
+        _show_answers(comparison.classifier, test.take(slice(SHOWN_ROWS)), max(comparison.accuracies))
     speed = [time_losses(count, torch.device(args.device)) for count in TIMED_CLASSES]
     if args.json:
-        print(json.dumps({**outcome.report, "data": "generated", "speed": speed}, indent=2))
+        print(json.dumps({**comparison.report, "data": "generated", "speed": speed}, indent=2))
         return
     threads = torch.get_num_threads()
     where = f"CPU threads: {threads}" if args.device == "cpu" else args.device

@@ -15,11 +15,10 @@ import torch
 from .._core.files import write_atomically
 from ..metrics.answers import ACCURACIES
 from ..prediction.calibration import rows_needed
-from ..taxonomy import Taxonomy
 from ..training.examples import Examples
 from ..training.temperature import HELD_SHARE
 from .arguments import check_output, note
-from .comparison import Comparison, Outcome, answer_sizes
+from .comparison import Comparison
 from .embeddings import add_table_options, read_labelling, read_rows
 from .report import TITLES, answer_title, format_report
 from .taxonomy_options import add_taxonomy_options
@@ -83,19 +82,19 @@ def run(args: argparse.Namespace) -> None:
         return Examples(features, torch.from_numpy(labelling.encode(labels)))
 
     others = {role: read(getattr(args, role), getattr(args, f"{role}_labels")) for role in ROLES}
-    comparison = Comparison(taxonomy, args, track_collapse=args.plots is not None)
+    comparison = Comparison(taxonomy, args, train, **others, track_collapse=args.plots is not None)
     if args.plots is not None:
         _prepare_plots(Path(args.plots).expanduser())
 
-    outcome = comparison.run(train, **others)
+    comparison.run()
     try:
         if args.save is not None:
-            outcome.classifier.input_names = rows.columns
-            outcome.classifier.save(args.save)
+            comparison.classifier.input_names = rows.columns
+            comparison.classifier.save(args.save)
     finally:  # neither a full disk nor a closed pipe should cost the other result
-        print(json.dumps(outcome.report, indent=2) if args.json else format_report(outcome.report))
+        print(json.dumps(comparison.report, indent=2) if args.json else format_report(comparison.report))
     if args.plots is not None:
-        _write_plots(Path(args.plots).expanduser(), outcome, taxonomy, args.gamma)
+        _write_plots(Path(args.plots).expanduser(), comparison)
 
 
 def _check_paths(args: argparse.Namespace) -> None:
@@ -136,21 +135,22 @@ def _prepare_plots(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def _write_plots(folder: Path, outcome: Outcome, taxonomy: Taxonomy, gammas: list[float]) -> None:
+def _write_plots(folder: Path, comparison: Comparison) -> None:
     from .. import plots
 
+    taxonomy, gammas = comparison.taxonomy, comparison.args.gamma
     if len(gammas) == 1 and taxonomy.is_tree:  # with no tree, other gammas may have no frame
         gammas = [gammas[0] * factor for factor in (0.5, 1, 2, 4)]
-    predicted = {TITLES[name]: run.predicted for name, run in outcome.runs.items()}
+    predicted = {TITLES[name]: labels for name, labels in comparison.predicted.items()}
     figures = {
         "similarity_curves": plots.similarity_curves(taxonomy, sorted(gammas)),
-        "similarity_matrix": plots.similarity_matrix(outcome.classifier.frame),
-        "severity_histogram": plots.severity_histogram(predicted, outcome.scored.labels, taxonomy),
-        "collapse_history": plots.collapse_history(outcome.runs["frame"].collapse),
+        "similarity_matrix": plots.similarity_matrix(comparison.classifier.frame),
+        "severity_histogram": plots.severity_histogram(predicted, comparison.scored.labels, taxonomy),
+        "collapse_history": plots.collapse_history(comparison.collapse),
     }
-    if rows := outcome.report["settings"]["calibration_rows"]:
+    if rows := comparison.report["settings"]["calibration_rows"]:
         accuracies = [accuracy for accuracy in ACCURACIES if rows_needed(accuracy) <= rows]
-        curves = {answer_title(size): outcome.answers(size, accuracies) for size in answer_sizes(taxonomy)}
+        curves = {answer_title(size): curve for size, curve in comparison.answers(accuracies).items()}
         figures["calibration_curve"] = plots.calibration_curve(curves)
     for name, figure in figures.items():
         picture = io.BytesIO()

@@ -3,38 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from ..classifier import Classifier
 from ..collapse import CollapseStats
 from ..frame import Frame
 from ..frame.memory import free_memory
-from ..heads import DEFAULT_WIDTH, Head, NarrowHead, PaperHead
+from ..heads import DEFAULT_WIDTH, NarrowHead, PaperHead
+from ..taxonomy import Taxonomy
 from .examples import Examples
 from .start import discriminant_is_better, start_from_means
+
+History = list[dict[str, float]]  # the collapse diagnostics of each epoch
 
 MARGIN = 7.0  # with many classes
 FEW_CLASSES = 100  # up to here the cosine term does better alone
 HEADS, STARTS, PRECISIONS = ("narrow", "paper"), ("means", "random"), ("float32", "bfloat16")
-OPTIONS = (  # those of `Recipe` that users set
-    "head",
-    "start",
-    "width",
-    "blocks",
-    "learning_rate",
-    "epochs",
-    "batch_size",
-    "weight_decay",
-    "device",
-    "precision",
-)
 FEW_ROWS = 5000
 MANY_ROWS, SMALL_CLASS = 20_000, 5  # with many rows in small classes, a random start ends better
 FEW_ROWS_WIDTH = 4096  # the start solves a system of this size
@@ -118,6 +110,9 @@ class Recipe:
         return self.epochs * min(math.ceil(rows / self.batch_size), rows // 2)
 
 
+OPTIONS = tuple(field.name for field in fields(Recipe) if field.name != "discriminant")  # which users set
+
+
 def train_frame(
     examples: Examples,
     frame: Frame,
@@ -125,49 +120,37 @@ def train_frame(
     recipe: Recipe,
     seed: int,
     progress: tqdm,
-    collapse: list[dict[str, float]] | None = None,
+    collapse: History | None = None,
 ) -> Classifier:
     """Train with these `options` of the layer. `collapse`, if given, gains the diagnostics of each epoch."""
     with _seeded(seed, recipe.device):
         model = Classifier(recipe.make_head(examples, frame.dim, frame), frame, **options)
         model.layer.partial_labels = bool(examples.labels.max() >= frame.num_classes)
         model.layer.reduction = "mean" if examples.weights is None else "none"
-        epochs = _epochs(model, examples, recipe, seed, progress)
-        if collapse is None:
-            list(epochs)
-        else:
-            collapse.extend(_collapse_history(model, epochs))
+        _train(model, examples, recipe, seed, progress, collapse)
     model.layer.reduction = "mean"
     return model.eval()
 
 
 def train_baseline(
     examples: Examples,
-    num_classes: int,
-    baseline: Callable[[Head], nn.Module],
+    taxonomy: Taxonomy,
+    rival: Callable[..., nn.Module],
+    setting: dict[str, float],
     recipe: Recipe,
     seed: int,
     progress: tqdm,
 ) -> nn.Module:
-    """The same head, start and batches, with the last layer and the loss of a `baseline`."""
+    """The same head, start and batches, with one of `rivals` as the last layer."""
     with _seeded(seed, recipe.device):
-        model = baseline(recipe.make_head(examples, num_classes, None))
-        list(_epochs(model, examples, recipe, seed, progress))
+        head = recipe.make_head(examples, taxonomy.num_classes, None)
+        linear = head.output
+        if isinstance(head, PaperHead):
+            linear = nn.Linear(head.width, head.out_features).to(recipe.device)
+        layer = rival(linear, taxonomy, *setting.values())
+        model = nn.Sequential(OrderedDict(body=head.ending_in(nn.Identity()), layer=layer))
+        _train(model, examples, recipe, seed, progress)
     return model.eval()
-
-
-def _collapse_history(model: Classifier, epochs: Iterator[int]) -> Iterator[dict[str, float]]:
-    stats, to_features = CollapseStats(model.frame), model.head.output
-
-    def watch(layer: nn.Module, arguments: tuple[Tensor, Tensor]) -> None:
-        hidden, labels = arguments
-        known = labels < model.frame.num_classes
-        stats.update(to_features(hidden.detach()[known]), labels[known])
-
-    with model.layer.register_forward_pre_hook(watch):
-        for _ in epochs:
-            yield stats.compute()
-            stats.reset()
 
 
 @contextmanager
@@ -183,8 +166,11 @@ def _seeded(seed: int, device: str) -> Iterator[None]:
             yield
 
 
-def _epochs(model: nn.Module, examples: Examples, recipe: Recipe, seed: int, progress: tqdm) -> Iterator[int]:
-    """Train on ``model(inputs, labels)``, which for weighted rows is each row's loss. Yields each epoch."""
+def _train(
+    model: Any, examples: Examples, recipe: Recipe, seed: int, progress: tqdm, collapse: History | None = None
+) -> None:
+    """Train a `body` and a `layer`, whose call with labels gives their loss, or that of each weighted row."""
+    stats = None if collapse is None else CollapseStats(model.frame)
     device, shares = torch.device(recipe.device), examples.shares()
     steps, shuffler = recipe.steps(examples) // recipe.epochs, torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(
@@ -194,9 +180,14 @@ def _epochs(model: nn.Module, examples: Examples, recipe: Recipe, seed: int, pro
     for epoch in range(1, recipe.epochs + 1):
         total = torch.zeros((), device=device)
         for rows in torch.randperm(len(shares), generator=shuffler).tensor_split(steps):
-            batch = examples.take(rows)
+            inputs = examples.features[rows].to(device, torch.float32)
+            labels = examples.labels[rows].to(device)
             with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
-                losses = model(batch.features.to(device, torch.float32), batch.labels.to(device))
+                hidden = model.body(inputs)
+                losses = model.layer(hidden, labels)
+                if stats is not None:
+                    known = labels < model.frame.num_classes
+                    stats.update(model.head.output(hidden.detach()[known]), labels[known])
             loss = (losses * shares[rows].to(device)).mean()
             loss.backward()
             optimizer.step()
@@ -209,4 +200,6 @@ def _epochs(model: nn.Module, examples: Examples, recipe: Recipe, seed: int, pro
                 f"the loss is not finite in epoch {epoch}: lower the learning rate, or scale the features"
             )
         progress.set_postfix(loss=f"{total.item() / steps:.3f}", refresh=False)
-        yield epoch
+        if collapse is not None and stats is not None:
+            collapse.append(stats.compute())
+            stats.reset()

@@ -1,6 +1,6 @@
-"""The baselines: a head with a learned last layer, under cross-entropy or a hierarchical loss.
+"""The baselines: a learned last layer, under cross-entropy or a hierarchical loss.
 
-Each takes O(K) a row. Called with labels, a model gives each row's loss.
+Each takes O(K) a row. Called with labels, a layer gives each row's loss.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.tensors import no_autocast
-from ..heads import Head, PaperHead
 from ..loss.folding import map_columns, plain_linear
 from ..taxonomy import Taxonomy
 from ..taxonomy.node_sums import node_tables
@@ -18,15 +17,13 @@ from .rings import Lineages, RingSums, path_cross_entropy
 
 
 class CrossEntropy(nn.Module):
-    def __init__(self, head: Head, taxonomy: Taxonomy) -> None:
+    def __init__(self, linear: nn.Linear, taxonomy: Taxonomy) -> None:
         super().__init__()
-        self.taxonomy, self.temperature, self.device = taxonomy, 1.0, head.norm.weight.device
-        self.body, self.layer = head.ending_in(nn.Identity()), head.output
-        if isinstance(head, PaperHead):
-            self.layer = nn.Linear(head.width, head.out_features).to(self.device)
+        self.linear, self.taxonomy, self.device = linear, taxonomy, linear.weight.device
+        self.temperature = 1.0
 
-    def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Tensor:
-        outputs = self.layer(self.body(inputs)).float()
+    def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
+        outputs = self.linear(hidden).float()
         with no_autocast(self.device):
             if labels is None:
                 return self.logits(outputs) / self.temperature
@@ -53,8 +50,8 @@ class HXE(CrossEntropy):
     ``exp(-alpha * depth)``. The first step's weight is scaled to 1.
     """
 
-    def __init__(self, head: Head, taxonomy: Taxonomy, alpha: float) -> None:
-        super().__init__(head, taxonomy)
+    def __init__(self, linear: nn.Linear, taxonomy: Taxonomy, alpha: float) -> None:
+        super().__init__(linear, taxonomy)
         self.alpha, self.lineages = alpha, Lineages(taxonomy.tree, self.device)
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -70,8 +67,8 @@ class HXE(CrossEntropy):
 class SoftLabels(CrossEntropy):
     """Cross-entropy against ``softmax(-beta * distance / height)`` (Bertinetto et al., 2020)."""
 
-    def __init__(self, head: Head, taxonomy: Taxonomy, beta: float) -> None:
-        super().__init__(head, taxonomy)
+    def __init__(self, linear: nn.Linear, taxonomy: Taxonomy, beta: float) -> None:
+        super().__init__(linear, taxonomy)
         self.beta, self.lineages = beta, Lineages(taxonomy.tree, self.device)
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -84,11 +81,11 @@ class SoftLabels(CrossEntropy):
 class ConditionalSoftmax(CrossEntropy):
     """An output for each node, and a softmax among each node's children (Redmon and Farhadi, 2017).
 
-    A node's weights start as the mean of those that the head has for its classes.
+    A node's weights start as the mean of those that `linear` has for its classes.
     """
 
-    def __init__(self, head: Head, taxonomy: Taxonomy) -> None:
-        super().__init__(head, taxonomy)
+    def __init__(self, linear: nn.Linear, taxonomy: Taxonomy) -> None:
+        super().__init__(linear, taxonomy)
         tree = taxonomy.tree
         self.tables = tables = node_tables(tree, self.device)
         self.groups = torch.tensor(tree.parents + 1, device=self.device)  # the root is alone in group 0
@@ -99,8 +96,8 @@ class ConditionalSoftmax(CrossEntropy):
         def node_means(rows: Tensor) -> Tensor:
             return tables.subtree_sums(rows).T / (self.spans[1] - self.spans[0])
 
-        weight, bias = (map_columns(node_means, each, tree.num_nodes) for each in self.layer.parameters())
-        self.layer = plain_linear(weight, bias)
+        weight, bias = (map_columns(node_means, each, tree.num_nodes) for each in self.linear.parameters())
+        self.linear = plain_linear(weight, bias)
 
     def logits(self, outputs: Tensor) -> Tensor:
         steps = _log_softmax_in_groups(outputs.T.contiguous(), self.groups, len(self.groups))

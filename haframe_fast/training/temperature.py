@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +36,10 @@ def temperature_of(model: nn.Module, trained_on: Examples, held: Examples, taxon
 
 
 @torch.no_grad()
-def apply_temperature(model: nn.Module, temperature: float) -> None:
+def apply_temperature(model: Any, temperature: float) -> None:
     """Divide the logits. A `Classifier` takes that into its weights, so it holds wherever they go."""
     if not isinstance(model, Classifier):
-        model.temperature = temperature  # type: ignore[assignment]
+        model.layer.temperature = temperature
     elif isinstance(model.body, PaperHead):
         # With no last Linear, every term of the residual sum is divided, and each block's input restored.
         norms = [model.body.norm, *(block.get_submodule("4") for block in model.body.blocks)]

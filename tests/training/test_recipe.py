@@ -67,7 +67,7 @@ def test_rows_with_ancestor_labels_teach_both_models():
     frame, state = hf.build_frame(taxonomy, gamma=3), torch.get_rng_state()
     for model in (
         train_frame(examples, frame, {"alpha": 0.1}, *settings, []),
-        train_baseline(examples, 4, lambda head: CrossEntropy(head, taxonomy), *settings),
+        train_baseline(examples, taxonomy, CrossEntropy, {}, *settings),
     ):
         assert (model(torch.eye(6)[4:]).softmax(1).reshape(2, 2, 2).sum(2).diagonal() > 0.95).all()
     assert torch.equal(torch.get_rng_state(), state)

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-import haframe_fast as hf
 from haframe_fast import synthetic
 from haframe_fast.training import rivals
 from tests.support import relative_error
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.parametrize("taxonomy", TAXONOMIES.values(), ids=TAXONO
 
 
 def model_of(kind, taxonomy, *settings):
-    return kind(hf.NarrowHead(4, taxonomy.num_classes, blocks=0), taxonomy, *settings)
+    return kind(torch.nn.Linear(4, taxonomy.num_classes), taxonomy, *settings)
 
 
 def steps_down(tree, label):
@@ -91,4 +90,4 @@ def test_an_ancestor_label_scores_its_groups_probability(taxonomy, arguments):
     losses = model(inputs, labels)
     torch.testing.assert_close(losses[count:], -groups.log(), rtol=1e-4, atol=1e-5)
     losses.sum().backward()
-    assert model.layer.weight.grad.isfinite().all()
+    assert model.linear.weight.grad.isfinite().all()
