@@ -20,7 +20,6 @@ from ._core.tensors import widest_float
 from .metrics import accuracy, curve, distance, overlap
 from .metrics.inputs import Batch, Predictions, Sums
 from .taxonomy import Taxonomy
-from .taxonomy.node_sums import node_tables
 
 try:
     from torchmetrics import Metric
@@ -152,7 +151,7 @@ class LevelAccuracy(_Ratio):
     higher_is_better = True
 
     def __init__(self, taxonomy: Taxonomy, **options: Any) -> None:
-        self._shape = (node_tables(taxonomy.tree, torch.device("cpu")).deepest_level,)
+        self._shape = (taxonomy._node_tables(torch.device("cpu")).deepest_level,)
         super().__init__(taxonomy, **options)
 
     def _measure(self, batch: Batch) -> Sums:

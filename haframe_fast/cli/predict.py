@@ -103,16 +103,14 @@ def _records(model: Classifier, features: Tensor, args: argparse.Namespace) -> I
     if (taxonomy := model.frame.taxonomy) is None:
         raise ValueError(f"{args.model} has a frame of bare vectors, with no class names to predict")
     mask, predict = _mask(taxonomy, args).to(model.frame.device), _predictor(model, taxonomy, args)
-    levels = None
-    if taxonomy.is_tree:
-        levels = taxonomy.tree.depths if taxonomy.tree.extra is None else taxonomy.tree.extra.levels
+    levels = taxonomy._node_tables(model.frame.device).levels.tolist() if taxonomy.is_tree else None
     for chunk, logits in logits_in_chunks(model, features, taxonomy.num_classes):
         found = predict(logits + mask)
         columns = (found.nodes.tolist(), found.names, found.probabilities.tolist(), found.labels.tolist())
         for row, places in enumerate(zip(*columns), chunk.start):  # type: ignore[arg-type]
             for rank, (node, name, probability, label) in enumerate(zip(*places), 1):
                 if node >= 0:
-                    level = 1 if levels is None else int(levels[node])
+                    level = 1 if levels is None else levels[node]
                     yield row, rank, name, float(f"{probability:.6g}"), "" if label < 0 else label, level
 
 

@@ -6,7 +6,6 @@ import torch
 
 from .._core.scores import Array
 from ..taxonomy import Taxonomy
-from ..taxonomy.node_sums import node_tables
 from .inputs import Batch, Predictions, Sums, ranked
 
 
@@ -62,6 +61,6 @@ def top_k_sums(batch: Batch, k: int) -> Sums:
 
 def level_sums(batch: Batch) -> Sums:
     ranking, labels = ranked(batch, 1)
-    tables = node_tables(batch.taxonomy.tree, labels.device)
+    tables = batch.taxonomy._node_tables(labels.device)
     counts = torch.bincount(tables.shared_levels(ranking[:, 0], labels), minlength=tables.deepest_level + 1)
     return Sums.of(counts[1:].flip(0).cumsum(0).flip(0), labels)

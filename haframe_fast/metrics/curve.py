@@ -14,7 +14,6 @@ from .._core.blocks import row_chunks
 from .._core.scores import Array, labelled_rows
 from .._core.tensors import no_autocast, widest_float
 from ..taxonomy import Taxonomy
-from ..taxonomy.node_sums import node_tables
 from .inputs import Batch, Sums
 
 Step = tuple[Tensor, Tensor]  # thresholds [n], and what the sums gain at and below each, [2, n]
@@ -117,7 +116,7 @@ def _steps(batch: Batch) -> tuple[Tensor, Iterator[Step]]:
     As the threshold falls, a row's prediction descends through the most probable children.
     """
     rows, kept, labels = labelled_rows(*batch)
-    tables = node_tables(batch.taxonomy.tree, rows.device)
+    tables = batch.taxonomy._node_tables(rows.device)
 
     def step(chunk: slice) -> Step:
         with no_autocast(rows.device):

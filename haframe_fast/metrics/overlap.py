@@ -10,7 +10,6 @@ from .._core.scores import Array, check_ignore_index
 from .._core.tensors import as_labels
 from ..prediction import Prediction
 from ..taxonomy import Taxonomy
-from ..taxonomy.node_sums import node_tables
 from .inputs import Batch, Predictions, Sums, aligned, ranked
 
 
@@ -94,7 +93,7 @@ def overlap_sums(batch: Batch, score: str) -> Sums:
         ranking = ranking.masked_fill(ranking < 0, count)  # the root, whose path is empty
     else:
         ranking, labels = ranked(batch, 1, taxonomy.num_nodes)
-    tables = node_tables(taxonomy.tree, labels.device)
+    tables = taxonomy._node_tables(labels.device)
     shared, predicted, true = tables.path_overlap(tables.label_nodes[ranking], tables.label_nodes[labels])
     if score == "f1":
         return Sums.of(2 * shared, labels, predicted + true)

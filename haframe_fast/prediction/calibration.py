@@ -21,7 +21,6 @@ from .._core.checks import as_integer, as_real, classes_back
 from .._core.scores import Array, as_tensor, class_scores, labelled_rows
 from .._core.tensors import no_autocast, sum_type, widest_float
 from ..taxonomy import Taxonomy
-from ..taxonomy.node_sums import node_tables
 from .result import Prediction, of_classes, of_nodes
 from .widening import CANDIDATES, widening_answers
 
@@ -240,7 +239,7 @@ def _check_settings(taxonomy: Taxonomy, max_nodes: int | None, temperature: floa
 def _chunks(count: int, rows: Tensor, taxonomy: Taxonomy, max_nodes: int | None) -> list[slice]:
     if max_nodes is None:
         return row_chunks(count, taxonomy.num_classes)
-    tables = node_tables(taxonomy.tree, rows.device)
+    tables = taxonomy._node_tables(rows.device)
     return row_chunks(count, max(tables.width, min(CANDIDATES, tables.num_nodes) ** 2))
 
 
@@ -265,7 +264,7 @@ def _set_scores(logits: Tensor, labels: Tensor, taxonomy: Taxonomy) -> Tensor:
 
 
 def _node_scores(logits: Tensor, labels: Tensor, taxonomy: Taxonomy, max_nodes: int) -> Tensor:
-    tables = node_tables(taxonomy.tree, logits.device)
+    tables = taxonomy._node_tables(logits.device)
     found = torch.empty(len(labels), dtype=torch.float32, device=logits.device)
     waiting = torch.arange(len(labels), device=logits.device)
     for scores, nodes in widening_answers(logits, tables, max_nodes):
@@ -291,7 +290,7 @@ def _node_sets(
     logits: Tensor, bounds: list[float], taxonomy: Taxonomy, max_nodes: int
 ) -> list[tuple[Tensor, Tensor]]:
     """As `_class_sets`, with nodes."""
-    tables = node_tables(taxonomy.tree, logits.device)
+    tables = taxonomy._node_tables(logits.device)
     steps = widening_answers(logits, tables, max_nodes)
     answers = [next(steps)[1]] * len(bounds)
     for scores, nodes in steps:

@@ -13,7 +13,6 @@ from .._core.scores import Array, class_scores
 from .._core.tensors import as_labels
 from ..taxonomy import Name, Taxonomy
 from ..taxonomy.lookup import Subtree, find_classes, find_subtree
-from ..taxonomy.node_sums import node_tables
 from .result import Prediction, in_chunks, of_nodes
 
 
@@ -37,7 +36,7 @@ def back_off(
         raise ValueError(f"expected a threshold above 0 and at most 1, got {threshold}")
 
     def best(rows: Tensor) -> tuple[Tensor, Tensor]:
-        tables = node_tables(taxonomy.tree, rows.device)
+        tables = taxonomy._node_tables(rows.device)
         probabilities = tables.probabilities(rows)
         nodes, reached = tables.descent(probabilities.nan_to_num(0))
         last = (reached[1:] >= threshold).sum(0, keepdim=True)
@@ -63,7 +62,7 @@ def node_probabilities(logits: Array, taxonomy: Taxonomy, *, class_dim: int | No
     """
 
     def sums(rows: Tensor) -> list[Tensor]:
-        return [node_tables(taxonomy.tree, rows.device).probabilities(rows).T]
+        return [taxonomy._node_tables(rows.device).probabilities(rows).T]
 
     return in_chunks(logits, taxonomy, class_dim, sums)[0]
 
@@ -104,9 +103,7 @@ def restrict(
         if subtrees is not None:
             wanted += [subtrees] if isinstance(subtrees, Name) else subtrees
         nodes = np.array([[find_subtree(taxonomy, each) for each in wanted]], dtype=np.int64)
-        allowed &= (
-            node_tables(taxonomy.tree, torch.device("cpu")).class_mask(torch.from_numpy(nodes))[0].numpy()
-        )
+        allowed &= taxonomy._node_tables(torch.device("cpu")).class_mask(torch.from_numpy(nodes))[0].numpy()
     if not allowed.any():
         raise ValueError("no class is left to predict" + ("" if subtree is None else f" under {subtree!r}"))
     excluded = torch.as_tensor(~allowed, device=logits.device)

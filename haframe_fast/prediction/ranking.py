@@ -12,7 +12,6 @@ from .._core.scores import Array, clamp_k
 from .._core.tensors import widest_float
 from ..taxonomy import Taxonomy
 from ..taxonomy.lookup import find_rank
-from ..taxonomy.node_sums import node_tables
 from .result import Prediction, in_chunks, of_classes, of_nodes
 
 
@@ -43,7 +42,7 @@ def top_k(
         k = clamp_k(k, taxonomy.num_classes)
         return _classes(logits, taxonomy, class_dim, lambda rows, _: rows.topk(k).indices)
     device = logits.device if isinstance(logits, Tensor) else torch.device("cpu")
-    tables = node_tables(taxonomy.tree, device)
+    tables = taxonomy._node_tables(device)
     if isinstance(level, str):
         candidates = torch.as_tensor(find_rank(taxonomy, level), device=device)
     elif 1 <= operator.index(level) <= tables.deepest_level:
@@ -77,7 +76,7 @@ def rerank(logits: Array, taxonomy: Taxonomy, k: int = 1, *, class_dim: int | No
 
     def best(rows: Tensor, probabilities: Tensor) -> Tensor:
         if taxonomy.is_tree:  # the tree's height less the risk; rounding never swaps siblings in this form
-            tables = node_tables(taxonomy.tree, rows.device)
+            tables = taxonomy._node_tables(rows.device)
             gain = tables.path_sums(tables.subtree_sums(probabilities) * tables.rises[:, None]).contiguous()
         else:
             gain = -_matrix_risk(probabilities, taxonomy)
@@ -101,7 +100,7 @@ def expected_distance(logits: Array, taxonomy: Taxonomy, *, class_dim: int | Non
         if not taxonomy.is_tree:
             return [_matrix_risk(_softmax(rows), taxonomy)]
         # Climbing from a node to its parent is paid for by all the probability outside the node.
-        tables = node_tables(taxonomy.tree, rows.device)
+        tables = taxonomy._node_tables(rows.device)
         return [tables.path_sums(tables.outside_sums(_softmax(rows)) * tables.rises[:, None])]
 
     return in_chunks(logits, taxonomy, class_dim, risk)[0]

@@ -14,7 +14,6 @@ from .._core.checks import classes_back
 from .._core.scores import Array, class_scores, integer_target
 from .._core.tensors import as_labels, no_autocast, sum_type
 from ..taxonomy import Name, Taxonomy
-from ..taxonomy.node_sums import node_tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +59,7 @@ class Prediction:
         sets, shape = self._sets()
         if not self.taxonomy.is_tree:
             return (sets >= 0).sum(1).reshape(shape)
-        tables = node_tables(self.taxonomy.tree, sets.device)
+        tables = self.taxonomy._node_tables(sets.device)
         sizes = (tables.sizes[sets] * (sets >= 0)).sum(1)
         if self.taxonomy.num_extra_parents and sets.shape[1] > 1:  # groups may overlap
             for rows in row_chunks(len(sets), tables.width):
@@ -77,7 +76,7 @@ class Prediction:
             )
         if not self.taxonomy.is_tree:
             return (sets == labels.reshape(-1, 1)).any(1).reshape(shape)
-        return node_tables(self.taxonomy.tree, sets.device).covers(sets, labels.reshape(-1)).reshape(shape)
+        return self.taxonomy._node_tables(sets.device).covers(sets, labels.reshape(-1)).reshape(shape)
 
     def _sets(self) -> tuple[Tensor, torch.Size]:
         """The nodes as [answers, n], and the shape of the answers."""
@@ -99,14 +98,14 @@ def of_classes(
 ) -> Prediction:
     nodes = labels
     if taxonomy.is_tree:
-        nodes = torch.where(labels < 0, -1, node_tables(taxonomy.tree, labels.device).class_nodes[labels])
+        nodes = torch.where(labels < 0, -1, taxonomy._node_tables(labels.device).class_nodes[labels])
     return Prediction(nodes, labels, probabilities, taxonomy, set_dim)
 
 
 def _encode(nodes: Tensor, taxonomy: Taxonomy) -> Tensor:
     if not taxonomy.is_tree:
         return nodes
-    return torch.where(nodes < 0, -1, node_tables(taxonomy.tree, nodes.device).labels[nodes])
+    return torch.where(nodes < 0, -1, taxonomy._node_tables(nodes.device).labels[nodes])
 
 
 def in_chunks(
@@ -115,7 +114,7 @@ def in_chunks(
     """Join what `apply` gives for each chunk of rows. Floats come back in float32, or float64 for float64."""
     logits = class_scores("logits", logits, taxonomy.num_classes, class_dim)
     rows = logits.reshape(-1, taxonomy.num_classes)
-    width = node_tables(taxonomy.tree, rows.device).width if taxonomy.is_tree else taxonomy.num_classes
+    width = taxonomy._node_tables(rows.device).width if taxonomy.is_tree else taxonomy.num_classes
     with no_autocast(rows.device):
         results = [
             [each.to(sum_type(rows.dtype)) if each.is_floating_point() else each for each in apply(chunk)]

@@ -35,7 +35,7 @@ def widening_answers(logits: Tensor, tables: NodeTables, max_nodes: int) -> Iter
     add_up = inside.to(mass.dtype)
     sizes = tables.sizes[nodes].to(mass.dtype)
     # An ontology's groups overlap. That is heeded for the candidate classes, and ignored for the rest.
-    class_mass = mass * (tables.labels[nodes] < len(tables.class_nodes))
+    class_mass = mass * (tables.labels[nodes] < tables.num_classes)
     other_mass = (mass - (class_mass[:, None] @ add_up)[:, 0]).clamp_min(0)
 
     chosen, covered = torch.zeros_like(inside[:, 0]), torch.zeros_like(inside[:, 0])

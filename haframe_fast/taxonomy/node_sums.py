@@ -7,27 +7,16 @@ O(nodes) work in O(log nodes) vector steps however deep the tree is.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.blocks import row_chunks
-from .._core.tensors import widest_float
 from .contraction import contract
 from .distances import TreeDistances
-from .tree import Tree, subtree_totals
-
-_cache: WeakKeyDictionary[Tree, dict[torch.device, NodeTables]] = WeakKeyDictionary()
-
-
-def node_tables(tree: Tree, device: torch.device) -> NodeTables:
-    tables = _cache.setdefault(tree, {})
-    if device not in tables:
-        tables[device] = NodeTables(replace(tree), device)  # a copy, or it would keep its own key alive
-    return tables[device]
+from .tree import Ints, Tree
 
 
 def mask_of_runs(runs: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
@@ -50,114 +39,87 @@ def mask_of_runs(runs: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
 class NodeTables:
     """Values for the sums lie as [nodes, rows], so that each step moves whole lines of memory."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.tree, self.device, self.dtype = tree, device, widest_float(device)
-        self.class_nodes, self.depths = self._tensor(tree.class_nodes), self._tensor(tree.depths)
-        self.depth = int(tree.depths.max())
-        self.num_nodes = len(tree.all_names)
-        self.label_nodes = self._tensor(tree.label_nodes)  # of each label that `Taxonomy.encode` gives
-        self.labels = self._tensor(np.argsort(tree.label_nodes))  # of each node: K and upwards for a group
-        self.rises = self._tensor(np.append(0, tree.heights[tree.parents[1:]] - tree.heights[1:]))
+    def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.tensor(values, dtype=dtype if values.dtype.kind == "f" else None, device=device)
 
-    def _tensor(self, values: np.ndarray) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.tensor(
-                values, dtype=self.dtype if values.dtype.kind == "f" else None, device=self.device
-            )
+        self.extra, self.dtype = tree.extra, dtype
+        self.num_classes, self.num_nodes = len(tree.class_nodes), len(tree.all_names)
+        self.class_nodes = tensor(tree.class_nodes)
+        self.label_nodes = tensor(tree.label_nodes)  # of each label that `Taxonomy.encode` gives
+        self.labels = tensor(np.argsort(tree.label_nodes))  # of each node: K and upwards for a group
 
-    @cached_property
-    def _steps(self) -> list[tuple[Tensor, Tensor]]:
-        """Steps ``values[to] += values[source]`` that turn each node's value into its subtree's sum.
+        # Of the tree alone.
+        self.depths, self.depth = tensor(tree.depths), int(tree.depths.max())
+        self.rises = tensor(np.append(0, tree.heights[tree.parents[1:]] - tree.heights[1:]))
+        self.order = tensor(tree.labels)  # the label at each position
+        self.begins, self.ends = tensor(tree.begins), tensor(tree.ends)  # the positions below each node
+        self._steps = [(tensor(to), tensor(source)) for to, source in _summing_steps(tree.parents)]
+        by_depth = replace(tree, heights=(self.depth - tree.depths).astype(np.float64))
+        self._depth_gaps = TreeDistances(by_depth, device, dtype)
 
-        A node that leaves the tree hands up what it has so far. One that was cut out of a chain gets
-        its child's finished sum at the end.
-        """
-        removals = contract(self.tree.parents)
-        steps = [(each.parents, each.nodes) for each in removals]
-        steps += [(each.nodes, each.children) for each in reversed(removals) if each.children is not None]
-        return [(self._tensor(to), self._tensor(source)) for to, source in steps]
+        # Of all parents.
+        levels = tree.depths if tree.extra is None else tree.extra.levels
+        self.levels, self.deepest_level = tensor(levels), int(levels.max())  # on the longest way down
+        self._runs, self._edges = tensor(tree.runs), tensor(np.stack(tree.all_edges()))
+        nodes, begins, ends = tree.runs.T
+        self.sizes = tensor(np.bincount(nodes, ends - begins).astype(np.int64))  # in classes
+        # The nodes of v's subtree run from v to its last leaf. A group outside the tree has only itself.
+        last_leaves = np.sort(tree.class_nodes)[tree.ends - 1]
+        self._last = tensor(np.append(last_leaves, np.arange(tree.num_nodes, self.num_nodes)))
+
+        self.width = self.num_classes  # about how many values a row takes, by which to cut rows into chunks
+        if tree.extra is not None:
+            self._owners, self._parts = tensor(tree.extra.parts.T.copy())
+            self.width += len(self._parts)
+            # Where each part begins and ends in the rising order of (node, descendant), after a -1.
+            keys = self._owners * self.num_nodes + torch.stack([self._parts, self._last[self._parts]])
+            self._first_keys, self._last_keys = F.pad(keys, (1, 0), value=-1)
 
     def subtree_sums(self, values: Tensor) -> Tensor:
         """From one value a class, [rows, classes], to the sum over each subtree, [tree nodes, rows]."""
-        sums = values.new_zeros(self.tree.num_nodes, len(values)).index_copy_(0, self.class_nodes, values.T)
+        sums = values.new_zeros(len(self.depths), len(values)).index_copy_(0, self.class_nodes, values.T)
         for to, source in self._steps:
-            sums.scatter_add_(0, to[:, None].expand(-1, sums.shape[1]), sums[source])
+            _add_lines(sums, to, source)
         return sums
 
     def node_sums(self, values: Tensor) -> Tensor:
         """From [rows, classes] to the sum over all classes that are below each node, [nodes, rows]."""
         sums = self.subtree_sums(values)
-        if self.tree.extra is None:
-            return sums
-        owners, parts = self._parts
-        sums = torch.nn.functional.pad(sums, (0, 0, 0, self.num_nodes - len(sums)))
-        return sums.scatter_add_(0, owners[:, None].expand(-1, sums.shape[1]), sums[parts])
-
-    @cached_property
-    def _parts(self) -> tuple[Tensor, Tensor]:
-        assert self.tree.extra is not None
-        return self._tensor(self.tree.extra.parts[:, 0]), self._tensor(self.tree.extra.parts[:, 1])
-
-    @property
-    def width(self) -> int:
-        """About how many values a row takes, by which to cut rows into chunks."""
-        return len(self.class_nodes) + (0 if self.tree.extra is None else len(self.tree.extra.parts))
-
-    @cached_property
-    def sizes(self) -> Tensor:
-        """The number of classes below each node."""
-        nodes, begins, ends = self.tree.runs.T
-        return self._tensor(np.bincount(nodes, ends - begins).astype(np.int64))
+        if self.extra is not None:
+            sums = F.pad(sums, (0, 0, 0, self.num_nodes - len(sums)))
+            _add_lines(sums, self._owners, self._parts)
+        return sums
 
     def holds(self, above: Tensor, below: Tensor) -> Tensor:
         """Whether node `above` is node `below` or one of its ancestors. The two broadcast."""
-        last = self._last_descendants
-        inside = (above <= below) & (below <= last[above])
-        if self.tree.extra is None:
+        inside = (above <= below) & (below <= self._last[above])
+        if self.extra is None:
             return inside
-        keys, ends = self._part_keys
         key = above * self.num_nodes + below
-        return inside | (key <= ends[torch.searchsorted(keys, key.contiguous(), right=True) - 1])
-
-    @cached_property
-    def _last_descendants(self) -> Tensor:
-        """The nodes of v's subtree run from v to this one. A group outside the tree has only itself."""
-        last = subtree_totals(self.tree.parents, np.arange(self.tree.num_nodes), np.maximum)
-        return self._tensor(np.append(last, np.arange(len(last), self.num_nodes)))
-
-    @cached_property
-    def _part_keys(self) -> tuple[Tensor, Tensor]:
-        """Where each part begins and ends in the rising order of (node, descendant), after a -1."""
-        owners, parts = self._parts
-        keys = owners * self.num_nodes + torch.stack([parts, self._last_descendants[parts]])
-        first, last = torch.nn.functional.pad(keys, (1, 0), value=-1)
-        return first, last
+        part = torch.searchsorted(self._first_keys, key.contiguous(), right=True) - 1
+        return inside | (key <= self._last_keys[part])
 
     def class_mask(self, nodes: Tensor) -> Tensor:
         """From [rows, n] nodes, where -1 is none, to the classes below any of them, [rows, classes]."""
-        _, begins, _ = self.spans
-        return mask_of_runs(self._runs, nodes, begins[self.class_nodes])
+        return mask_of_runs(self._runs, nodes, self.begins[self.class_nodes])
 
     def covers(self, nodes: Tensor, labels: Tensor) -> Tensor:
         """Whether [rows, n] nodes, where -1 is none, hold all classes at or below each row's label."""
         true = self.label_nodes[labels][:, None]
         held = (self.holds(nodes, true) & (nodes >= 0)).any(1)
-        unsure = (~held & (labels >= len(self.class_nodes))).nonzero()[:, 0]
+        unsure = (~held & (labels >= self.num_classes)).nonzero()[:, 0]
         for chunk in row_chunks(len(unsure), self.width):  # smaller nodes may hold a group between them
             rows = unsure[chunk]
             held[rows] = (self.class_mask(nodes[rows]) | ~self.class_mask(true[rows])).all(1)
         return held
-
-    @cached_property
-    def _runs(self) -> Tensor:
-        return self._tensor(self.tree.runs)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """From [rows, classes] to the probability of each node, [nodes, rows]."""
         sums = self.node_sums(logits.softmax(1, dtype=self.dtype))
         shares = sums / sums[0]
         # A node that holds everything has exactly 1, though an ontology's sums are added in another order.
-        slack = 0 if self.tree.extra is None else 16 * torch.finfo(self.dtype).eps
+        slack = 0 if self.extra is None else 16 * torch.finfo(self.dtype).eps
         return torch.where(shares >= 1 - slack, 1, shares)
 
     def best_of_children(self, values: Tensor) -> Tensor:
@@ -173,7 +135,7 @@ class NodeTables:
         """
         # The bits of a float32 that is not negative rise with it. With the node's number in the bits below
         # those, one maximum finds the best child, and the first of equal ones.
-        countdown = torch.arange(self.num_nodes, 0, -1, device=self.device)[:, None]
+        countdown = torch.arange(self.num_nodes, 0, -1, device=values.device)[:, None]
         keys = values.float().view(torch.int32).long().bitwise_left_shift_(32).add_(countdown)
         best = self.best_of_children(keys)
         way = [torch.zeros_like(best[:1])]
@@ -183,54 +145,29 @@ class NodeTables:
         nodes = torch.cat(way)
         return nodes, values.gather(0, nodes).cummin(0).values
 
-    @cached_property
-    def _edges(self) -> tuple[Tensor, Tensor]:
-        above, below = self.tree.all_edges()
-        return self._tensor(above), self._tensor(below)
-
     def path_sums(self, values: Tensor) -> Tensor:
         """From [nodes, rows], which it overwrites, to the sum along each class's path, [rows, classes]."""
         for to, source in reversed(self._steps):
-            values.scatter_add_(0, source[:, None].expand(-1, values.shape[1]), values[to])
+            _add_lines(values, source, to)
         return values[self.class_nodes].T
-
-    @cached_property
-    def spans(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The label at each position, and the positions at which each node begins and ends."""
-        return self._tensor(self.tree.labels), self._tensor(self.tree.begins), self._tensor(self.tree.ends)
 
     def outside_sums(self, values: Tensor) -> Tensor:
         """From [rows, classes] to the sum over the classes that are not below each node, [nodes, rows]."""
-        order, begins, ends = self.spans
-        padded = torch.nn.functional.pad(values.T[order], (0, 0, 1, 1))
+        padded = F.pad(values.T[self.order], (0, 0, 1, 1))
         before, after = padded.cumsum(0), padded.flip(0).cumsum(0)
-        return before[begins] + after[len(order) - ends]
+        return before[self.begins] + after[self.num_classes - self.ends]
 
     def level_nodes(self, level: int) -> Tensor:
         """The nodes at depth `level`, and the classes that lie higher up. In a tree they do not overlap."""
-        is_class = self.labels < len(self.class_nodes)
-        return ((self._levels == level) | ((self._levels < level) & is_class)).nonzero()[:, 0]
-
-    @cached_property
-    def _levels(self) -> Tensor:
-        """The edges on the longest way from the root to each node."""
-        return self.depths if self.tree.extra is None else self._tensor(self.tree.extra.levels)
-
-    @cached_property
-    def deepest_level(self) -> int:
-        return int(self._levels.max())
-
-    @cached_property
-    def _depth_gaps(self) -> TreeDistances:
-        heights = (self.depth - self.tree.depths).astype(np.float64)
-        return TreeDistances(replace(self.tree, heights=heights), self.device, self.dtype)
+        is_class = self.labels < self.num_classes
+        return ((self.levels == level) | ((self.levels < level) & is_class)).nonzero()[:, 0]
 
     def shared_levels(self, a: Tensor, b: Tensor) -> Tensor:
         """The number of levels at which the classes `a` and `b`, [rows] each, fall in a common node."""
-        if self.tree.extra is None:
+        if self.extra is None:
             return self._shared_tree_levels(a, b)
         pairs = self.class_nodes[torch.stack([a, b], 1)].cpu().numpy()
-        levels = self._tensor(self.tree.extra.shared_levels(pairs))
+        levels = a.new_tensor(self.extra.shared_levels(pairs))
         return levels.where(a != b, self.deepest_level)
 
     def _shared_tree_levels(self, a: Tensor, b: Tensor) -> Tensor:
@@ -242,8 +179,8 @@ class NodeTables:
         A row's first path is its [rows, n] `nodes` and their ancestors, and its second that of its one of
         `others`. The root does not count.
         """
-        if self.tree.extra is not None:
-            return self._tensor(self.tree.extra.path_overlap(nodes.cpu().numpy(), others.cpu().numpy()))
+        if self.extra is not None:
+            return nodes.new_tensor(self.extra.path_overlap(nodes.cpu().numpy(), others.cpu().numpy()))
         # In depth-first order, a node shares the most with its neighbour.
         nodes = nodes.sort(1).values
         first = self.depths[nodes].sum() - self._shared_depths(nodes[:, 1:], nodes[:, :-1]).sum()
@@ -252,6 +189,21 @@ class NodeTables:
 
     def _shared_depths(self, a: Tensor, b: Tensor) -> Tensor:
         """The depth of the lowest node that is at or above both node `a` and node `b`."""
-        order, begins, _ = self.spans
-        below = self._shared_tree_levels(order[begins[a]], order[begins[b]])  # of a class under each
+        below = self._shared_tree_levels(self.order[self.begins[a]], self.order[self.begins[b]])
         return below.minimum(self.depths[a]).minimum(self.depths[b])
+
+
+def _summing_steps(parents: Ints) -> list[tuple[Ints, Ints]]:
+    """Steps ``values[to] += values[source]`` that turn each node's value into its subtree's sum.
+
+    A node that leaves the tree hands up what it has so far. One that was cut out of a chain gets
+    its child's finished sum at the end.
+    """
+    removals = contract(parents)
+    steps = [(each.parents, each.nodes) for each in removals]
+    return steps + [(each.nodes, each.children) for each in reversed(removals) if each.children is not None]
+
+
+def _add_lines(values: Tensor, to: Tensor, source: Tensor) -> None:
+    """``values[to] += values[source]``, where `to` may repeat a node."""
+    values.scatter_add_(0, to[:, None].expand(-1, values.shape[1]), values[source])

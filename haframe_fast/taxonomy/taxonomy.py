@@ -26,7 +26,7 @@ from .arrays import Arrays, json_array, names_from, needs_ontology_format, tree_
 from .assemble import Choices, assemble_matrix, assemble_tree
 from .codes import Codes
 from .distances import MatrixDistances, TreeDistances
-from .node_sums import node_tables
+from .node_sums import NodeTables
 from .parents import check_rule
 from .tree import Floats, Ints, Name, Tree, pick
 
@@ -58,7 +58,7 @@ class Taxonomy:
             classes = pick(source.names, source.class_nodes)
         self._classes = list(classes)
         self._has_order = has_order
-        self._distances = TableCache()
+        self._distances = TableCache()  # and the node tables; pickles hold it under this name
 
     @classmethod
     def read(
@@ -256,7 +256,7 @@ class Taxonomy:
             [False, True]
         """
         first, second = _label_pair(above, below, self.num_nodes)
-        tables = node_tables(self.tree, first.device)
+        tables = self._node_tables(first.device)
         return tables.holds(tables.label_nodes[first], tables.label_nodes[second])
 
     def class_mask(self, labels: Any) -> Tensor:
@@ -269,7 +269,7 @@ class Taxonomy:
             [True, True, False]
         """
         labels = as_labels(labels, self.num_nodes)
-        tables = node_tables(self.tree, labels.device)
+        tables = self._node_tables(labels.device)
         return tables.holds(tables.label_nodes[labels][..., None], tables.class_nodes)
 
     @property
@@ -346,6 +346,9 @@ class Taxonomy:
     def _lookup(self, device: torch.device) -> TreeDistances | MatrixDistances:
         kind = TreeDistances if isinstance(self._source, Tree) else MatrixDistances
         return self._distances.get(kind, self._source, device, widest_float(device))  # type: ignore[return-value]
+
+    def _node_tables(self, device: torch.device) -> NodeTables:
+        return self._distances.get(NodeTables, self.tree, device, widest_float(device))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Taxonomy):

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from .._core.tensors import no_autocast
 from ..loss.folding import map_columns, plain_linear
 from ..taxonomy import Taxonomy
-from ..taxonomy.node_sums import node_tables
 from .rings import Lineages, RingSums, path_cross_entropy
 
 
@@ -87,10 +86,10 @@ class ConditionalSoftmax(CrossEntropy):
     def __init__(self, linear: nn.Linear, taxonomy: Taxonomy) -> None:
         super().__init__(linear, taxonomy)
         tree = taxonomy.tree
-        self.tables = tables = node_tables(tree, self.device)
+        self.tables = tables = taxonomy._node_tables(self.device)
         self.groups = torch.tensor(tree.parents + 1, device=self.device)  # the root is alone in group 0
         self.positions = torch.tensor(tree.positions, dtype=torch.int32, device=self.device)
-        self.spans = torch.stack(tables.spans[1:]).int()
+        self.spans = torch.stack([tables.begins, tables.ends]).int()
         self.parent_spans = self.spans[:, tree.parents.clip(0)]
 
         def node_means(rows: Tensor) -> Tensor:

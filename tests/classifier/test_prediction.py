@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import haframe_fast as hf
 from haframe_fast import prediction, synthetic
-from haframe_fast.taxonomy import node_sums
 from tests.classifier.trees import (
     NO_TREE,
     membership,
@@ -98,7 +97,7 @@ def test_backing_off_is_nested_and_no_child_of_its_answer_qualifies(taxonomy):
 
 def test_a_deep_tree_takes_few_steps_and_stays_accurate():
     tree = synthetic.chain_taxonomy(5000)
-    assert len(node_sums.node_tables(tree.tree, torch.device("cpu"))._steps) < 120
+    assert len(tree._node_tables(torch.device("cpu"))._steps) < 120
     logits = -0.015 * torch.arange(5001.0)  # falls to 1e-33
     inner = torch.as_tensor(tree.tree.heights > 0)
     tails = logits.double().softmax(0).flip(0).cumsum(0).flip(0)[:-1]
@@ -250,6 +249,34 @@ def test_distances_that_no_tree_gives():
     assert prediction.rerank(logits, taxonomy, 2).names == ["b", "a"]
     with pytest.raises(hf.TaxonomyError):
         prediction.back_off(logits, taxonomy, 0.5)
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export", "strict export"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        prediction.node_probabilities,
+        prediction.expected_distance,
+        lambda logits, tree: prediction.rerank(logits, tree, 2).labels,
+        lambda logits, tree: prediction.back_off(logits, tree, 0.6).encoded,
+    ],
+    ids=["node_probabilities", "expected_distance", "rerank", "back_off"],
+)
+def test_a_trace_gives_the_same_answers_and_leaves_the_taxonomy_usable(function, tracer):
+    tree, logits = small_tree(), torch.randn(3, 5)
+
+    class Model(torch.nn.Module):
+        def forward(self, logits):
+            return function(logits, tree)
+
+    if tracer == "compile":
+        torch.compiler.reset()
+        traced = torch.compile(Model(), backend="eager", fullgraph=True)
+    else:
+        traced = torch.export.export(Model(), (logits,), strict=tracer == "strict export").module()
+    expected = function(logits, small_tree())
+    assert torch.equal(traced(logits), expected)
+    assert torch.equal(function(logits, tree), expected)
 
 
 def test_the_cached_tables_die_with_their_taxonomy():
