@@ -112,6 +112,20 @@ def test_the_estimate_covers_the_real_peak(case):
     assert (estimate - limits.SMALL_SCRATCH) / 2 < peak <= estimate
 
 
+SLURM_2 = {
+    "proc/self/cgroup": "0::/slurm/job_7/step_0\n",
+    "sys/fs/cgroup/slurm/job_7/step_0/memory.max": "max\n",
+    "sys/fs/cgroup/slurm/job_7/memory.max": "70000\n",
+    "sys/fs/cgroup/slurm/job_8/memory.max": "20000\n",
+    "sys/fs/cgroup/slurm/memory.max": "80000\n",
+}
+SLURM_1 = {
+    "proc/self/cgroup": "5:cpu,cpuacct:/\n4:memory:/slurm/job_7\n1:name=systemd:/slurmd\n0::/\n",
+    "sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes": "60000\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712\n",
+}
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -119,10 +133,14 @@ def test_the_estimate_covers_the_real_peak(case):
         ({"sys/fs/cgroup/memory.max": "max\n"}, 1_024_000),
         ({"sys/fs/cgroup/memory.max": "90000\n"}, 90_000 - 10_240),
         ({"sys/fs/cgroup/memory/memory.limit_in_bytes": "9000\n"}, 0),
+        (SLURM_2, 70_000 - 10_240),
+        (SLURM_1, 60_000 - 10_240),
+        # A container sees its own cgroup as the top, though /proc names it by the host's path.
+        ({"proc/self/cgroup": "0::/docker/ab12\n", "sys/fs/cgroup/memory.max": "90000\n"}, 90_000 - 10_240),
     ],
 )
-def test_free_host_memory_is_the_least_that_machine_and_container_leave(files, expected, tmp_path):
-    files |= {
+def test_free_host_memory_is_the_least_that_machine_and_cgroups_leave(files, expected, tmp_path):
+    files = files | {
         "proc/meminfo": "MemFree: 1 kB\nMemAvailable:  1000 kB\n",
         "proc/self/status": "RssAnon:\t 10 kB\n",
     }
