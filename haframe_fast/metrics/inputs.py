@@ -86,7 +86,10 @@ def ranked(batch: Batch, k: int, num_labels: int | None = None) -> tuple[Tensor,
     k, kept = clamp_k(k, num_classes), labels != ignore_index
     if are_scores:
         check_rows("scores", values, num_classes, values.device)
-        ranking = values.topk(k).indices[kept]
+        best, ranking = values.topk(k)
+        if best[kept].isnan().any():  # which would rank as the greatest score
+            raise ValueError("expected scores without NaN, since a row with one predicts no class")
+        ranking = ranking[kept]
     elif values.shape[-1] < k:
         raise ValueError(f"expected scores, or at least {k} ranked labels a row, got {values.shape[-1]}")
     else:

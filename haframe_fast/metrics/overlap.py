@@ -85,6 +85,8 @@ def overlap_sums(batch: Batch, score: str) -> Sums:
     count = taxonomy.num_classes
     check_ignore_index(ignore_index, count, taxonomy.num_nodes)
     if isinstance(predictions, Prediction):
+        if predictions.taxonomy != taxonomy and (predictions.encoded >= count).any():
+            raise ValueError("the Prediction names groups of another taxonomy: score it against its own")
         is_set = predictions.set_dim is not None
         values, labels = aligned(predictions.encoded, target, predictions.set_dim if is_set else class_dim)
         kept = labels != ignore_index

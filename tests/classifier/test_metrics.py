@@ -321,6 +321,23 @@ def test_masks_that_hold_only_the_labels_0_and_1_still_count():
     assert metrics.hierarchical_f1(masks[0], masks[0], synthetic.flat_taxonomy(2)) == 1
 
 
+def test_a_nan_score_is_not_taken_for_the_best():
+    scores = torch.tensor([[math.nan, 0, 5, 0, 0], [0, 5, 0, 0, 0]])
+    for metric in (metrics.summary, metrics.hierarchical_f1, metrics.level_accuracy):
+        with pytest.raises(ValueError, match="scores without NaN"):
+            metric(scores, torch.tensor([0, 1]), small_tree())
+    assert metrics.top_k_accuracy(scores, torch.tensor([-100, 1])) == 1
+
+
+def test_the_groups_of_one_taxonomy_are_not_scored_as_those_of_another():
+    logits, target = torch.tensor([[0.3, 0.34, 0.06, 0.28, 0.02]]).log(), torch.tensor([0])
+    mammal, other = prediction.back_off(logits, small_tree(), 0.5), synthetic.chain_taxonomy(4)
+    with pytest.raises(ValueError, match="groups of another taxonomy"):
+        metrics.hierarchical_recall(mammal, target, other)
+    assert metrics.hierarchical_recall(mammal, target, small_tree()) == 2 / 3
+    assert metrics.hierarchical_recall(prediction.rerank(logits, small_tree()), target, other) == 1
+
+
 def test_an_ignore_index_that_is_a_groups_label_is_refused():
     logits, target = torch.randn(2, 5), torch.tensor([0, 6])
     for metric in (metrics.hierarchical_f1, metrics.back_off_curve):
