@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .frame import Frame
 from .loss import FrameLinear
-from .loss.folding import CONVOLUTIONS, fold, plain_layer, plain_linear, with_parameters
+from .loss.folding import CONVOLUTIONS, fold, has_plain_logits, plain_layer, plain_linear, with_parameters
 
 DEFAULT_WIDTH = 512
+WINDOW = ("kernel_size", "stride", "padding", "dilation", "padding_mode")  # of a convolution
 
 
 class Residual(nn.Sequential):
@@ -152,23 +152,17 @@ def _fold_last_layer(model: nn.Module, frame: Frame) -> dict[int, nn.Module]:
         raise TypeError(
             "a FrameLinear gives logits and has its own frame: call fold_frame(model) without one"
         )
-    if isinstance(last, nn.Linear):
+    if isinstance(last, nn.Linear) and has_plain_logits(last):
         return {id(last): plain_linear(*fold(frame, last.weight, last.bias))}
-    if isinstance(last, CONVOLUTIONS) and last.groups == 1:
-        kind: Any = CONVOLUTIONS[len(last.kernel_size) - 1]
-        sizes = (
-            last.in_channels,
-            frame.num_classes,
-            last.kernel_size,
-            last.stride,
-            last.padding,
-            last.dilation,
-        )
-        empty = kind(*sizes, padding_mode=last.padding_mode, device="meta")
-        return {id(last): with_parameters(empty, *fold(frame, last.weight, last.bias))}
+    for kind in CONVOLUTIONS:
+        if isinstance(last, kind) and type(last).forward is kind.forward and last.groups == 1:
+            window = {name: getattr(last, name) for name in WINDOW}
+            empty = kind(last.in_channels, frame.num_classes, **window, device="meta")
+            return {id(last): with_parameters(empty, *fold(frame, last.weight, last.bias))}
     if last is not model and isinstance(owner, PaperHead):
         return {id(last): plain_linear(*fold(frame, torch.diag(torch.ones_like(owner.norm.weight)), None))}
     raise TypeError(
-        "expected a head, a Linear, a convolution with one group, or a Sequential that ends in one, got "
-        f"{type(last).__name__}: fold the last layer alone, as in model.fc = fold_frame(model.fc, frame)"
+        "expected a head, a plain Linear, a plain convolution with one group, or a Sequential that ends in "
+        f"one, got {type(last).__name__}: fold the last layer alone, as in model.fc = fold_frame(model.fc, "
+        "frame), or end the model with the frame, as in nn.Sequential(model, frame)"
     )

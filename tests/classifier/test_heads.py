@@ -91,6 +91,23 @@ def test_a_convolution_is_folded(sizes, settings):
     assert relative_error(hf.fold_frame(model, frame)(images), frame(model(images), class_dim=1)) < 1e-5
 
 
+def test_a_subclass_is_folded_only_where_its_weights_give_its_output():
+    class Cosine(nn.Linear):
+        def forward(self, inputs):
+            return 10 * nn.functional.normalize(inputs) @ nn.functional.normalize(self.weight).T
+
+    class Centred(nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images - images.mean(1, keepdim=True))
+
+    frame, images = frame_of(), torch.randn(2, WIDTH, 3, 3)
+    for layer in (Cosine(WIDTH, CLASSES), Centred(WIDTH, CLASSES, 1)):
+        with pytest.raises(TypeError, match=f"plain Linear.*got {type(layer).__name__}"):
+            hf.fold_frame(layer, frame)
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(WIDTH, CLASSES, 1))
+    assert relative_error(hf.fold_frame(normed, frame)(images), frame(normed(images), class_dim=1)) < 1e-5
+
+
 def test_folding_100_000_classes():
     frame = hf.build_frame(synthetic.ranked_taxonomy(100_000), gamma=3)
     head, inputs = hf.NarrowHead(8, frame.dim).eval(), torch.randn(2, 8)
