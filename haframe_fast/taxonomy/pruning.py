@@ -30,7 +30,8 @@ def groups_as_ancestors(taxonomy: Taxonomy, is_group: np.ndarray) -> tuple[Taxon
     names = list(old.all_names)
     parents = np.append(old.parents, np.zeros(len(names) - old.num_nodes, dtype=np.int64))
     leaves = old.class_nodes[~is_group]
-    new, sources = arrange_tree(parents, names, leaves, None, None, old.ranks, old.node_ranks)
+    heights = old.heights if old.extra is None else None  # in an ontology, a whole branch may go
+    new, sources = arrange_tree(parents, names, leaves, heights, None, old.ranks, old.node_ranks)
     if old.extra is not None:
         new, sources = with_extra_parents(Forest(names, *old.all_edges()), new, sources)
     if old.aliases:

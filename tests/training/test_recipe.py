@@ -96,3 +96,13 @@ def test_groups_become_ancestors_even_above_the_new_root():
     taxonomy, labels = groups_as_ancestors(whole, np.array([True, False, True, False, False]))
     assert taxonomy == hf.Taxonomy.from_edges(edges, classes=["owl", "dog", "cat"])
     assert taxonomy.decode(labels) == ["pet", "owl", "animal", "dog", "cat"]
+
+
+def test_groups_become_ancestors_and_stated_heights_stay(tmp_path):
+    distances = [[0, 1, 9], [1, 0, 9], [9, 9, 0]]
+    whole = hf.Taxonomy.from_distances(distances, classes=["cat", "dog", "oak"])
+    whole.write(tmp_path / "tree.json")
+    pets = whole.node_names[whole.tree.parents[whole.tree.class_nodes[0]]]
+    listed = hf.Taxonomy.read(tmp_path / "tree.json", classes=["cat", "dog", "oak", pets])
+    taxonomy, _ = groups_as_ancestors(listed, np.array([False, False, False, True]))
+    assert taxonomy.distance_matrix().tolist() == distances
