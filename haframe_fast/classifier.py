@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ._core.blocks import row_chunks
 from ._core.envelope import Envelope
 from ._core.files import write_atomically
-from .frame import DenseFrame, Frame, TreeFrame, storage
+from .frame import Frame, load_frame
 from .heads import Head, NarrowHead, PaperHead
 from .loss import FrameLinear
 from .loss.relatives import ClassChanges
@@ -118,7 +118,7 @@ class Classifier(nn.Module):
         if len(inputs) != len(labels):
             raise ValueError(f"expected a label for each of {len(inputs)} rows, got {len(labels)}")
         scores: dict[int | None, list[Tensor]] = {
-            size: [] for size in MAX_NODES if taxonomy.is_tree or not size
+            size: [] for size in MAX_NODES if taxonomy.is_tree or size is None
         }
         for rows, logits in logits_in_chunks(self, inputs, taxonomy.num_classes):
             for size, found in scores.items():
@@ -236,9 +236,9 @@ def load_classifier(path: str | os.PathLike[str], *, device: torch.device | str 
         >>> hf.load_classifier("model.safetensors").frame.classes
         ['cat', 'dog', 'oak']
     """
-    _, tensors, texts = ENVELOPE.unpack(Path(path).read_bytes(), os.fspath(path))
+    _, tensors, texts = ENVELOPE.unpack(Path(path).expanduser().read_bytes(), os.fspath(path))
     try:
-        record = storage.from_tensor(tensors.pop("frame"))
+        frame_state = tensors.pop("frame")
         scores = {
             size: tensors.pop(_scores_name(size)) for size in MAX_NODES if _scores_name(size) in tensors
         }
@@ -249,7 +249,7 @@ def load_classifier(path: str | os.PathLike[str], *, device: torch.device | str 
         )
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{os.fspath(path)} holds a classifier that cannot be rebuilt ({error})") from None
-    frame = (TreeFrame if record.kind == "tree" else DenseFrame)(record, device, head.norm.weight.dtype)
+    frame = load_frame(frame_state, device=device).to(head.norm.weight.dtype)
     model = Classifier(head.to(frame.device), frame)
     model.input_names = input_names
     if scores:

@@ -46,9 +46,8 @@ def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, str | No
             "the file is not UTF-8, and does not show its encoding: save it as UTF-8, or name the encoding, "
             "such as encoding='cp1252' for a Western European Windows"
         )
-    return str(
-        best
-    ), f"the file is not UTF-8 and was read as {best.encoding}: confirm that with encoding={best.encoding!r}"
+    warning = f"the file is not UTF-8 and was read as {best.encoding}"
+    return str(best), f"{warning}: confirm that with encoding={best.encoding!r}"
 
 
 def escape_cell(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Argument types, path checks and notes for the commands that train and predict."""
+"""Argument types, path checks and notes that the commands share."""
 
 from __future__ import annotations
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 from pathlib import Path
 
-from .._core.files import check_writable
 from ..errors import FrameError
 from ..frame import build_frame
 from ..frame.build import DEFAULT_GAMMA, METHODS
+from .arguments import check_output
 from .frame_options import add_similarity_options, describe_mapping
 from .taxonomy_options import add_taxonomy_options, as_flags, read_taxonomy
 
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _check_output(args)
+    check_output(args.output, [args.taxonomy, args.classes])
     taxonomy = read_taxonomy(args.taxonomy, args)
     gamma = DEFAULT_GAMMA if args.gamma is None and args.mapping == "exponential" else args.gamma
     settings = {name: getattr(args, name) for name in ("s_min", "method", "dim", "seed", "mapping")}
@@ -43,16 +42,3 @@ def run(args: argparse.Namespace) -> None:
         f"wrote {args.output}: {frame.num_classes:,} classes, dim {frame.dim:,}, method {args.method}, "
         f"{describe_mapping(frame)}, s_min {frame.s_min:.7g}"
     )
-
-
-def _check_output(args: argparse.Namespace) -> None:
-    """Before the work, which can be long."""
-    if Path(os.path.expanduser(args.output)).is_dir():
-        raise ValueError(f"the output {args.output} is a folder: give a file name")
-    output = check_writable(args.output)
-    if not output.parent.is_dir():
-        raise ValueError(f"there is no folder {args.output.parent} for the output")
-    for source in filter(None, (args.taxonomy, args.classes)):
-        path = os.path.expanduser(source)
-        if output.exists() and os.path.exists(path) and output.samefile(path):
-            raise ValueError(f"the output would overwrite the input {source}")

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.names import Name, as_text, show_some
+from .._core.names import as_text, show_some
 from ..errors import TaxonomyError
 from ..inputs.features import FeatureTable, read_names, read_table
 from ..inputs.labels import Labels, as_labels
@@ -28,8 +28,8 @@ UNREADABLE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 class Rows(NamedTuple):
     features: Tensor
     columns: list[str] | None  # the features' names in a table
-    ids: tuple[str, list[Any]] | None = None
-    labels: Labels | None = None
+    ids: tuple[str, list[Any]] | None
+    labels: Labels | None
 
 
 def add_table_options(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +48,10 @@ def read_rows(
     labels_from: str | None = None,
 ) -> Rows:
     """The features of `path`: of a table, the `columns` if given. The labels may lie in that file too."""
-    labels, own_labels = None, labels_from == path
+    labels, ids, own_labels = None, None, labels_from == path
     if _is_numpy(path):
         arrays = _arrays(path, ["features", "labels"] if own_labels else ["features"])
-        rows = Rows(_features(path, arrays["features"]), None)
+        features, columns = arrays["features"], None
         if own_labels:
             labels = _labels(path, arrays)
     else:
@@ -60,25 +60,26 @@ def read_rows(
         if own_labels:
             column = table.column(options.label_column, "name the labels' column with --label-column")
             labels = as_labels(map(as_text, column.to_pylist()), path)
-        ids = None
         if options.id_column is not None or table.find(id_title):
             ids = id_title, table.column(id_title, "check --id-column").to_pylist()
         columns = columns or _feature_titles(table, options, id_title)
-        rows = Rows(_features(path, np.hstack([table.numbers(title) for title in columns])), columns, ids)
+        features = np.hstack([table.numbers(title) for title in columns])
+    checked = _features(path, features)
     if labels_from is not None and not own_labels:
-        if _is_numpy(labels_from):
-            labels = _labels(labels_from, _arrays(labels_from, ["labels"]))
-        else:
-            labels = as_labels(
-                read_names(labels_from, options.label_column, options.table_encoding), labels_from
-            )
-    if labels is not None and len(labels.places) != len(rows.features):
+        labels = _read_labels(labels_from, options)
+    if labels is not None and len(labels.places) != len(features):
         advice = "" if own_labels else f"; a header must name the column {options.label_column!r}"
         raise ValueError(
-            f"{labels.source}: expected labels of shape ({len(rows.features)},), one for each row of {path}, "
+            f"{labels.source}: expected labels of shape ({len(features)},), one for each row of {path}, "
             f"got {labels.places.shape}{advice}"
         )
-    return rows._replace(labels=labels)
+    return Rows(checked, columns, ids, labels)
+
+
+def _read_labels(path: str, options: argparse.Namespace) -> Labels:
+    if _is_numpy(path):
+        return _labels(path, _arrays(path, ["labels"]))
+    return as_labels(read_names(path, options.label_column, options.table_encoding), path)
 
 
 def read_labelling(train: Labels, args: argparse.Namespace) -> Labelling:
@@ -127,7 +128,7 @@ def _feature_titles(table: FeatureTable, options: argparse.Namespace, id_title: 
         raise ValueError(f"{table.path} has no column of features, only {show_some(list(table.columns))}")
     for title in titles:
         column = table.columns[title]
-        if "int" in str(column.type)[:4] and 20 <= len(column) == len(column.unique()):
+        if str(column.type).startswith(("int", "uint")) and 20 <= len(column) == len(column.unique()):
             note(
                 f"{table.path}: the column {title!r} has a different integer in each row, and is taken as "
                 "a feature: if it is an id, pass --id-column"
@@ -140,7 +141,13 @@ def _labels(path: str, arrays: dict[str, np.ndarray]) -> Labels:
         raise ValueError(
             f"{path}: expected integers or names as labels, got {labels.dtype} of shape {labels.shape}"
         )
-    return as_labels(labels, path, _classes(path, arrays))
+    if (classes := arrays.get("classes")) is None:
+        return as_labels(labels, path)
+    if classes.ndim != 1 or classes.dtype.kind not in "Uiu":
+        raise ValueError(
+            f"{path}: expected classes to be a list of names, got {classes.dtype} of shape {classes.shape}"
+        )
+    return as_labels(labels, path, classes.tolist())
 
 
 def _is_numpy(path: str) -> bool:
@@ -159,32 +166,20 @@ def _arrays(path: str, required: Sequence[str]) -> dict[str, np.ndarray]:
         if missing := [name for name in required if name not in stored]:
             remedy = ". Give them in a file of their own, as with --labels" if missing == ["labels"] else ""
             raise ValueError(f"{path} has no array named {missing[0]!r}: it holds {list(stored)}{remedy}")
-        arrays = {}
-        has_classes = "labels" in required and "classes" in stored
-        for name in [*required, "classes"] if has_classes else required:
-            try:
-                arrays[name] = np.asarray(stored[name])
-            except UNREADABLE as error:
-                pickled = (
-                    "holds Python objects, which are never loaded: save it with .astype(str) or as numbers"
-                )
-                raise ValueError(
-                    f"{path}: {name!r} {pickled if 'allow_pickle' in str(error) else f'is damaged ({error})'}"
-                ) from None
-        return {
-            name: np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
-            for name, array in arrays.items()
-        }
+        wanted = [*required, "classes"] if "labels" in required else required
+        return {name: _array(path, stored, name) for name in wanted if name in stored}
 
 
-def _classes(path: str, arrays: dict[str, np.ndarray]) -> list[Name] | None:
-    if (classes := arrays.get("classes")) is None:
-        return None
-    if classes.ndim != 1 or classes.dtype.kind not in "Uiu":
-        raise ValueError(
-            f"{path}: expected classes to be a list of names, got {classes.dtype} of shape {classes.shape}"
-        )
-    return classes.tolist()
+def _array(path: str, stored: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(stored[name])
+    except UNREADABLE as error:
+        if "allow_pickle" in str(error):
+            cause = "holds Python objects, which are never loaded: save it with .astype(str) or as numbers"
+        else:
+            cause = f"is damaged ({error})"
+        raise ValueError(f"{path}: {name!r} {cause}") from None
+    return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
 
 def _features(path: str, features: np.ndarray) -> Tensor:

@@ -44,9 +44,9 @@ def as_taxonomy(value: Any) -> Taxonomy:
             raise TypeError(f"{expected}, got an empty {type(value).__name__}")
         found = f"a {type(value).__name__} of {type(value[0]).__name__}"
         raise TypeError(f"{expected}, got {found}; build_frames takes several")
-    if _depth(value) == 0:
+    if depth(value) == 0:
         raise TypeError(f"{expected}, got {type(value).__name__}")
-    if _depth(value) == 2 and isinstance(value, Sequence) and any(isinstance(x, str) for x in value[0]):
+    if depth(value) == 2 and isinstance(value, Sequence) and any(isinstance(x, str) for x in value[0]):
         raise TypeError(f"{expected}, got rows of names: use Taxonomy.from_edges or Taxonomy.from_paths")
     return Taxonomy.from_distances(value)
 
@@ -76,21 +76,17 @@ def as_class_names(taxonomy: Any, classes: Any, count: int) -> tuple[Name, ...] 
     return tuple(str(name) if isinstance(name, str) else int(name) for name in names)
 
 
-def is_many(value: Any) -> bool:
-    """Whether `value` lists several numbers."""
-    return _depth(value) > 0
-
-
 def is_many_taxonomies(value: Any) -> bool:
     """A nested list of numbers is one matrix, and any other list holds several taxonomies."""
-    if isinstance(value, Sequence) and _depth(value) == 1:
+    if isinstance(value, Sequence) and depth(value) == 1:
         return not value or not isinstance(value[0], Real)
-    return _depth(value) > 2
+    return depth(value) > 2
 
 
-def _depth(value: Any) -> int:
+def depth(value: Any) -> int:
+    """The dimensions of an array, or of nested lists."""
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return 1 + (_depth(value[0]) if value else 0)
+        return 1 + (depth(value[0]) if value else 0)
     return getattr(value, "ndim", 0)
 
 
@@ -105,11 +101,3 @@ def for_each_frame(step: Callable[[Item], Result], items: Sequence[Item]) -> lis
             error.args = (f"frame {len(results) + 1} of {len(items)}: {error}",)
         raise
     return results
-
-
-def pair_up(lists: dict[str, list[Any]], singles: dict[str, Any]) -> list[dict[str, Any]]:
-    """One set of arguments for each entry of the lists, which must be equally long."""
-    if len({len(values) for values in lists.values()}) > 1:
-        lengths = ", ".join(f"{len(values)} for {name}" for name, values in lists.items())
-        raise FrameError(f"expected lists of one length, to be taken in step, got {lengths}")
-    return [singles | dict(zip(lists, values)) for values in zip(*lists.values())] if lists else [singles]

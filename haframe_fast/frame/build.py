@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,24 +30,6 @@ DEFAULT_GAMMA = 3.0  # of the callers that build a frame for the user
 Distances = Taxonomy | Tensor | np.ndarray | Sequence[Sequence[float]]
 
 
-@overload
-def build_frame(
-    taxonomy: Distances, *, gamma: float | None = ..., s_min: float | None = ...,
-    method: Literal["tree"] = ..., dim: int | None = ..., seed: int = ...,
-    device: torch.device | str | None = ..., dtype: torch.dtype = ..., mapping: str = ...,
-) -> TreeFrame: ...  # fmt: skip
-@overload
-def build_frame(
-    taxonomy: Distances, *, gamma: float | None = ..., s_min: float | None = ..., method: Literal["eigen"],
-    dim: int | None = ..., seed: int = ..., device: torch.device | str | None = ..., dtype: torch.dtype = ...,
-    mapping: str = ...,
-) -> DenseFrame: ...  # fmt: skip
-@overload
-def build_frame(
-    taxonomy: Distances, *, gamma: float | None = ..., s_min: float | None = ..., method: str,
-    dim: int | None = ..., seed: int = ..., device: torch.device | str | None = ..., dtype: torch.dtype = ...,
-    mapping: str = ...,
-) -> Frame: ...  # fmt: skip
 def build_frame(
     taxonomy: Distances,
     *,
@@ -116,13 +99,17 @@ def build_frames(
         >>> [frame.gamma for frame in hf.build_frames(taxonomy, gamma=[1.0, 2.0], method="eigen")]
         [1.0, 2.0]
     """
-    singles: dict[str, Any] = {"gamma": gamma, "s_min": s_min, "seed": seed}
-    lists = {name: list(value) for name, value in singles.items() if arguments.is_many(value)}
+    shared: dict[str, Any] = {"gamma": gamma, "s_min": s_min, "seed": seed}
+    lists = {name: list(value) for name, value in shared.items() if arguments.depth(value) > 0}
     if arguments.is_many_taxonomies(taxonomy):
         lists["taxonomy"] = list(taxonomy)  # type: ignore[arg-type]
     else:
-        singles["taxonomy"] = arguments.as_taxonomy(taxonomy)
-    return _build(arguments.pair_up(lists, singles), method, dim, device, dtype, mapping)
+        shared["taxonomy"] = arguments.as_taxonomy(taxonomy)
+    if len({len(values) for values in lists.values()}) > 1:
+        lengths = ", ".join(f"{len(values)} for {name}" for name, values in lists.items())
+        raise FrameError(f"expected lists of one length, to be taken in step, got {lengths}")
+    requests = [shared | dict(zip(lists, values)) for values in zip(*lists.values())] if lists else [shared]
+    return _build(requests, method, dim, device, dtype, mapping)
 
 
 def simplex_etf(
@@ -164,9 +151,10 @@ def load_frame(path: str | os.PathLike[str] | Tensor, *, device: torch.device | 
         >>> hf.load_frame("frame.safetensors")
         DenseFrame(num_classes=3, dim=3, s_min=-0.5)
     """
-    record, dtype = (
-        (storage.from_tensor(path), torch.float32) if isinstance(path, Tensor) else storage.read(path)
-    )
+    if isinstance(path, Tensor):
+        record, dtype = storage.from_tensor(path), torch.float32
+    else:
+        record, dtype = storage.decode(Path(path).expanduser().read_bytes(), os.fspath(path))
     return (TreeFrame if record.kind == "tree" else DenseFrame)(record, device, dtype)
 
 

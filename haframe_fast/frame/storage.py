@@ -7,7 +7,6 @@ import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -113,10 +112,6 @@ def decode(data: bytes, source: str) -> tuple[Record, torch.dtype]:
 
 def write(path: str | os.PathLike[str], record: Record, dtype: torch.dtype) -> None:
     write_atomically(path, encode(record, dtype))
-
-
-def read(path: str | os.PathLike[str]) -> tuple[Record, torch.dtype]:
-    return decode(Path(path).expanduser().read_bytes(), os.fspath(path))
 
 
 def from_tensor(state: Tensor) -> Record:

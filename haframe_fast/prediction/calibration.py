@@ -121,15 +121,7 @@ def calibrate(
         'pet'
     """
     rows_needed(accuracy)
-    scores = conformal_scores(
-        logits,
-        labels,
-        taxonomy,
-        max_nodes,
-        temperature=temperature,
-        ignore_index=ignore_index,
-        class_dim=class_dim,
-    )
+    scores = conformal_scores(logits, labels, taxonomy, max_nodes, temperature, ignore_index, class_dim)
     return Calibration(taxonomy, scores, accuracy, max_nodes, temperature)
 
 
@@ -143,8 +135,7 @@ def conformal_scores(
     logits: Array,
     labels: Array,
     taxonomy: Taxonomy,
-    max_nodes: int | None = 1,
-    *,
+    max_nodes: int | None,
     temperature: float = 1.0,
     ignore_index: int = -100,
     class_dim: int | None = None,

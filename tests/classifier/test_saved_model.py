@@ -48,6 +48,13 @@ def test_a_loaded_model_gives_the_same_logits(path, settings, dtype):
     assert all(parameter.requires_grad for parameter in loaded.parameters())
 
 
+def test_a_model_opens_from_the_home_folder_that_it_was_saved_to(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model, inputs = model_of(), torch.randn(4, 3)
+    model.save("~/model")
+    assert torch.equal(hf.load_classifier("~/model")(inputs), model(inputs))
+
+
 def test_version_1_still_loads():
     model = hf.load_classifier(VERSION_1)
     assert model(torch.tensor([1.0, -2.0, 0.5])).tolist() == pytest.approx(VERSION_1_LOGITS, abs=1e-5)

@@ -46,9 +46,9 @@ def test_the_reading_options_apply():
     [
         ("absent.csv -o frame", "absent.csv"),
         (". -o frame", "directory|denied"),
-        ("tree.csv -o tree.csv", "overwrite the input"),
-        ("tree.csv -o .", "is a folder"),
-        ("tree.csv -o absent/frame", "no folder absent"),
+        ("tree.csv -o tree.csv", "one of the inputs"),
+        ("tree.csv -o .", "Is a directory"),
+        ("tree.csv -o absent/frame", "absent/frame: its folder does not exist"),
         ("tree.csv -o frame --s-min=-0.99", "valid range"),
         ("tree.csv -o frame --dim 12", "--method eigen"),
         ("tree.csv -o frame --mapping linear --gamma 2", "takes no gamma"),
