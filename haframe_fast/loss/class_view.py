@@ -18,6 +18,10 @@ _NO_MEMORY = (
     "this needs the memory of a FrameLinear's weight or bias, which have none, since they are worked out "
     "through the frame: take a .clone() first"
 )
+_NO_WRITES = (
+    "a write to a FrameLinear's weight or bias passes through the frame, which needs a graph break: write "
+    "outside the compiled code, or compile it without fullgraph=True"
+)
 _views: weakref.WeakValueDictionary[int, ClassView] = weakref.WeakValueDictionary()  # all that are held
 
 
@@ -26,9 +30,19 @@ def class_view(layer: Any, name: str) -> Tensor | None:
     parameter = getattr(layer, f"feature_{name}")
     if parameter is None:
         return None
+    if torch.compiler.is_dynamo_compiling() and private.graph_may_break():
+        return _linked_view(parameter, layer, name)
     is_traced = torch.compiler.is_compiling() or private.under_jit_trace() or private.under_torch_func()
-    if is_traced or not isinstance(parameter, Tensor):
-        return layer.frame(parameter.t(), class_dim=-1).t()
+    if isinstance(parameter, Tensor) and not is_traced:
+        return _linked_view(parameter, layer, name)
+    copy = layer.frame(parameter.t(), class_dim=-1).t()
+    if torch.compiler.is_dynamo_compiling():
+        private.refuse_writes_to_last_result(_NO_WRITES)
+    return copy
+
+
+@private.outside_dynamo
+def _linked_view(parameter: Tensor, layer: Any, name: str) -> Tensor:
     with torch.inference_mode(False), torch.enable_grad():  # as a parameter outlives the mode of its reader
         view = _Link.apply(parameter, layer, name)
     view._is_whole = view._is_param = True  # the second is how torch knows a Parameter of another class
@@ -110,6 +124,7 @@ class ClassView(Tensor):
         return view
 
     @classmethod
+    @private.outside_dynamo
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags or func is torch.ops.aten.view.dtype:
@@ -150,6 +165,7 @@ class ClassView(Tensor):
 
     # What torch does without an operator.
 
+    @private.outside_dynamo
     @torch.inference_mode(False)
     def detach(self) -> Tensor:
         """Its memory holds the present values, for ``other.data = view``, which takes memory as it is."""

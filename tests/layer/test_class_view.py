@@ -115,6 +115,31 @@ def test_a_write_does_what_it_does_to_a_linear(code, kind):
     assert layer.feature_weight is parameter  # which an optimiser may hold
 
 
+def as_function(code):
+    exec(f"def write(m):\n    {code}", globals(), names := {})
+    torch._dynamo.reset()
+    return names["write"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "with torch.no_grad(): m.weight.clamp_(-0.1, 0.1)",
+        "with torch.no_grad(): m.weight[:, 0] += m.bias",
+        "with torch.no_grad(): torch._foreach_mul_([m.weight, m.bias], 0.5)",
+        "m.weight.data.T[2].neg_()",
+        "nn.init.constant_(m.bias, -2.0)",
+    ],
+)
+def test_a_write_in_compiled_code_takes_effect_or_is_refused_in_a_full_graph(code):
+    (layer, linear), hidden = pair(), torch.randn(5, WIDTH)
+    with pytest.raises(RuntimeError, match="write outside the compiled code"):
+        torch.compile(as_function(code), backend="aot_eager", fullgraph=True)(layer)
+    torch.compile(as_function(code), backend="aot_eager")(layer)
+    as_function(code)(linear)
+    torch.testing.assert_close(layer(hidden), linear(hidden))
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [
@@ -162,16 +187,18 @@ def test_a_prior_bias_gives_its_probability(dtype, tolerance):
 
 
 @pytest.mark.parametrize("kind", FRAMES)
-@pytest.mark.parametrize("compiled", [False, True])
-def test_gradients_pass_through_a_read(kind, compiled):
+@pytest.mark.parametrize("fullgraph", [None, False, True])
+def test_gradients_pass_through_a_read(kind, fullgraph):
     (layer, _), hidden = pair(kind), torch.randn(5, WIDTH)
 
     def by_class(rows):
         return F.linear(rows.to(layer.weight.dtype), layer.weight, layer.bias)
 
-    run = torch.compile(by_class, fullgraph=True, backend="aot_eager") if compiled else by_class
+    run = by_class if fullgraph is None else torch.compile(by_class, fullgraph=fullgraph, backend="aot_eager")
     grads = [torch.autograd.grad(each(hidden).square().sum(), layer.parameters()) for each in (run, layer)]
     torch.testing.assert_close(*grads)
+    with torch.inference_mode():
+        torch.testing.assert_close(run(hidden), layer(hidden))
     torch._dynamo.reset()
 
 
