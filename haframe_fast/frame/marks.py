@@ -1,11 +1,14 @@
 """Telling a frame's logits from its features, which have the same shape.
 
 Logits stay ordinary tensors. Their memory carries a mark, which views share, and so does their node in
-the autograd graph, which casts and copies lead back to.
+the autograd graph, which casts and copies lead back to. Without autograd a cast leaves no trace but its
+values, so the first few of recent logits are kept, where reading them costs no wait.
 """
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from typing import Any
 
 import torch
@@ -23,61 +26,58 @@ LogSoftmax UpsampleBilinear2D UpsampleNearest2D _DDPSink"""
 _JOINS = frozenset(["CatBackward", "StackBackward", "GatherBackward"])
 _KEEP_LOGITS = frozenset(f"{step}Backward" for step in _STEPS.split()) | _JOINS
 
-# Without autograd a cast leaves no trace but its values. So the first few of the last logits on the CPU are
-# kept, beside those of their features, which an identity would make look like logits.
 _FIRST = torch.arange(8, device="cpu")
-_last_samples: tuple[Tensor, Tensor] | None = None
+_recent: deque[tuple[list[float], list[float]]] = deque(maxlen=8)  # of logits, and of their features
 
 
 def mark_logits(logits: Tensor, features: Tensor) -> None:
     """Note that a frame made `logits` from `features`."""
-    global _last_samples
     if not torch.compiler.is_compiling():
-        _mark(logits)
-        if not logits.requires_grad and _can_sample(logits) and features.numel() >= _FIRST.numel():
-            _last_samples = logits.take(_FIRST), features.detach().take(_FIRST)
+        _mark(logits, features)
     elif not is_exporting():
         torch.ops.haframe_fast.mark_logits(logits)
-        setattr(logits, MARK, True)  # Dynamo sets this again on a graph's result
+        setattr(logits, MARK, features.detach() if features.is_cpu else None)
 
 
 def refuse_logits(name: str, features: Any) -> None:
     """Raise an error where `features` came out of a frame."""
     if not isinstance(features, Tensor):
         return
-    if getattr(features, MARK, False):
-        raise _twice(name)
     if not torch.compiler.is_compiling():
         _refuse(name, features)
+    elif getattr(features, MARK, False) is True:
+        raise _twice(name)
     elif not is_exporting():
         torch.ops.haframe_fast.refuse_logits(name, features)
 
 
-def _mark(logits: Tensor) -> None:
+def _mark(logits: Tensor, features: Tensor | None = None) -> None:
     if (memory := _memory(logits)) is not None:
         setattr(memory, MARK, True)
     node: Any = logits.grad_fn
     if node is not None:
-        node.metadata[MARK] = True
+        node.metadata[MARK, logits.output_nr] = True
+    if features is not None and len(set(first := _first_values(logits))) > 4:  # zeros prove nothing
+        _recent.append((first, _first_values(features)))
 
 
 def _refuse(name: str, values: Tensor) -> None:
-    if getattr(values._base, MARK, False) or getattr(_memory(values), MARK, False):
-        raise _twice(name)
-    if values.grad_fn is not None and _leads_to_logits(values.grad_fn):
-        raise _twice(name)
-    if not values.requires_grad and _has_last_values(values):
+    if _are_logits(values):
         raise _twice(name)
 
 
-def _has_last_values(values: Tensor) -> bool:
-    if (last := _last_samples) is None or not _can_sample(values):
+def _are_logits(values: Tensor) -> bool:
+    if hasattr(_memory(values), MARK):
+        return True
+    if values.grad_fn is not None:
+        return _leads_to_logits(values.grad_fn, values.output_nr)
+    if not _recent or not (first := _first_values(values)):
         return False
-    logits, features = last
-    if not values.take(_FIRST).equal(logits.to(values.dtype)):
-        return False
-    is_varied = logits.to(values.dtype).unique().numel() > _FIRST.numel() // 2  # zeros prove nothing
-    return is_varied and not logits.allclose(features.to(logits), rtol=0.02, atol=0)
+    # A half type rounds by up to 0.4%. Under a frame that is nearly the identity, features pass.
+    return any(
+        _are_close(first, logits, 0.005) and not _are_close(features, logits, 0.02)
+        for logits, features in _recent.copy()
+    )
 
 
 def _twice(name: str) -> ValueError:
@@ -88,22 +88,24 @@ def _twice(name: str) -> ValueError:
     )
 
 
-# These two run on the compiler's stand-ins for tensors, and leave nothing in its graph.
+# Within a compiled graph, these two run on the compiler's stand-ins for tensors, and leave nothing in it.
 torch.library.define("haframe_fast::mark_logits", "(Tensor logits) -> ()")
 torch.library.impl("haframe_fast::mark_logits", "CompositeImplicitAutograd", _mark)
 torch.library.define("haframe_fast::refuse_logits", "(str name, Tensor values) -> ()")
 torch.library.impl("haframe_fast::refuse_logits", "CompositeImplicitAutograd", _refuse)
+# At its edges, Dynamo reads an attribute from the real input, and sets one on the real result.
+setattr(Tensor, MARK, property(_are_logits, _mark))
 
 
-def _leads_to_logits(node: Any) -> bool:
-    while MARK not in node.metadata:
+def _leads_to_logits(node: Any, output: int) -> bool:
+    while (MARK, output) not in node.metadata:
         name = type(node).__name__.rstrip("0123456789")
         if name not in _KEEP_LOGITS:
             return False
-        sources = [source for source, _ in node.next_functions if source is not None]
+        sources = [source for source in node.next_functions if source[0] is not None]
         if len(sources) > 1 and name not in _JOINS:
             return False
-        node = sources[0]
+        node, output = sources[0]
     return True
 
 
@@ -114,10 +116,16 @@ def _memory(values: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
-def _can_sample(values: Tensor) -> bool:
-    """Whether they can be read at no wait and outside any trace."""
+def _first_values(values: Tensor) -> list[float]:
+    """Empty unless they can be read at no wait and outside any trace."""
     if type(values) is not Tensor or not values.is_cpu or values.layout != torch.strided:
-        return False
+        return []
     if private.dispatch_modes() or private.under_jit_trace() or private.under_torch_func():
-        return False
-    return values.is_floating_point() and values.numel() >= _FIRST.numel()
+        return []
+    if not values.is_floating_point() or values.numel() < _FIRST.numel():
+        return []
+    return values.detach().take(_FIRST).tolist()
+
+
+def _are_close(first: list[float], second: list[float], tolerance: float) -> bool:
+    return all(math.isclose(one, other, rel_tol=tolerance) for one, other in zip(first, second))

@@ -22,6 +22,9 @@ STEPS = {
     "float64": lambda logits: logits[None].double()[0],
     "clone": lambda logits: logits.clone(),
     "in place": lambda logits: logits.div_(2),
+    "detached and cast": lambda logits: logits.detach().double(),
+    "cast and cast back": lambda logits: logits.half().bfloat16().float(),
+    "cast after other logits": lambda logits: (logits.half(), frame_of()(torch.randn(4, CLASSES)))[0],
 }
 SOURCES = {
     "layer": lambda frame: nn.Sequential(nn.Tanh(), hf.FrameLinear(WIDTH, frame)),
@@ -90,20 +93,47 @@ def test_features_beside_logits_and_made_from_them_pass(mode):
             )
 
 
+def compiled(function):
+    return torch.compile(function, backend="aot_eager")
+
+
+COMPILED = {
+    "view": lambda layer, loss, rows: loss(compiled(layer)(rows)[:]),
+    "cast": lambda layer, loss, rows: loss(compiled(layer)(rows).half()),
+    "cast of a second result": lambda layer, loss, rows: loss(
+        compiled(lambda: (layer.feature_bias.cos(), layer(rows)))()[1].double()
+    ),
+    "loss alone": lambda layer, loss, rows: compiled(loss)(layer(rows).double()),
+    "loss on a later call": lambda layer, loss, rows: [
+        *map(compiled(loss), [torch.randn(4, CLASSES) * layer.feature_bias, layer(rows)])
+    ],
+    "two graphs": lambda layer, loss, rows: compiled(loss)(compiled(layer)(rows)),
+    "one graph": lambda layer, loss, rows: compiled(lambda: loss(layer(rows).view(4, -1)))(),
+    "cast in one graph": lambda layer, loss, rows: compiled(lambda: loss(layer(rows).double()))(),
+}
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_compiled_code_is_refused_too(mode):
-    layer, hidden = hf.FrameLinear(WIDTH, frame_of()), torch.randn(4, WIDTH)
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled_code_is_refused_too(name, mode):
+    if (name, mode) == ("cast in one graph", torch.no_grad):
+        pytest.skip("while it is traced, such a cast has neither a node nor values")
+    layer = hf.FrameLinear(WIDTH, frame_of())
     criterion = hf.FixedFrameLoss(layer.frame)
-    cast = torch.Tensor.double if mode is torch.enable_grad else torch.Tensor.float
-    with mode():
-        for run in (
-            lambda: criterion(torch.compile(layer, fullgraph=True, backend="aot_eager")(hidden)[:], LABELS),
-            lambda: torch.compile(lambda: criterion(layer(hidden).view(4, -1), LABELS), backend="eager")(),
-            lambda: torch.compile(lambda: criterion(cast(layer(hidden)), LABELS), backend="eager")(),
-        ):
-            with pytest.raises((ValueError, RuntimeError), match=TWICE):
-                run()
-            torch._dynamo.reset()
+    torch._dynamo.reset()
+    with mode(), pytest.raises((ValueError, RuntimeError), match=TWICE):
+        COMPILED[name](layer, lambda features: criterion(features, LABELS), torch.randn(4, WIDTH))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_features_that_leave_a_compiled_graph_beside_logits_pass(mode):
+    linear, rows = nn.Linear(WIDTH, CLASSES), torch.randn(4, WIDTH)
+    for frame in (frame_of(), hf.DenseFrame.from_vectors(torch.eye(CLASSES))):
+        torch._dynamo.reset()
+        with mode():
+            _, features = compiled(lambda frame: (frame(features := linear(rows)), features))(frame)
+            loss = hf.fixed_frame_loss(features.double(), LABELS, frame)
+        assert relative_error(loss, dense_loss(features, LABELS, frame.vectors(), 0.5)) < 1e-5
 
 
 def loss_and_gradients(loss, *leaves):
