@@ -156,16 +156,32 @@ class Classifier(nn.Module):
         return tensors | {"frame": self.frame.get_extra_state(ranks=True)}
 
     def _checksum(self) -> str:
-        return ENVELOPE.checksum(self._tensors(), {})
+        if self._can_be_rebuilt():
+            return ENVELOPE.checksum(self._tensors(), {})
+        return ENVELOPE.checksum(
+            {name: each.cpu().contiguous() for name, each in self.state_dict().items()}, {}
+        )
+
+    def _can_be_rebuilt(self) -> bool:
+        """Whether the sizes and weights of `head`, which are all that a file holds, give this model."""
+        body, weight, bias = self.body, self.layer.feature_weight, self.layer.feature_bias
+        if type(body) not in (NarrowHead, PaperHead) or type(body.output) is not nn.Identity:
+            return False
+        if weight.shape != (body.out_features, body.width):
+            return False
+        if isinstance(body, PaperHead):  # whose layer must pass the features on
+            identity = torch.eye(body.width, dtype=weight.dtype, device=weight.device)
+            if not torch.allclose(weight, identity) or (bias is not None and bias.any()):
+                return False
+        return repr(_make_head(**_describe(body))) == repr(self.head).replace("SyncBatchNorm", "BatchNorm1d")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the head, the frame, its taxonomy and any calibration as safetensors, atomically."""
-        settings = _describe(self.head)
-        if repr(_make_head(**settings)) != repr(self.head).replace("SyncBatchNorm", "BatchNorm1d"):
+        if not self._can_be_rebuilt():
             raise ValueError(
-                "the head's layers were changed, so it could not be rebuilt: save its state_dict"
+                "the model's layers were changed, so it could not be rebuilt: save its state_dict"
             )
-        version, texts = 1, {"head": json.dumps(settings)}
+        version, texts = 1, {"head": json.dumps(_describe(self.body))}
         if self.input_names is not None:
             version, texts["input_names"] = 2, json.dumps(list(self.input_names))
         if scores := {_scores_name(size): values for size, values in self._scores().items()}:

@@ -117,6 +117,46 @@ def test_a_head_that_could_not_be_loaded_is_not_saved(path, layer):
     assert path.read_bytes() == before
 
 
+def shift_the_logits(model):
+    with torch.no_grad():
+        model.layer.bias.add_(torch.arange(5.0))
+
+
+def drop_a_class(model):
+    smaller = hf.Taxonomy.from_paths(["mammal > cat", "mammal > dog", "owl", "fern"])
+    model.layer = model.layer.with_frame(hf.build_frame(smaller, gamma=2))
+
+
+@pytest.mark.parametrize(
+    ("head", "change"),
+    [
+        (hf.PaperHead, shift_the_logits),
+        (hf.PaperHead, lambda model: setattr(model, "layer", hf.FrameLinear(5, model.frame))),
+        (hf.NarrowHead, drop_a_class),
+        (hf.NarrowHead, lambda model: setattr(model.body, "output", nn.ReLU())),
+        (hf.NarrowHead, lambda model: setattr(model, "body", nn.Sequential(model.body, nn.ReLU()))),
+    ],
+)
+def test_a_change_that_a_file_would_lose_is_refused(path, head, change):
+    model, before = model_of(head), path.read_bytes()
+    change(model)
+    with pytest.raises(ValueError, match="layers were changed"):
+        model.save(path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("head", [hf.NarrowHead, hf.PaperHead])
+def test_a_calibration_ends_when_the_logits_are_shifted(head):
+    model = model_of(head)
+    model.calibrate(torch.randn(60, 3), torch.arange(60) % 5)
+    assert len(model.calibration().scores) == 60
+    shift_the_logits(model)
+    with pytest.raises(ValueError, match="has changed since"):
+        model.calibration()
+    model.calibrate(torch.randn(40, 3), torch.arange(40) % 5)
+    assert len(model.calibration().scores) == 40
+
+
 def test_the_head_must_fit():
     frame = model_of().frame
     with pytest.raises(TypeError, match="got Linear"):
