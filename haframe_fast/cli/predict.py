@@ -139,6 +139,8 @@ def _mask(taxonomy: Taxonomy, args: argparse.Namespace) -> Tensor:
     mask = torch.zeros(taxonomy.num_classes)
     if not _is_restricted(args):
         return mask
-    subtree = args.subtree[0] if len(args.subtree or ()) == 1 else args.subtree
+    subtree = args.subtree
+    if subtree is not None and len(subtree) == 1:  # one name may be a whole path
+        subtree = subtree[0]
     classes = None if args.only is None else list(filter(None, read_names(args.only)))
     return prediction.restrict(mask, taxonomy, subtree=subtree, subtrees=args.subtrees, classes=classes)

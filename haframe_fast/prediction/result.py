@@ -60,7 +60,7 @@ class Prediction:
         if not self.taxonomy.is_tree:
             return (sets >= 0).sum(1).reshape(shape)
         tables = self.taxonomy._node_tables(sets.device)
-        sizes = (tables.sizes[sets] * (sets >= 0)).sum(1)
+        sizes = tables.sizes[sets].where(sets >= 0, 0).sum(1)
         if self.taxonomy.num_extra_parents and sets.shape[1] > 1:  # groups may overlap
             for rows in row_chunks(len(sets), tables.width):
                 sizes[rows] = tables.class_mask(sets[rows]).sum(1)

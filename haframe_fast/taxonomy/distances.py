@@ -31,8 +31,8 @@ class TreeDistances:
         result = self.maxima.new_zeros(low.shape)
         for _ in range(self.width.bit_length()):
             is_open = low < high
-            result = torch.maximum(result, self.maxima[low] * (is_open & (low % 2 == 1)))
-            result = torch.maximum(result, self.maxima[high - 1] * (is_open & (high % 2 == 1)))
+            result = torch.maximum(result, self.maxima[low].where(is_open & (low % 2 == 1), 0))
+            result = torch.maximum(result, self.maxima[high - 1].where(is_open & (high % 2 == 1), 0))
             low, high = (low + 1) // 2, high // 2
         return result
 

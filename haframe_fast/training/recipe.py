@@ -87,7 +87,7 @@ class Recipe:
 
     def _check_memory(self, in_features: int, num_classes: int) -> None:
         """A weight, its gradient and AdamW's state take 16 bytes, as does an entry of the start's system."""
-        squares = max(2 * self.blocks, 1 if self.start == "means" else 0)
+        squares = max(2 * self.blocks, 1) if self.start == "means" else 2 * self.blocks
         needed = 16 * self.width * (in_features + squares * self.width + num_classes)
         if needed > min(free := free_memory(torch.device(self.device)), 2**50):
             raise ValueError(

@@ -73,4 +73,5 @@ def test_logits_are_not_taken_for_features():
     stats, logits, labels = hf.CollapseStats(frame), frame(torch.randn(20, 20)), torch.arange(20)
     with pytest.raises(ValueError, match="got the logits"):
         stats.update(logits, labels)
-    stats.update(frame.inverse(logits), labels)
+    stats.update(frame.inverse(frame(frame.vectors())), labels)
+    assert stats.compute()["angle_mean"] < 1e-5

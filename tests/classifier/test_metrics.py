@@ -77,7 +77,7 @@ def test_distances_that_no_tree_gives():
         torch.tensor([2, 2]),
     )
     assert metrics.mistake_severity(predicted, target, taxonomy) == 1.5
-    with pytest.raises(hf.TaxonomyError):
+    with pytest.raises(hf.TaxonomyError, match="no tree gives"):
         metrics.level_accuracy(predicted, target, taxonomy)
 
 

@@ -247,7 +247,7 @@ def test_distances_that_no_tree_gives():
     )
     assert prediction.expected_distance(logits, taxonomy).tolist() == pytest.approx([0.98, 0.87, 1.17])
     assert prediction.rerank(logits, taxonomy, 2).names == ["b", "a"]
-    with pytest.raises(hf.TaxonomyError):
+    with pytest.raises(hf.TaxonomyError, match="no tree gives"):
         prediction.back_off(logits, taxonomy, 0.5)
 
 

@@ -26,5 +26,10 @@ def test_the_frame_makes_milder_mistakes(capsys):
 def test_it_calls_its_data_generated_and_shows_the_speed(capsys):
     assert main(["demo", "--epochs", "1", "--temperature", "1", "--gamma", "5"]) == 0
     output = capsys.readouterr().out
+    assert "2,000 classes, 8,000 training rows" in output
+    guesses = output.split("answer at 95%\n")[1].splitlines()[: demo.SHOWN_ROWS]
+    taxonomy = demo.demo_taxonomy()
+    best, answers = (taxonomy.encode([row[a:b].strip() for row in guesses]) for a, b in ((20, 40), (40, 99)))
+    assert taxonomy.holds(answers, best).all()
     for text in ("generated features", "gamma 5", "cross-entropy", "answer at 95%", "dense PyTorch"):
         assert text in output

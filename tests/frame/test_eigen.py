@@ -205,7 +205,7 @@ class TestAnyDistances:
         assert_gram(
             eigen_frame(distances, gamma, s_min=limit + 1e-6), similarity(distances, gamma, limit + 1e-6)
         )
-        with pytest.raises(hf.FrameError):
+        with pytest.raises(hf.FrameError, match="not positive definite"):
             eigen_frame(distances, gamma, s_min=limit - 1e-6)
 
     def test_a_nearly_tree_like_matrix_gives_nearly_the_trees_frame(self):
