@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -23,15 +26,7 @@ from .taxonomy import Taxonomy
 from .taxonomy.loading import load
 from .training.examples import Examples
 from .training.labelling import Labelling
-from .training.recipe import (
-    HEADS,
-    OPTIONS,
-    PRECISIONS,
-    STARTS,
-    Recipe,
-    default_margin,
-    train_frame,
-)
+from .training.recipe import HEADS, OPTIONS, PRECISIONS, STARTS, Recipe, default_margin, train_frame
 from .training.temperature import HELD_SHARE, LEAST_ROWS, apply_temperature, temperature_of
 
 try:
@@ -53,8 +48,14 @@ _SCORES = {
     "precision": metrics.hierarchical_precision,
     "recall": metrics.hierarchical_recall,
 }
+_RENUMBERED = (
+    "cross_val_predict with probabilities, voting, stacking and bagging replace the labels by their places "
+    "in sorted order, which hides the classes. Give y as names, and a taxonomy that was read with "
+    "classes=sorted(set(y)). Each fold must train on the last of those"
+)
 
 
+@dataclass(eq=False, repr=False)
 class HAFrameClassifier(ClassifierMixin, BaseEstimator):
     """A small head on embeddings, trained so that its mistakes are near relatives.
 
@@ -99,6 +100,29 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         [['pet', 'dog']]
     """
 
+    taxonomy: Taxonomy | str | os.PathLike[str] | None = None
+    _: KW_ONLY
+    gamma: float = DEFAULT_GAMMA
+    alpha: float | None = None
+    margin: float | None = None
+    draws: int | None = None
+    temperature: float | None = None
+    calibration: float | None = None
+    partial_labels: bool = True
+    method: str = "tree"
+    head: str = "narrow"
+    start: str | None = None
+    width: int | None = None
+    blocks: int | None = None
+    epochs: int = Recipe.epochs
+    batch_size: int = Recipe.batch_size
+    learning_rate: float | None = None
+    weight_decay: float = Recipe.weight_decay
+    random_state: int | np.random.RandomState | None = 0
+    device: str | torch.device = Recipe.device
+    precision: str = Recipe.precision
+    verbose: bool = False
+
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "taxonomy": [Taxonomy, str, os.PathLike, None],
         "gamma": [Interval(Real, 0, None, closed="neither")],
@@ -123,47 +147,6 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         "verbose": ["verbose"],
     }
 
-    def __init__(
-        self,
-        taxonomy: Taxonomy | str | os.PathLike[str] | None = None,
-        *,
-        gamma: float = DEFAULT_GAMMA,
-        alpha: float | None = None,
-        margin: float | None = None,
-        draws: int | None = None,
-        temperature: float | None = None,
-        calibration: float | None = None,
-        partial_labels: bool = True,
-        method: str = "tree",
-        head: str = "narrow",
-        start: str | None = None,
-        width: int | None = None,
-        blocks: int | None = None,
-        epochs: int = Recipe.epochs,
-        batch_size: int = Recipe.batch_size,
-        learning_rate: float | None = None,
-        weight_decay: float = Recipe.weight_decay,
-        random_state: int | np.random.RandomState | None = 0,
-        device: str | torch.device = Recipe.device,
-        precision: str = Recipe.precision,
-        verbose: bool = False,
-    ) -> None:
-        self.taxonomy, self.gamma, self.alpha, self.partial_labels = taxonomy, gamma, alpha, partial_labels
-        self.margin, self.draws = margin, draws
-        self.temperature, self.calibration = temperature, calibration
-        self.method, self.head, self.start, self.width, self.blocks = method, head, start, width, blocks
-        self.epochs, self.batch_size = epochs, batch_size
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.random_state, self.device, self.precision, self.verbose = (
-            random_state,
-            device,
-            precision,
-            verbose,
-        )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(HAFrameClassifier().get_params() | state)  # an older pickle lacks some
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> HAFrameClassifier:
         """Train on `X`, (rows, features), and `y`: names or paths, (rows,), or ranks, (rows, ranks).
 
@@ -173,6 +156,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         features = torch.tensor(validate_data(self, X, dtype=np.float32, order="C", ensure_min_samples=2))
         y = _checked_targets(y)
         check_consistent_length(features, y)
+        num_places = int(y.max()) + 1 if y.dtype.kind == "i" and y.ndim == 1 and _is_renumbered() else None
         weights = None
         if sample_weight is not None:
             weights = _checked_weights(sample_weight, features.numpy())
@@ -181,7 +165,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         targets = as_labels(y)
         if len(targets.names) < 2:
             raise ValueError("training needs at least 2 classes, but y has 1 class")
-        taxonomy, labels = self._encode(targets)
+        taxonomy, labels = self._encode(targets, num_places)
         with torch.enable_grad():
             self.classifier_ = self._train(Examples(features, torch.from_numpy(labels), weights), taxonomy)
 
@@ -214,27 +198,23 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
             model.calibrate(calibration.features, calibration.labels)
         return model.cpu()
 
-    def _encode(self, targets: Labels) -> tuple[Taxonomy, np.ndarray]:
+    def _encode(self, targets: Labels, num_places: int | None) -> tuple[Taxonomy, np.ndarray]:
+        """`num_places` is the number of labels, where scikit-learn has replaced them by their places."""
         if self.taxonomy is None:
             taxonomy, labels = Labelling.of_paths(targets, self.partial_labels)
             if taxonomy.height == 1 and taxonomy.num_classes > 2:
+                if num_places is not None:
+                    raise ValueError(_RENUMBERED)
                 warnings.warn(
                     "no taxonomy is given, and y shows none: all mistakes count alike", stacklevel=3
                 )
             return taxonomy, labels
         labelling = Labelling(_as_taxonomy(self.taxonomy), self.partial_labels)
-        labels, classes = labelling.encode(targets), labelling.listed
-        if labels.min() >= len(classes):
+        if num_places is not None:
+            targets = _named(targets, num_places, labelling.taxonomy)
+        labels = labelling.encode(targets)
+        if labels.min() >= len(labelling.listed):
             raise ValueError("y holds only groups of classes: to predict those, list them in classes=")
-        # Parts of scikit-learn replace names by their places in sorted order, and fit cannot tell.
-        is_alike = classes == sorted(classes, key=str) and len(targets.names) == len(classes)
-        if labelling.are_positions and not is_alike:
-            warnings.warn(
-                f"y holds integers, which are read in the taxonomy's order: 0 is {classes[0]!r}, 1 is "
-                f"{classes[1]!r}, ... If they number the names in y in sorted order, as LabelEncoder and "
-                "cross_val_predict do, read the taxonomy with classes=sorted(set(names))",
-                stacklevel=3,
-            )
         return labelling.taxonomy, labels
 
     def predict(self, X: Any, accuracy: float | None = None, max_nodes: int | None = 1) -> np.ndarray:
@@ -326,6 +306,26 @@ def _score(taxonomy: Taxonomy | None, metric: str, estimator: Any, X: Any, y: An
         return _SCORES[metric](found, true, taxonomy)
     known = true < taxonomy.num_classes
     return -metrics.distance_at_k(found[known], true[known], taxonomy)
+
+
+def _is_renumbered() -> bool:
+    """Whether `fit` is called by a part of scikit-learn that hands on numbers of its own for the labels."""
+    for call, _ in traceback.walk_stack(inspect.currentframe()):
+        name = call.f_code.co_name
+        if name in ("_fit_single_estimator", "_parallel_build_estimators"):  # voting, stacking and bagging
+            return True
+        if name == "_fit_and_predict" and call.f_locals.get("method") != "predict":
+            return True
+    return False
+
+
+def _named(targets: Labels, num_places: int, taxonomy: Taxonomy) -> Labels:
+    """Undo that numbering, where the names and the positions of the classes would both have led to it."""
+    in_order = sorted(taxonomy.classes, key=lambda name: (type(name) is str, name))
+    is_settled = in_order == list(range(num_places)) or (taxonomy.has_order and taxonomy.classes == in_order)
+    if not is_settled or num_places != len(in_order):
+        raise ValueError(_RENUMBERED)
+    return targets._replace(names=[in_order[place] for place in targets.names])
 
 
 def _as_taxonomy(given: Taxonomy | str | os.PathLike[str]) -> Taxonomy:

@@ -14,7 +14,9 @@ from tests.support import run_page, shared_file
 pd = pytest.importorskip("pandas")
 pytest.importorskip("sklearn")
 
+from joblib import parallel_config  # noqa: E402
 from sklearn.datasets import load_iris  # noqa: E402
+from sklearn.ensemble import BaggingClassifier, StackingClassifier, VotingClassifier  # noqa: E402
 from sklearn.linear_model import LogisticRegression  # noqa: E402
 from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score  # noqa: E402
 from sklearn.pipeline import make_pipeline  # noqa: E402
@@ -58,6 +60,14 @@ def test_sample_weights_settle_rows_that_disagree(options):
             twice, [*NAMES, *others], np.repeat(weights, len(X))
         )
         assert model.score(X, expected) > 0.9
+
+
+def test_a_weight_counts_as_repeated_rows_do():
+    twice, y, counts = np.tile(X, (2, 1)), np.append(NAMES, np.roll(NAMES, 1)), np.repeat([3, 1], len(X))
+    model = HAFrameClassifier(TAXONOMY, alpha=0, temperature=1, epochs=100, learning_rate=0.05)
+    weighted = model.fit(twice, y, counts).predict_proba(X)
+    repeated = model.fit(twice.repeat(counts, 0), y.repeat(counts)).predict_proba(X)
+    assert np.abs(weighted - repeated).max() < 0.05
 
 
 def test_a_row_of_weight_zero_is_left_out():
@@ -148,21 +158,52 @@ def test_the_scorer_takes_any_classifier():
         hierarchical_scorer()(model, X, NAMES)
 
 
-def test_integers_are_read_in_silence_only_where_both_orders_agree(recwarn):
-    edges = [line.split(",") for line in EDGES.split()[1:]]
-    unordered = pickle.loads(pickle.dumps(hf.Taxonomy.from_edges(edges)))
+def taxonomy_of(classes):
+    return hf.Taxonomy.from_edges([line.split(",") for line in EDGES.split()[1:]], classes=classes)
+
+
+@pytest.mark.filterwarnings("error")
+def test_integers_are_positions_in_a_stated_order():
+    labels = ROWS["labels"]
     with pytest.raises(ValueError, match="bare integers.*classes="):
-        HAFrameClassifier(unordered).fit(X, ROWS["labels"])
+        HAFrameClassifier(pickle.loads(pickle.dumps(taxonomy_of(None)))).fit(X, labels)
     with pytest.raises(ValueError, match="runs from 1 to 6"):
-        HAFrameClassifier(TAXONOMY).fit(X, ROWS["labels"] + 1)
-    in_order = hf.Taxonomy.from_edges(edges, classes=sorted(CLASSES))
-    assert cross_val_predict(HAFrameClassifier(in_order), X, NAMES, cv=2, method="predict_proba").shape == (
-        120,
-        6,
+        HAFrameClassifier(TAXONOMY).fit(X, labels + 1)
+    by_name, by_position = (HAFrameClassifier(TAXONOMY).fit(X, y).predict_proba(X) for y in (NAMES, labels))
+    np.testing.assert_allclose(by_position[:, np.argsort(CLASSES)], by_name, atol=1e-6)
+    assert (cross_val_predict(HAFrameClassifier(TAXONOMY), X, labels, cv=2) == labels).mean() > 0.9
+
+
+RENUMBERING = {
+    "cross_val_predict": lambda model, y: cross_val_predict(model, X, y, cv=2, method="predict_proba"),
+    "in a search": lambda model, y: cross_val_predict(
+        GridSearchCV(model, {"gamma": [3.0]}, cv=2, error_score="raise"), X, y, cv=2, method="predict_proba"
+    ),
+    "voting": lambda model, y: VotingClassifier([("ours", model)], n_jobs=2).fit(X, y),
+    "stacking": lambda model, y: StackingClassifier([("ours", model)], cv=2).fit(X, y),
+    "bagging": lambda model, y: BaggingClassifier(model, 2).fit(X, y),
+}
+
+
+@pytest.mark.parametrize("name", RENUMBERING)
+def test_renumbered_labels_that_could_be_other_classes_are_refused(name):
+    paths = np.array([" > ".join(filter(None, path)) for path in RANKS])
+    fewer = np.where(NAMES == "dog", "cat", NAMES)
+    for taxonomy, y in [(TAXONOMY, NAMES), (None, paths), (taxonomy_of(sorted(CLASSES)), fewer)]:
+        with parallel_config("threading"), pytest.raises(ValueError, match=r"classes=sorted\(set\(y\)\)"):
+            RENUMBERING[name](HAFrameClassifier(taxonomy), y)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [sorted(CLASSES), [1, 2, 3, 9, 10, 11], [3, 0, 5, 1, 4, 2]])
+def test_renumbered_labels_train_the_model_that_their_names_train(names):
+    edges = [("root", "even"), ("root", "odd"), *zip(["even", "odd"] * 3, names)]
+    model, y = (
+        HAFrameClassifier(hf.Taxonomy.from_edges(edges, classes=names)),
+        np.array(names)[ROWS["labels"]],
     )
-    assert not recwarn
-    with pytest.warns(UserWarning, match="0 is 'owl'"):
-        assert HAFrameClassifier(TAXONOMY).fit(X, ROWS["labels"]).score(X, ROWS["labels"]) > 0.9
+    voting = VotingClassifier([("ours", model)], voting="soft").fit(X, y)
+    np.testing.assert_array_equal(voting.predict_proba(X), model.fit(X, y).predict_proba(X))
 
 
 def test_a_few_measured_quantities():
