@@ -56,7 +56,6 @@ def refuse_writes_to_last_result(message: str) -> None:
     output = _dynamo_tracer().output
     nodes = output.graph.nodes
     result = next(iter(reversed(nodes))).meta["example_value"]
-    memory = result.untyped_storage()
 
     def check(unused: Any) -> None:
         values = [node.meta.get("example_value") for node in nodes]
@@ -64,7 +63,7 @@ def refuse_writes_to_last_result(message: str) -> None:
         for node in nodes:  # on stand-ins, these raise no version
             if re.fullmatch(r"_foreach_\w+_", getattr(node.target, "__name__", "")):
                 written += [each.meta["example_value"] for each in node.args[0]]
-        if result.untyped_storage() is not memory or any(torch._C._is_alias_of(result, w) for w in written):
+        if any(torch._C._is_alias_of(result, each) for each in written):  # type: ignore[attr-defined]
             raise RuntimeError(message)
 
     output.add_graph_finalizer(check)

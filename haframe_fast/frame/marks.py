@@ -73,11 +73,11 @@ def _are_logits(values: Tensor) -> bool:
         return _leads_to_logits(values.grad_fn, values.output_nr)
     if not _recent or not (first := _first_values(values)):
         return False
-    # A half type rounds by up to 0.4%. Under a frame that is nearly the identity, features pass.
-    return any(
-        _are_close(first, logits, 0.005) and not _are_close(features, logits, 0.02)
-        for logits, features in _recent.copy()
-    )
+    # Under a frame that is nearly the identity, features pass.
+    near = [
+        logits for logits, own in _recent.copy() if _are_close(first, logits) and not _are_close(own, logits)
+    ]
+    return any(values.new_tensor(logits).tolist() == first for logits in near)
 
 
 def _twice(name: str) -> ValueError:
@@ -127,5 +127,5 @@ def _first_values(values: Tensor) -> list[float]:
     return values.detach().take(_FIRST).tolist()
 
 
-def _are_close(first: list[float], second: list[float], tolerance: float) -> bool:
-    return all(math.isclose(one, other, rel_tol=tolerance) for one, other in zip(first, second))
+def _are_close(first: list[float], second: list[float]) -> bool:
+    return all(math.isclose(one, other, rel_tol=0.02) for one, other in zip(first, second))

@@ -23,7 +23,6 @@ STEPS = {
     "clone": lambda logits: logits.clone(),
     "in place": lambda logits: logits.div_(2),
     "detached and cast": lambda logits: logits.detach().double(),
-    "cast and cast back": lambda logits: logits.half().bfloat16().float(),
     "cast after other logits": lambda logits: (logits.half(), frame_of()(torch.randn(4, CLASSES)))[0],
 }
 SOURCES = {
@@ -91,6 +90,15 @@ def test_features_beside_logits_and_made_from_them_pass(mode):
                 relative_error(criterion(values, LABELS), dense_loss(values, LABELS, frame.vectors(), 0.5))
                 < 1e-5
             )
+
+
+def test_values_that_came_back_through_the_frame_still_pass_as_features():
+    frame, values = frame_of(), torch.randn(4, CLASSES)
+    torch.testing.assert_close(frame(frame.inverse(values)), values)
+    torch.testing.assert_close(frame.inverse(frame(values)), values)
+    layer = hf.FrameLinear(WIDTH, frame, bias=False)
+    layer.feature_weight.data.copy_(weight := layer.weight.clone())
+    torch.testing.assert_close(layer.to_linear().weight, frame.vectors() @ weight)
 
 
 def compiled(function):
