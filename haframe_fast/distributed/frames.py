@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import FrameError
-from ..frame import Frame
+from ..frame.base import Frame, check_is_frame
 
 
 def check_frame(frame: Frame, group: dist.ProcessGroup | None = None) -> None:
@@ -36,9 +36,9 @@ def check_frame(frame: Frame, group: dist.ProcessGroup | None = None) -> None:
 
 def require_one_frame(frame: Frame, groups: Sequence[dist.ProcessGroup | None]) -> None:
     """`check_frame` over a mesh, given by a group for each dimension."""
-    _require_equal(
-        _descriptions(frame, groups), "sha256", "build it from the same inputs, or call sync_frame"
-    )
+    check_is_frame(frame)
+    if dist.is_available() and dist.is_initialized():
+        _require_equal(frame, _checksum(frame), groups, "build it from the same inputs, or call sync_frame")
 
 
 def sync_frame(frame: Frame, src: int = 0, group: dist.ProcessGroup | None = None) -> None:
@@ -56,29 +56,25 @@ def sync_frame(frame: Frame, src: int = 0, group: dist.ProcessGroup | None = Non
         >>> import haframe_fast as hf
         >>> hf.distributed.sync_frame(hf.simplex_etf(3))  # one process has nothing to send
     """
-    described = _descriptions(frame, [group])
-    if described and src not in described:
-        raise ValueError(f"expected src to be one of the ranks {list(described)}, got {src}")
-    _require_equal(described, "shape", "sync_frame cannot change a frame's kind or shape")
-    _require_equal(described, "classes", "their classes differ, so read the taxonomy with the same classes=")
-    if len({entry["sha256"] for entry in described.values()}) > 1:
-        message: list[Any] = [frame.get_extra_state().numpy() if dist.get_rank() == src else None]
-        dist.broadcast_object_list(message, src, group)
-        frame.set_extra_state(torch.from_numpy(message[0]))
-
-
-def _descriptions(frame: Frame, groups: Sequence[dist.ProcessGroup | None]) -> dict[int, dict[str, str]]:
-    if not isinstance(frame, Frame):
-        raise TypeError(f"expected a frame, got {type(frame).__name__}")
+    check_is_frame(frame)
     if not (dist.is_available() and dist.is_initialized()):
-        return {}
-    own = {
-        "sha256": hashlib.sha256(frame.get_extra_state().numpy().data).hexdigest(),
-        "classes": hashlib.sha256(repr(frame.classes).encode()).hexdigest(),
-        "shape": f"{type(frame).__name__} {frame.num_classes} {frame.dim}",
-        "text": f"{frame!r} with seed {frame.seed}",
-    }
-    return dict(gather_objects((dist.get_rank(), own), groups))
+        return
+    checksums = dict(gather_objects((dist.get_rank(), _checksum(frame)), [group]))
+    if src not in checksums:
+        raise ValueError(f"expected src to be one of the ranks {list(checksums)}, got {src}")
+    if len(set(checksums.values())) == 1:
+        return
+    shape = (type(frame).__name__, frame.num_classes, frame.dim)
+    _require_equal(frame, shape, [group], "sync_frame cannot change a frame's kind or shape")
+    classes = hashlib.sha256(repr(frame.classes).encode()).hexdigest()
+    _require_equal(frame, classes, [group], "their classes differ, so read them with the same classes=")
+    message: list[Any] = [frame.get_extra_state().numpy() if dist.get_rank() == src else None]
+    dist.broadcast_object_list(message, src, group)
+    frame.set_extra_state(torch.from_numpy(message[0]))
+
+
+def _checksum(frame: Frame) -> str:
+    return hashlib.sha256(frame.get_extra_state().numpy().data).hexdigest()
 
 
 def gather_objects(own: Any, groups: Sequence[dist.ProcessGroup | None]) -> list[Any]:
@@ -91,12 +87,12 @@ def gather_objects(own: Any, groups: Sequence[dist.ProcessGroup | None]) -> list
     return objects
 
 
-def _require_equal(described: dict[int, dict[str, str]], key: str, advice: str) -> None:
-    ranks = list(described)
-    for rank in ranks[1:]:
-        first, other = described[ranks[0]], described[rank]
-        if first[key] != other[key]:
+def _require_equal(frame: Frame, own: Any, groups: Sequence[dist.ProcessGroup | None], advice: str) -> None:
+    """Raise an error on every rank unless all give the same value for `own`."""
+    report = (dist.get_rank(), own, f"{frame!r} with seed {frame.seed}")
+    (first, expected, first_text), *others = gather_objects(report, groups)
+    for rank, value, text in others:
+        if value != expected:
             raise FrameError(
-                f"ranks {ranks[0]} and {rank} have different frames, "
-                f"{first['text']} and {other['text']}: {advice}"
+                f"ranks {first} and {rank} have different frames, {first_text} and {text}: {advice}"
             )

@@ -101,22 +101,47 @@ class Frame(LeafModule):
         """A and B of the frame condition ``A |x|^2 <= |W x|^2 <= B |x|^2``."""
         raise NotImplementedError
 
-    def forward(self, features: Tensor, *, class_dim: int | None = None) -> Tensor:
+    def forward(self, features: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
         """The logits (..., K) of `features` (..., D), in class order and in the features' type.
 
         Args:
             features: Of any float type, on the frame's device.
             class_dim: The dimension of the features and of the logits, such as 1 for (N, D, H, W).
                 By default the last.
+            backend: As in the loss. A dense frame's product is always torch's.
         """
-        raise NotImplementedError
+        if isinstance(features, Proxy):
+            return self._traced_call(features, class_dim=class_dim, backend=backend)
+        refuse_logits("features", features)
+        rows = self._rows("features", features, self.dim, class_dim)
+        compare_with_other_ranks(self, features)
+        logits = classes_back(self._product(rows, False, backend), class_dim)
+        mark_logits(logits, features)
+        return logits
+
+    def transpose(self, values: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
+        """``values @ frame.vectors()``, from (..., K) to (..., D). The options are as in `forward`."""
+        rows = self._rows("values", values, self.num_classes, class_dim)
+        return classes_back(self._product(rows, True, backend), class_dim)
 
     def inverse(self, logits: Tensor, *, class_dim: int | None = None) -> Tensor:
-        """The features (..., D) that give `logits` (..., K). `class_dim` is as in `forward`."""
+        """The features (..., D) that give `logits` (..., K). `class_dim` is as in `forward`.
+
+        A dense frame gives the shortest of those that come nearest, from a pseudo-inverse that it then keeps.
+        """
+        rows = self._rows("logits", logits, self.num_classes, class_dim)
+        return classes_back(self._solve(rows), class_dim)
+
+    def _rows(self, name: str, values: Tensor, width: int, class_dim: int | None) -> Tensor:
+        """Checked `values`, with `class_dim` last, as the next two take them."""
+        rows = classes_last(name, values, width, class_dim)
+        check_rows(name, rows, width, self.device_for(rows))
+        return rows
+
+    def _product(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
         raise NotImplementedError
 
-    def transpose(self, values: Tensor, *, class_dim: int | None = None) -> Tensor:
-        """``values @ frame.vectors()``, from (..., K) to (..., D). `class_dim` is as in `forward`."""
+    def _solve(self, rows: Tensor) -> Tensor:
         raise NotImplementedError
 
     def device_for(self, rows: Any) -> torch.device:
@@ -125,24 +150,6 @@ class Frame(LeafModule):
         if is_eager_gpu and not private.dispatch_modes() and torch.cuda.is_current_stream_capturing():
             self._is_captured = True
         return self.device
-
-    def _map(
-        self, linear: Callable[[Tensor], Tensor], name: str, values: Tensor, width: int, class_dim: int | None
-    ) -> Tensor:
-        """Check `values`, and apply `linear`, which works on the last dimension, along `class_dim`."""
-        values = classes_last(name, values, width, class_dim)
-        check_rows(name, values, width, self.device_for(values))
-        return classes_back(linear(values), class_dim)
-
-    def _logits(self, product: Callable[[Tensor], Tensor], features: Tensor, **options: Any) -> Tensor:
-        """`forward` with these `options`, given its product."""
-        if isinstance(features, Proxy):
-            return self._traced_call(features, **options)
-        refuse_logits("features", features)
-        compare_with_other_ranks(self)
-        logits = self._map(product, "features", features, self.dim, options["class_dim"])
-        mark_logits(logits, features)
-        return logits
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the frame, its taxonomy and its class names as safetensors, atomically."""
@@ -174,23 +181,13 @@ class Frame(LeafModule):
             )
         return record
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        *_, missing_keys, unexpected_keys, error_msgs = rest
         is_failing = load_is_failing(missing_keys + unexpected_keys, error_msgs)
         if is_failing and self._is_replaced_by(state_dict.get(f"{prefix}_extra_state")):
             error_msgs.append(f"The frame in {prefix}_extra_state was not loaded, since the load failed.")
-            return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __copy__(self) -> Frame:
         """An equal frame that is loaded and moved apart from this one. Tables never change, so are shared."""
@@ -245,6 +242,11 @@ class Frame(LeafModule):
 
 _DERIVED = ("tables", "_derived")
 _OWN = ("_record", "method", "num_classes", "dim", "device", "dtype", *_DERIVED)
+
+
+def check_is_frame(frame: Any) -> None:
+    if not isinstance(frame, Frame):
+        raise TypeError(f"expected a frame, got {type(frame).__name__}: make one with build_frame")
 
 
 def _checked(record: Any) -> Record:

@@ -117,31 +117,12 @@ class DenseFrame(Frame):
                 result[rows] = wide.similarity_rows(labels[rows])
         return result
 
-    def forward(self, features: Tensor, *, class_dim: int | None = None) -> Tensor:
-        def product(rows: Tensor) -> Tensor:
-            return _product(rows, self.tables_for(rows.dtype).vectors.T)
+    def _product(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
+        vectors = self.tables_for(rows.dtype).vectors
+        return _multiply(rows, vectors if transpose else vectors.T)
 
-        return self._logits(product, features, class_dim=class_dim)
-
-    def transpose(self, values: Tensor, *, class_dim: int | None = None) -> Tensor:
-        return self._map(
-            lambda rows: _product(rows, self.tables_for(rows.dtype).vectors),
-            "values",
-            values,
-            self.num_classes,
-            class_dim,
-        )
-
-    def inverse(self, logits: Tensor, *, class_dim: int | None = None) -> Tensor:
-        """The shortest features whose logits are nearest to these, by least squares.
-
-        The first call computes the pseudo-inverse, and the frame keeps it.
-        """
-
-        def solve(rows: Tensor) -> Tensor:
-            return _product(rows, self._derived.get(DenseFrame._make_inverse, self, sum_type(rows.dtype)).T)
-
-        return self._map(solve, "logits", logits, self.num_classes, class_dim)
+    def _solve(self, rows: Tensor) -> Tensor:
+        return _multiply(rows, self._derived.get(DenseFrame._make_inverse, self, sum_type(rows.dtype)).T)
 
     def _make_inverse(self, sum_dtype: torch.dtype) -> Tensor:
         stored = torch.as_tensor(self._record.vectors, device="cpu")
@@ -188,7 +169,7 @@ def check_vectors(vectors: Any) -> None:
         raise ValueError("the frame is fixed and gets no gradient, but its tensor requires grad: detach it")
 
 
-def _product(rows: Tensor, matrix: Tensor) -> Tensor:
+def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
     """``rows @ matrix`` in float32 or wider, as in the loss, and returned in the type of `rows`."""
     dtype = sum_type(rows.dtype)
     with no_autocast(rows.device):

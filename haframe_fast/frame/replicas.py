@@ -1,7 +1,8 @@
 """Ranks that train one model must hold one frame, which DDP and FSDP neither send nor compare.
 
-At its first call inside such a model, each rank leaves a note in the process group's store. That is no
-collective, so a rank may skip the call. Nor does it need a buffer, which DDP may be told not to broadcast.
+At a frame's first call in such a model, or on its output, each rank leaves a note in the process group's
+store. That is no collective, so a rank may skip the call. Nor does it need a buffer, which DDP may be told
+not to broadcast.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .._core import private
 from ..errors import FrameError
@@ -25,36 +27,67 @@ PATIENCE = 5.0  # seconds for which a training rank waits for the others, so tha
 
 _compared: weakref.WeakKeyDictionary[nn.Module, Record] = weakref.WeakKeyDictionary()
 _models_seen: Counter[str] = Counter()
+_wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their parameters' ids
 
 
-def compare_with_other_ranks(frame: Any, owner: nn.Module | None = None) -> None:
-    """Raise an error if another rank has this model with another frame. `owner` holds the frame's weights."""
+def _note_wrapper(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Nothing else leads from a parameter to the `DistributedDataParallel` that keeps it equal."""
+    if isinstance(parent, DistributedDataParallel) and module is not None:
+        _wrappers.update({id(parameter): parent for parameter in module.parameters()})
+
+
+nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+
+
+def compare_with_other_ranks(frame: Any, source: Tensor | nn.Module) -> None:
+    """Raise an error if another rank has this model with another frame.
+
+    `source` is the features that the frame is given, or the layer that makes them.
+    """
     if torch.compiler.is_compiling():
         _compare_under_ddp()
-    elif dist.is_available() and dist.is_initialized() and _compared.get(frame) is not frame._record:
-        is_under_fsdp = getattr(owner, "_is_fsdp_managed_module", False)
-        if not _compare_under_ddp() and owner is not None and is_under_fsdp:
-            _compare(owner, dist.group.WORLD, awaited=0)  # which ranks share the layer is not known
+        return
+    if not (dist.is_available() and dist.is_initialized()) or _is_compared(frame):
+        return
+    _compare_under_ddp()
+    if isinstance(source, nn.Module) and getattr(source, "_is_fsdp_managed_module", False):
+        # Which ranks share the layer is not known, so none is awaited.
+        _compare([frame], next(source.parameters(), None), dist.group.WORLD, awaited=0)
+    elif (wrapper := _wrappers.get(id(weights := _last_weights(source)))) is not None:
+        if frame in wrapper.module.modules():
+            _compare_model(wrapper)
+        else:
+            _compare([frame], weights, wrapper.process_group, awaited=wrapper.process_group.size())
 
 
 @private.constant_while_tracing
-def _compare_under_ddp() -> bool:
-    """Whether the call comes from a `DistributedDataParallel`."""
-    wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    if wrapper is not None:
-        group = wrapper.process_group
-        _compare(wrapper.module, group, awaited=group.size() if torch.is_grad_enabled() else 0)
-    return wrapper is not None
+def _compare_under_ddp() -> None:
+    if (wrapper := DistributedDataParallel._get_active_ddp_module()) is not None:
+        _compare_model(wrapper)
 
 
-def _compare(model: nn.Module, group: Any, awaited: int) -> None:
-    frames: list[Any] = [
-        each for each in model.modules() if isinstance(getattr(each, "_record", None), Record)
-    ]
-    weights = next(model.parameters(), None)
+def _compare_model(wrapper: Any) -> None:
+    model, group = wrapper.module, wrapper.process_group
+    frames = [each for each in model.modules() if isinstance(getattr(each, "_record", None), Record)]
+    _compare(frames, next(model.parameters(), None), group, group.size() if torch.is_grad_enabled() else 0)
+
+
+def _last_weights(features: Any) -> Tensor | None:
+    """A parameter of the last layer that made the features. A layer's operands end in its parameters."""
+    node = getattr(features, "grad_fn", None)
+    while node is not None and not hasattr(node, "variable"):
+        node = next((source for source, _ in reversed(node.next_functions) if source is not None), None)
+    return None if node is None else node.variable
+
+
+def _is_compared(frame: Any) -> bool:
+    return _compared.get(frame) is frame._record
+
+
+def _compare(frames: list[Any], weights: Any, group: Any, awaited: int) -> None:
     if type(weights) not in (Tensor, nn.Parameter) or private.dispatch_modes():
         return
-    if any(_compared.get(frame) is not frame._record for frame in frames):
+    if not all(map(_is_compared, frames)):
         _exchange(group.get_group_store(), _model_key(weights), frames, awaited)
         _compared.update({frame: frame._record for frame in frames})
 

@@ -22,8 +22,7 @@ class TreeFrame(Frame):
     """A frame whose rotation follows the tree, with D = K. Make one with `build_frame`.
 
     Its coefficients stay in float64 whatever `dtype` is; that sets only the type of `vectors`
-    and `similarity`. It works on its input's device, wherever `device` says that it is. `forward` and
-    `transpose` also take the loss's ``backend=``.
+    and `similarity`. It works on its input's device, wherever `device` says that it is.
 
     Examples:
         >>> import torch, haframe_fast as hf
@@ -50,25 +49,11 @@ class TreeFrame(Frame):
         own = super().device_for(rows)
         return rows.device if isinstance(rows, Tensor) else own
 
-    def forward(self, features: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
-        def product(rows: Tensor) -> Tensor:
-            return tree_product(self.tables, rows, False, backend)
+    def _product(self, rows: Tensor, transpose: bool, backend: str) -> Tensor:
+        return tree_product(self.tables, rows, transpose, backend)
 
-        return self._logits(product, features, class_dim=class_dim, backend=backend)
-
-    def transpose(self, values: Tensor, *, class_dim: int | None = None, backend: str = "auto") -> Tensor:
-        return self._map(
-            lambda rows: tree_product(self.tables, rows, True, backend), "values", values, self.dim, class_dim
-        )
-
-    def inverse(self, logits: Tensor, *, class_dim: int | None = None) -> Tensor:
-        return self._map(
-            lambda rows: tree_product(self.tables, rows, False, INVERSE),
-            "logits",
-            logits,
-            self.dim,
-            class_dim,
-        )
+    def _solve(self, rows: Tensor) -> Tensor:
+        return tree_product(self.tables, rows, False, INVERSE)
 
     def vectors(self, labels: Any = None) -> Tensor:
         rows = self._labels(labels)

@@ -125,7 +125,7 @@ class ClassView(Tensor):
 
     @classmethod
     @private.outside_dynamo
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags or func is torch.ops.aten.view.dtype:
             raise RuntimeError(_NO_MEMORY)

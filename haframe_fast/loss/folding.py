@@ -60,6 +60,18 @@ def map_columns(function: Callable[[Tensor], Tensor], values: Tensor, size: int)
     return result.reshape(size, *values.shape[1:])
 
 
+def class_dim_of(linear: Any) -> int:
+    """Where a Linear or 1 x 1 convolution has its classes. A module with other logits is an error."""
+    if not (isinstance(linear, nn.Linear) or (isinstance(linear, CONVOLUTIONS) and is_pointwise(linear))):
+        raise TypeError(f"expected a Linear or a 1 x 1 convolution, got {linear!r:.100}")
+    if not has_plain_logits(linear):
+        raise TypeError(
+            f"the logits of this {type(linear).__name__} are not those of its weight and bias, so a "
+            "FrameLinear cannot take it over: make a new one with FrameLinear(in_features, frame)"
+        )
+    return getattr(linear, "class_dim", -1) if isinstance(linear, nn.Linear) else 1
+
+
 @torch.no_grad()
 def has_plain_logits(linear: Any) -> bool:
     """False for a subclass whose logits its weight and bias do not give, such as a cosine classifier."""
@@ -96,7 +108,10 @@ def to_classes(frame: Frame, values: Tensor) -> Tensor:
     if values.is_meta:
         return values.new_empty(frame.num_classes, *values.shape[1:])
     device, dtype = frame.device_for(values), sum_type(values.dtype)
-    return map_columns(lambda rows: frame(rows.to(device, dtype)), values, frame.num_classes)
+    # Not `frame(rows)`, which would take these weights for features and logits.
+    return map_columns(
+        lambda rows: frame._product(rows.to(device, dtype), False, "auto"), values, frame.num_classes
+    )
 
 
 def to_features(frame: Frame, values: Tensor, *, keep_shift: bool = False) -> Tensor:

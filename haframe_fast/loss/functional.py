@@ -12,6 +12,7 @@ from .._core.tensors import sum_type, widest_float
 from ..frame import DenseFrame, Frame, TreeFrame
 from ..frame.dense import check_vectors
 from ..frame.marks import mark_logits, refuse_logits
+from ..frame.replicas import compare_with_other_ranks
 from ..interface.backend import Call, LossOptions
 from ..ops.dispatch import Tables, backend_for
 from ..ops.loss import frame_shape, fused_loss
@@ -100,6 +101,8 @@ def fixed_frame_loss(
     if partial_labels:
         checks.check_partial_labels(frame, options.ignore_index)
     refuse_logits("features", features)
+    if isinstance(frame, Frame):
+        compare_with_other_ranks(frame, features)
     given = Call(tables, target, weight, term_weights_tensor(alpha, beta, device), options)
     return evaluate(features, given, device, details)
 
@@ -127,10 +130,12 @@ def term_weights_tensor(alpha: float, beta: float | None, device: torch.device) 
 
 
 def prepare(features: Tensor, given: Call, device: torch.device, details: bool = False) -> Call:
-    """Check the tensors, whose classes come last, and choose a back end. `device` is the frame's."""
+    """Check the tensors, and choose a back end. The features' width comes last. `device` is the frame's."""
     tables, target, weight, term_weights, options = given
     classes, dim = frame_shape(tables)
     check_rows("features", features, dim, device)
+    if options.class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
+        target = classes_last("probabilities", target, classes, options.class_dim)
     target = checks.flat_target(target, features, classes)
     if weight is not None:
         checks.check_weight(weight, classes, device)
@@ -155,8 +160,6 @@ def evaluate(features: Tensor, given: Call, device: torch.device, details: bool)
         return fused_loss(features, prepare(features, given, device)).loss
     classes, dim = frame_shape(given.tables)
     features = classes_last("features", features, dim, class_dim)
-    if class_dim is not None and isinstance(given.target, Tensor) and given.target.is_floating_point():
-        given = given._replace(target=classes_last("probabilities", given.target, classes, class_dim))
     call = prepare(features, given, device, details)
     result = fused_loss(features.reshape(-1, dim), call)
 

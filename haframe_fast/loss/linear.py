@@ -14,7 +14,7 @@ from torch.fx import Proxy
 from .._core.checks import as_integer, check_rows, classes_back, classes_last
 from .._core.symbolic import LeafModule
 from .._core.tensors import sum_type
-from ..frame import Frame, TreeFrame
+from ..frame.base import Frame, check_is_frame
 from ..frame.marks import mark_logits
 from ..frame.replicas import compare_with_other_ranks
 from ..interface.backend import Call
@@ -22,7 +22,8 @@ from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.linear import linear_loss
 from . import class_view, state
 from .checks import default_alpha
-from .folding import CONVOLUTIONS, fold, has_plain_logits, is_pointwise, plain_linear, unfold
+from .folding import class_dim_of, fold, plain_linear, unfold
+from .functional import prepare
 from .module import FixedFrameLoss, is_traced
 from .relatives import ClassChanges, Relatives
 
@@ -112,7 +113,7 @@ class FrameLinear(LeafModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_frame(frame)
+        check_is_frame(frame)
         self.in_features, self.chunk_size = _at_least_one("in_features", in_features), chunk_size
         self.criterion = FixedFrameLoss(
             copy.copy(frame),
@@ -155,19 +156,10 @@ class FrameLinear(LeafModule):
             >>> torch.allclose(hf.FrameLinear.from_linear(linear, frame)(hidden), linear(hidden), atol=1e-5)
             True
         """
-        _check_frame(frame)
-        if isinstance(linear, nn.Linear):
-            class_dim = getattr(linear, "class_dim", -1)
-        elif isinstance(linear, CONVOLUTIONS) and is_pointwise(linear):
-            class_dim = 1
-        else:
-            raise TypeError(f"expected a Linear or a 1 x 1 convolution, got {linear!r:.100}")
-        if not has_plain_logits(linear):
-            raise TypeError(
-                f"the logits of this {type(linear).__name__} are not those of its weight and bias, so a "
-                "FrameLinear cannot take it over: make a new one with FrameLinear(in_features, frame)"
-            )
-        weight, bias = unfold(frame, linear.weight.flatten(1), linear.bias)
+        check_is_frame(frame)
+        class_dim = class_dim_of(linear)
+        plain: Any = linear
+        weight, bias = unfold(frame, plain.weight.flatten(1), plain.bias)
         layer = cls._around(weight, bias, frame, **{"class_dim": class_dim} | options)
         layer.kernel_size = getattr(linear, "kernel_size", ())
         return layer
@@ -224,8 +216,6 @@ class FrameLinear(LeafModule):
             if hidden.dim() != 2:  # the frame marked another view of them
                 mark_logits(logits, hidden)
             return logits
-        if class_dim is not None and isinstance(target, Tensor) and target.is_floating_point():
-            target = classes_last("probabilities", target, self.out_features, class_dim)
         linear, job = self._job(hidden, target)
         loss = linear_loss(linear, job)
         by_own_row = job.call.options.reduction == "none" and job.team is None
@@ -296,11 +286,9 @@ class FrameLinear(LeafModule):
             >>> layer.with_frame(hf.build_frame(new, gamma=2.0)).class_changes
             kept 2, added 1 ('dog'), dropped 1 ('fir')
         """
-        _check_frame(frame)
-        relatives, old = Relatives(self.frame, frame), self.to_linear()
-        weight, bias = relatives.carry(old.weight), None if old.bias is None else relatives.carry(old.bias)
-        if bias is not None:
-            bias[relatives.added] -= math.log(2)  # so that none ties with a class that it starts from
+        check_is_frame(frame)
+        relatives = Relatives(self.frame, frame)
+        weight, bias = relatives.carry_linear(self.to_linear())
         kept = {name: getattr(self, name) for name in (*_OPTIONS, "chunk_size")}
         kept["alpha"], kept["beta"] = self.criterion._alpha, self.criterion._beta  # a default stays one
         if self.criterion.weight is not None:
@@ -374,7 +362,8 @@ class FrameLinear(LeafModule):
     def _call(self, hidden: Tensor, target: Tensor) -> Call:
         """The loss's checked arguments, from a stand-in for the features that takes no memory."""
         one = hidden.new_empty((), dtype=self._product_type(hidden))
-        call = self.criterion._prepare(one.expand(*hidden.shape[:-1], self.frame.dim), target)
+        features = one.expand(*hidden.shape[:-1], self.frame.dim)
+        call = prepare(features, *self.criterion._given(features, target))
         if call.options.draws is None or self.training or torch.is_grad_enabled():
             return call
         return call._replace(options=call.options._replace(draws=None))  # evaluation takes no random numbers
@@ -389,8 +378,7 @@ class FrameLinear(LeafModule):
     def _logits(self, hidden: Tensor) -> Tensor:
         self._product_type(hidden)
         features = F.linear(_rows(hidden), self.feature_weight, self.feature_bias)
-        options = {"backend": self.criterion.backend} if isinstance(self.frame, TreeFrame) else {}
-        logits = self.frame(features, **options)
+        logits = self.frame(features, backend=self.backend)
         return logits if hidden.dim() == 2 else logits.reshape(*hidden.shape[:-1], self.out_features)
 
     def _job(self, hidden: Tensor, target: Tensor) -> tuple[Linear, Job]:
@@ -414,11 +402,6 @@ class FrameLinear(LeafModule):
 def _rows(hidden: Tensor) -> Tensor:
     """A needless view, with its node in the graph, would be a tenth of a small call."""
     return hidden if hidden.dim() == 2 else hidden.reshape(-1, hidden.shape[-1])
-
-
-def _check_frame(frame: Any) -> None:
-    if not isinstance(frame, Frame):
-        raise TypeError(f"expected a frame, got {type(frame).__name__}: make one with build_frame")
 
 
 def _at_least_one(name: str, value: Any) -> int:

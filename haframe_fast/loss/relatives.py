@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.blocks import row_chunks
 from .._core.tensors import widest_float
@@ -71,6 +72,14 @@ class Relatives:
         if len(self.added):
             result[self.added] = map_columns(means, values, len(self.added))
         return result
+
+    def carry_linear(self, linear: nn.Linear) -> tuple[Tensor, Tensor | None]:
+        """Its weight and bias for the new classes."""
+        if linear.bias is None:
+            return self.carry(linear.weight), None
+        bias = self.carry(linear.bias)
+        bias[self.added] -= math.log(2)  # so that none ties with a class that it starts from
+        return self.carry(linear.weight), bias
 
     def _most_similar(self, new: Frame) -> tuple[Ints, Ints]:
         kept = np.flatnonzero(self.sources >= 0)

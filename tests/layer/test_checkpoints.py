@@ -50,6 +50,13 @@ def test_a_failed_load_leaves_the_layer_as_it_was(name):
     assert model[1].frame.seed == 0 and torch.equal(model[1](HIDDEN), before)
 
 
+def test_a_load_that_fails_after_the_layer_loads_it_whole_as_it_does_a_linear():
+    model, saved = (network(frame_of(seed=width)).append(nn.Linear(CLASSES, width)) for width in (2, 3))
+    with pytest.raises(RuntimeError, match="size mismatch for 2.weight"):
+        model.load_state_dict(saved.state_dict())
+    assert model[1].frame.seed == 3 and torch.equal(model[:2](HIDDEN), saved[:2](HIDDEN))
+
+
 def test_a_failed_load_leaves_a_frame_on_its_own_as_it_was():
     model, saved = (nn.Sequential(nn.Linear(width, CLASSES), frame_of(seed=width)) for width in (2, 3))
     with pytest.raises(RuntimeError, match="size mismatch"):

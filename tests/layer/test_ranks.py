@@ -1,5 +1,7 @@
 """Ranks with different frames, in two processes: an error, with no call from the user and no collective."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -53,6 +55,16 @@ def scenarios(rank, folder):
         "rounding": outcome(DistributedDataParallel(layer(rounded)), HIDDEN, LABELS),
         "apart": outcome(layer(frame_of(seed=rank)), HIDDEN, LABELS),
     }
+
+    def outside(loss, last=None):
+        body = DistributedDataParallel(nn.Linear(WIDTH, CLASSES))
+        return outcome(lambda: loss((last or nn.Identity())(body(HIDDEN)).double(), LABELS))
+
+    results["loss outside"] = outside(hf.FixedFrameLoss(frame_of(seed=rank)))
+    results["function outside"] = outside(partial(hf.fixed_frame_loss, frame=frame_of(seed=rank)))
+    results["frame outside"] = outside(lambda features, _: frame_of(seed=rank)(features))
+    results["equal outside"] = outside(hf.FixedFrameLoss(frame_of(seed=8)))
+    results["own heads"] = outside(hf.FixedFrameLoss(frame_of(seed=rank)), nn.Linear(CLASSES, CLASSES))
     model = wrapped(frame_of(seed=7))
     if rank == 0:
         with torch.no_grad():
@@ -73,8 +85,22 @@ def test_different_frames_raise_an_error(ranks, name):
     assert any("the ranks train one model with different frames" in each[name] for each in ranks)
 
 
+@pytest.mark.parametrize("name", ["loss outside", "function outside", "frame outside"])
+def test_different_frames_on_a_wrapped_models_output_raise_an_error(ranks, name):
+    assert all("the ranks train one model with different frames" in each[name] for each in ranks)
+
+
 @pytest.mark.parametrize(
-    "name", ["equal", "equal under fsdp", "rounding", "apart", "one rank validates first"]
+    "name",
+    [
+        "equal",
+        "equal under fsdp",
+        "rounding",
+        "apart",
+        "one rank validates first",
+        "equal outside",
+        "own heads",
+    ],
 )
 def test_all_else_runs(ranks, name):
     assert [each[name] for each in ranks] == ["runs", "runs"]
