@@ -1,14 +1,5 @@
 // Weighted sums of the rows of an `Affine`: the gather and the scatter of the drawn gradient.
 
-// visit(column, lanes) for whole vectors, and then for the columns that are left, one by one.
-template <class Real, class Visit>
-HAFRAME_INLINE void for_each_vector(int64_t width, const Visit& visit) {
-  int64_t column = 0;
-  for (; column + kLanes<Real> <= width; column += kLanes<Real>)
-    visit(column, std::integral_constant<int, kLanes<Real>>());
-  for (; column < width; ++column) visit(column, std::integral_constant<int, 1>());
-}
-
 // One row of an `Affine`, which is computed in Real whatever its matrix holds.
 template <class Real>
 class Row {
@@ -58,23 +49,6 @@ class Row {
   char* values_;
   Real* bias_;
 };
-
-// Calls work(Real{}) with the type in which a tensor of `dtype` is computed.
-template <class Work>
-void with_real_type(DType dtype, const Work& work) {
-  dtype == DType::kFloat64 ? work(double{}) : work(float{});
-}
-
-// parallel_for, which also hands each task `count` values of scratch memory.
-template <class Real, class Work>
-void parallel_with_scratch(int64_t tasks, int threads, int64_t count, const Work& work) {
-  Arena measure;
-  measure.take<Real>(count);
-  const Scratch scratch(measure.used() * threads, threads);
-  parallel_for(tasks, threads, [&](int64_t task, int thread) HAFRAME_WHOLE {
-    work(task, reinterpret_cast<Real*>(scratch.data() + measure.used() * thread));
-  });
-}
 
 constexpr int kPrefetchAhead = 4;  // entries of an index
 

@@ -1,7 +1,10 @@
-// The calls that each instruction set implements. Python has checked every tensor behind a pointer.
+// The calls that each instruction set implements. Python passes a call's fields in their order, with a
+// tensor that it has checked, or None, for each pointer.
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
+#include <string>
 
 #include "plan.h"
 
@@ -15,12 +18,34 @@ constexpr double kTinyNorm = 1e-8;  // a shorter row has cosine 0
 
 // Pointers marked "real" are double where the features are, and float otherwise.
 struct Objective {
-  const int64_t* labels;      // [rows], in range or ignored; on a shard [rows, 3]; or null
+  const int64_t* labels;      // [rows], on a shard [rows, 3]; or null
   const void* probabilities;  // real [rows, K] where there are no labels
   const void* weight;         // real, for each label; or null
   double alpha, beta, smoothing;
   int64_t ignore_index;
   bool partial_labels;
+
+  void check_labels(int64_t rows, int64_t count) const {
+    for (int64_t row = 0; labels && row < rows; ++row) {
+      if (labels[row] != ignore_index && (labels[row] < 0 || labels[row] >= count)) {
+        throw std::out_of_range("label " + std::to_string(labels[row]) + " is out of range: expected 0 to " +
+                                std::to_string(count - 1));
+      }
+    }
+  }
+};
+
+// `Summary`, `Coefficients` and `RowFacts` of haframe_fast/interface/backend.py.
+struct PartSummary {
+  double upward, norm_squared, log_others, log_named, z, zz, s, ss, zs, mass, tau, tau_z;
+};
+
+struct PartCoefficients {
+  double others, others_shift, named, named_shift, of_z, of_s, of_tau, constant, downward, of_x;
+};
+
+struct RowFacts {
+  double counted, own, target_norms;
 };
 
 struct TreeLossCall {
@@ -35,10 +60,21 @@ struct TreeLossCall {
   void* grad;         // like the features, or null
   float* grad_scale;  // [rows], beside a float16 grad
   void* logits;       // like the features, or null
+  // On a shard one of these stands in place of the loss: [rows, parts], to write or to read.
+  PartSummary* summaries;
+  const PartCoefficients* coefficients;
   int threads;
-  // On a shard one of these stands in place of the loss: [rows, parts, ...], to write or to read.
-  double* summaries = nullptr;
-  const double* coefficients = nullptr;
+};
+
+struct ShardTopCall {
+  const PartSummary* summaries;  // the first six are `TopInput`
+  const double *offsets, *similarities, *sizes;
+  const RowFacts* facts;
+  const double* term_weights;
+  bool soft;
+  int64_t parts, rows;
+  double* losses;
+  PartCoefficients* coefficients;
 };
 
 struct TreeProductCall {
@@ -140,6 +176,7 @@ struct DrawCall {
 
 struct Kernels {
   void (*tree_loss)(const TreeLossCall&);
+  void (*shard_top)(const ShardTopCall&);
   void (*tree_product)(const TreeProductCall&);
   void (*dense_rows)(const DenseRowsCall&);
   void (*scale_rows)(const ScaleCall&);

@@ -26,5 +26,5 @@ namespace {
 
 }  // namespace
 
-const Kernels kKernels = {tree_loss,   tree_product, dense_rows, scale_rows,  gather, scatter,
-                          add_product, gram,         draw,       kPanelBytes, kStrip, kTileRows};
+const Kernels kKernels = {tree_loss,   shard_top, tree_product, dense_rows,  scale_rows, gather,   scatter,
+                          add_product, gram,      draw,         kPanelBytes, kStrip,     kTileRows};

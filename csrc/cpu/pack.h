@@ -190,7 +190,10 @@ class Pack {
       typename Step::Writer writer;
       int64_t j = 0;
       for (; j + N <= count; j += N) {
-        if (j % (64 / sizeof(Stored)) == 0) fetch_ahead(from, j), fetch_ahead(to, j);
+        if (j % (64 / sizeof(Stored)) == 0) {
+          fetch_ahead(to, j);
+          if (source != target) fetch_ahead(from, j);
+        }
         V x[N];
         unrolled<N / Step::kColumns>([&](int i) {
           Step::read_at(from, j + i * Step::kColumns, [&](int64_t at, V value) { x[at - j] = value; });
@@ -209,26 +212,12 @@ class Pack {
     });
   }
 
-  // Column begin + j becomes value(j).
+  // Column begin + j becomes value(j). The compiler drops the reads, since nothing uses them.
   template <class Value>
   HAFRAME_INLINE void write_columns(DType dtype, void* matrix, int64_t begin, int64_t count,
                                     const Value& value) const {
-    with_stored_type<Real>(dtype, [&](auto* type) {
-      using Stored = std::remove_pointer_t<decltype(type)>;
-      using Step = Block<Real, L, Stored>;
-      Stored* rows[L];
-      unrolled<L>([&](int l) { rows[l] = static_cast<Stored*>(matrix) + rows_[l] * columns_ + begin; });
-      typename Step::Writer writer;
-      int64_t j = 0;
-      for (; j + Step::kColumns <= count; j += Step::kColumns) {
-        if (j % (64 / sizeof(Stored)) == 0) fetch_ahead(rows, j);
-        writer.add(rows, j, value);
-      }
-      writer.finish(rows, j);
-      for (; L > 1 && j < count; ++j) {
-        const V column = value(j);
-        unrolled<L>([&](int l) { store<Real, 1>(rows[l] + j, lane(column, l)); });
-      }
+    change_columns(dtype, matrix, matrix, begin, count, [&](int64_t j, V* columns, auto number) {
+      unrolled<number>([&](int i) { columns[i] = value(j + i); });
     });
   }
 

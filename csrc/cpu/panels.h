@@ -12,8 +12,6 @@ constexpr int kPanel = kPanelBytes / sizeof(Real);
 constexpr int kTileRows = 8 * kStrip;
 constexpr int kDepthAtOnce = 144;  // so much of a panel stays in the first cache level
 
-constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
-
 // Values from one row of a copied `Affine` to the next. An odd number of cache lines spreads over all sets.
 template <class Real>
 constexpr int64_t row_pitch(int64_t values) {

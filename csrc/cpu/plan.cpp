@@ -137,19 +137,20 @@ Plan::Plan(Tree tree, int32_t piece_size)
   }
   const auto unit = [&](int32_t node) { return tree.leaves[node] ? tree.leaf_weight[node] : 1; };
 
-  wide_.leaves.resize(classes);
+  Tables<double>& wide = std::get<0>(tables_);
+  wide.leaves.resize(classes);
   const auto place = [&](const Nodes& members) {
-    Piece piece{tree.begin[members[0]], tree.end[members[0]], static_cast<int32_t>(wide_.nodes.size()), 1,
+    Piece piece{tree.begin[members[0]], tree.end[members[0]], static_cast<int32_t>(wide.nodes.size()), 1,
                 static_cast<int32_t>(members.size())};
     for (int32_t at = 0; at < piece.slots; ++at) {
       const int32_t node = members[at], above = at ? parent[node] : node, begin = tree.begin[node];
       slot[node] = at;
       piece.uppers = std::max(piece.uppers, slot[above] + 1);
-      wide_.nodes.push_back({slot[above], begin - piece.begin, tree.end[node] - begin,
-                             tree.rho[node] * unit(above) / unit(node), tree.theta[node] / unit(node),
-                             tree.weight[node], double(tree.leaves[node]), 1 / unit(node)});
+      wide.nodes.push_back({slot[above], begin - piece.begin, tree.end[node] - begin,
+                            tree.rho[node] * unit(above) / unit(node), tree.theta[node] / unit(node),
+                            tree.weight[node], double(tree.leaves[node]), 1 / unit(node)});
       for (int32_t position = begin; position < begin + tree.leaves[node]; ++position)
-        wide_.leaves[position] = {at, tree.signs[position] * std::sqrt(unit(node)), double(position > begin)};
+        wide.leaves[position] = {at, tree.signs[position] * std::sqrt(unit(node)), double(position > begin)};
     }
     return piece;
   };
@@ -174,7 +175,7 @@ Plan::Plan(Tree tree, int32_t piece_size)
     most_slots = std::max(most_slots, pieces.back().slots);
     most_leaves = std::max(most_leaves, pieces.back().end - pieces.back().begin);
   }
-  narrow_ = narrowed(wide_);
+  std::get<1>(tables_) = narrowed(wide);
 }
 
 }  // namespace haframe

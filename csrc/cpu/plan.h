@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 namespace haframe {
@@ -55,11 +56,7 @@ class Plan {
 
   template <class Real>
   const Tables<Real>& tables() const {
-    if constexpr (sizeof(Real) == 8) {
-      return wide_;
-    } else {
-      return narrow_;
-    }
+    return std::get<Tables<Real>>(tables_);
   }
 
   // The top's last slots stand for the pieces.
@@ -75,8 +72,7 @@ class Plan {
   std::vector<int32_t> ancestor_spans;  // the begin and end of each ancestor label
 
  private:
-  Tables<double> wide_;
-  Tables<float> narrow_;
+  std::tuple<Tables<double>, Tables<float>> tables_;
 };
 
 }  // namespace haframe

@@ -46,7 +46,7 @@ char* aligned(char* block) { return block + (-reinterpret_cast<uintptr_t>(block)
 
 }  // namespace
 
-void run_tasks(int64_t tasks, int threads, void (*work)(const void*, int64_t, int), const void* context) {
+void parallel_for(int64_t tasks, int threads, const std::function<void(int64_t, int)>& work) {
   // Each thread starts on its own share, which its cache may still hold from the operator before,
   // and then helps the others.
   struct alignas(64) Share {
@@ -55,7 +55,7 @@ void run_tasks(int64_t tasks, int threads, void (*work)(const void*, int64_t, in
   const int team = static_cast<int>(std::min<int64_t>(threads, tasks));
   if (team <= 1) {  // never enters OpenMP, which hangs in a forked child
     const FlushSubnormals flush(true);
-    for (int64_t task = 0; task < tasks; ++task) work(context, task, 0);
+    for (int64_t task = 0; task < tasks; ++task) work(task, 0);
     return;
   }
   const FlushSubnormals inherited(false);  // a new thread starts in this one's mode, and torch keeps it
@@ -67,7 +67,7 @@ void run_tasks(int64_t tasks, int threads, void (*work)(const void*, int64_t, in
       const int share = (thread + turn) % team;
       const int64_t end = tasks * (share + 1) / team;
       while (shares[share].next.load(std::memory_order_relaxed) < end) {
-        if (const int64_t task = shares[share].next++; task < end) work(context, task, thread);
+        if (const int64_t task = shares[share].next++; task < end) work(task, thread);
       }
     }
   };

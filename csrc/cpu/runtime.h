@@ -3,13 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 namespace haframe {
 
-// Calls `work(context, task, thread)` for every task, with `thread` below both `threads` and `tasks`.
+// Calls `work(task, thread)` for every task, with `thread` below both `threads` and `tasks`.
 // Tasks must not throw.
-void run_tasks(int64_t tasks, int threads, void (*work)(const void*, int64_t, int), const void* context);
+void parallel_for(int64_t tasks, int threads, const std::function<void(int64_t, int)>& work);
 
 // How many of `threads` it pays to wake for this many elements.
 int useful_threads(int threads, int64_t elements);

@@ -14,20 +14,16 @@ void scale_range(const ScaleCall& call, int64_t begin, int64_t end) {
   }
 }
 
-template <class Real>
-void scale_rows_as(const ScaleCall& call) {
+void scale_rows(const ScaleCall& call) {
   constexpr int64_t step = 1 << 15;
   const int64_t elements = call.rows * call.dim;
-  with_stored_type<Real>(call.dtype, [&](auto* type) {
-    using Stored = std::remove_pointer_t<decltype(type)>;
-    parallel_for((elements + step - 1) / step, useful_threads(call.threads, elements / 4),
-                 [&](int64_t task, int) {
+  if (call.output != call.input) expect_writes(call.output, elements * size_of(call.dtype));
+  parallel_for((elements + step - 1) / step, useful_threads(call.threads, elements / 4),
+               [&](int64_t task, int) {
+                 with_stored_type<double>(call.dtype, [&](auto* type) {
+                   using Stored = std::remove_pointer_t<decltype(type)>;
+                   using Real = std::conditional_t<sizeof(Stored) == 8, double, float>;
                    scale_range<Real, Stored>(call, task * step, std::min(elements, (task + 1) * step));
                  });
-  });
-}
-
-void scale_rows(const ScaleCall& call) {
-  if (call.output != call.input) expect_writes(call.output, call.rows * call.dim * size_of(call.dtype));
-  call.dtype == DType::kFloat64 ? scale_rows_as<double>(call) : scale_rows_as<float>(call);
+               });
 }

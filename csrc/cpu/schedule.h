@@ -1,13 +1,14 @@
 // Sharing a batch among threads.
 
-template <class Work>
-void parallel_for(int64_t tasks, int threads, const Work& work) {
-  struct Call {
-    static void run(const void* context, int64_t task, int thread) {
-      (*static_cast<const Work*>(context))(task, thread);
-    }
-  };
-  run_tasks(tasks, threads, Call::run, &work);
+// parallel_for, which also hands each task `count` values of scratch memory.
+template <class Real, class Work>
+void parallel_with_scratch(int64_t tasks, int threads, int64_t count, const Work& work) {
+  Arena measure;
+  measure.take<Real>(count);
+  const Scratch scratch(measure.used() * std::min<int64_t>(threads, tasks), threads);
+  parallel_for(tasks, threads, [&](int64_t task, int thread) HAFRAME_WHOLE {
+    work(task, reinterpret_cast<Real*>(scratch.data() + measure.used() * thread));
+  });
 }
 
 // visit(piece, its index, thread)
@@ -35,28 +36,24 @@ void for_each_pack(const Job& job, int64_t rows, int64_t columns, int threads) {
   Worker(job, measure, helpers);
   const size_t bytes = measure.used();
   const Scratch scratch(bytes * workers, threads);
-  const auto run = [&](int64_t first, int64_t last, int thread) {
-    Arena arena(scratch.data() + bytes * thread);
-    Worker worker(job, arena, helpers);
-    for (int64_t pack = first; pack < last; ++pack) worker.run(pack);
-  };
   const int64_t step =
       split_packs ? packs : std::clamp<int64_t>(packs / (4 * threads), 1, 1 + 1024 / columns);
   parallel_for((packs + step - 1) / step, split_packs ? 1 : threads, [&](int64_t task, int thread) {
-    run(task * step, std::min(packs, (task + 1) * step), thread);
+    Arena arena(scratch.data() + bytes * thread);
+    Worker worker(job, arena, helpers);
+    for (int64_t pack = task * step; pack < std::min(packs, (task + 1) * step); ++pack) worker.run(pack);
   });
 }
 
 // Calls work(Real{}, lanes). A row or two would leave a vector nearly empty, so they go one by one.
 template <class Work>
 void with_pack_shape(int32_t depth, DType dtype, int64_t rows, const Work& work) {
-  const auto with_real = [&](auto real) {
+  // Rounding errors add up along a path: at 5,000 levels, float32 was 2e-5 off in the gradient.
+  with_real_type(depth > 64 ? DType::kFloat64 : dtype, [&](auto real) {
     if (rows <= 2) {
       work(real, std::integral_constant<int, 1>());
     } else {
       work(real, std::integral_constant<int, kLanes<decltype(real)>>());
     }
-  };
-  // Rounding errors add up along a path: at 5,000 levels, float32 was 2e-5 off in the gradient.
-  dtype == DType::kFloat64 || depth > 64 ? with_real(double{}) : with_real(float{});
+  });
 }

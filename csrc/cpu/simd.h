@@ -29,6 +29,17 @@ HAFRAME_INLINE void unrolled(const Visit& visit) {
   for (int i = 0; i < N; ++i) visit(i);
 }
 
+constexpr int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+
+// visit(column, lanes) for whole vectors, and then for the columns that are left, one by one.
+template <class Real, class Visit>
+HAFRAME_INLINE void for_each_vector(int64_t width, const Visit& visit) {
+  int64_t column = 0;
+  for (; column + kLanes<Real> <= width; column += kLanes<Real>)
+    visit(column, std::integral_constant<int, kLanes<Real>>());
+  for (; column < width; ++column) visit(column, std::integral_constant<int, 1>());
+}
+
 template <class To, class From>
 HAFRAME_INLINE To bits(From value) {
   static_assert(sizeof(To) == sizeof(From));
@@ -72,15 +83,6 @@ HAFRAME_INLINE auto lane(const V& vector, [[maybe_unused]] int index) {
   }
 }
 
-template <class V, class T>
-HAFRAME_INLINE void set_lane(V& vector, [[maybe_unused]] int index, T value) {
-  if constexpr (std::is_arithmetic_v<V>) {
-    vector = value;
-  } else {
-    vector[index] = value;
-  }
-}
-
 // One lane of a vector in memory, to change without touching the others.
 template <class T, class V>
 HAFRAME_INLINE T& at_lane(V& vector, int index) {
@@ -106,12 +108,7 @@ HAFRAME_INLINE V larger(V a, V b) {
 
 template <class V>
 HAFRAME_INLINE V magnitude(V value) {
-  if constexpr (std::is_arithmetic_v<V>) {
-    return std::abs(value);
-  } else {
-    using Ints = decltype(value < value);
-    return bits<V>(bits<Ints>(value) & ~bits<Ints>(-V{}));
-  }
+  return larger(value, -value);
 }
 
 template <class T, int L>

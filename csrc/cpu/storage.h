@@ -121,6 +121,12 @@ HAFRAME_INLINE void set_real(DType dtype, void* reals, int64_t at, double value)
   }
 }
 
+// Calls work(Real{}) with the type in which a tensor of `dtype` is computed.
+template <class Work>
+void with_real_type(DType dtype, const Work& work) {
+  dtype == DType::kFloat64 ? work(double{}) : work(float{});
+}
+
 // Calls `work` with a null pointer to the element type of a tensor that is computed in Real.
 template <class Real, class Work>
 HAFRAME_INLINE void with_stored_type(DType dtype, const Work& work) {

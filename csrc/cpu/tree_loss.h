@@ -118,11 +118,10 @@ class TreeLoss {
       for (int64_t part = 0, at = pack.row(l) * plan_.parts; part < plan_.parts; ++part, ++at) {
         auto& slot = top_.slot(1 + part, l / H);
         if (call_.summaries) {
-          write_summary(slot.summary, l % H, probabilities, targets_.named_tau[l],
-                        call_.summaries + at * kSummarySize);
+          call_.summaries[at] = part_summary(slot.summary, l % H, probabilities, targets_.named_tau[l]);
         } else {
-          read_coefficients(call_.coefficients + at * kCoefficientsSize, slot.summary, l % H, probabilities,
-                            targets_.named_tau[l], slot.coefficients);
+          read_coefficients(call_.coefficients[at], slot.summary, l % H, probabilities, targets_.named_tau[l],
+                            slot.coefficients);
         }
       }
     }
@@ -186,9 +185,12 @@ void tree_loss_as(const TreeLossCall& call) {
 }
 
 void tree_loss(const TreeLossCall& call) {
-  const size_t bytes = call.rows * call.plan->classes * size_of(call.dtype);
+  const Plan& plan = *call.plan;
+  const int64_t ancestors = call.objective.partial_labels ? plan.ancestor_spans.size() / 2 : 0;
+  if (!plan.parts) call.objective.check_labels(call.rows, plan.classes + ancestors);
+  const size_t bytes = call.rows * plan.classes * size_of(call.dtype);
   expect_writes(call.grad, bytes);
   expect_writes(call.logits, bytes);
-  with_pack_shape(call.plan->piece_depth, call.dtype, call.rows,
+  with_pack_shape(plan.piece_depth, call.dtype, call.rows,
                   [&](auto real, auto lanes) { tree_loss_as<decltype(real), lanes>(call); });
 }

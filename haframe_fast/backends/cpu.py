@@ -1,4 +1,4 @@
-"""The fused CPU kernels of csrc/cpu."""
+"""The fused CPU kernels of csrc/cpu. Each takes the fields of its call in csrc/cpu/calls.h."""
 
 from __future__ import annotations
 
@@ -19,11 +19,8 @@ from ..tables.dense import DenseTables
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
 
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 PIECE_SIZE = 2048  # classes; a piece of a tile should stay in the first two cache levels
-
-# The enumerations of csrc/cpu/calls.h.
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 _REDUCTIONS = {"mean": 0, "sum": 1, "none": 2}
 
 
@@ -71,35 +68,16 @@ def prepare_shard(shard: ShardTables, device: torch.device) -> Any:
     return extension().Plan(shard, _piece_size(shard), True)
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _objective(call: Call) -> tuple[Any, ...]:
     _, target, weight, term_weights, options = call
-    soft = target.dim() == 2
-    return (
-        target.data_ptr(),
-        soft,
-        _address(weight),
-        term_weights.data_ptr(),
-        options.label_smoothing,
-        options.ignore_index,
-        options.partial_labels,
-    )
+    labels, probabilities = (None, target) if target.is_floating_point() else (target, None)
+    settings = options.label_smoothing, options.ignore_index, options.partial_labels
+    return labels, probabilities, weight, term_weights, *settings
 
 
 def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
-    result = torch.empty_like(rows)
-    _kernels().tree_product(
-        layout,
-        _DTYPES[rows.dtype],
-        rows.shape[0],
-        rows.data_ptr(),
-        result.data_ptr(),
-        transpose,
-        torch.get_num_threads(),
-    )
+    result, threads = torch.empty_like(rows), torch.get_num_threads()
+    _kernels().tree_product(layout, rows.dtype, rows.shape[0], rows, result, transpose, threads)
     return result
 
 
@@ -107,73 +85,39 @@ def tree_loss(layout: Any, features: Tensor, call: Call, out: Tensor | None = No
     rows, dtype, options = features.shape[0], features.dtype, call.options
     shape, sum_dtype = (rows,) if options.reduction == "none" else (), sum_type(dtype)
     loss = features.new_empty(shape) if sum_dtype is dtype else features.new_empty(shape, dtype=sum_dtype)
-    terms = loss.new_empty(2, *shape)
     grad, grad_scale = common.empty_grad(features, options, out)
     logits = torch.empty_like(features) if options.need_logits else None
-    _kernels().tree_loss(
-        layout,
-        _DTYPES[dtype],
-        rows,
-        features.data_ptr(),
-        _objective(call),
-        _REDUCTIONS[options.reduction],
-        loss.data_ptr(),
-        terms.data_ptr(),
-        _address(grad),
-        _address(grad_scale),
-        _address(logits),
-        torch.get_num_threads(),
-    )
-    return LossResult(loss, terms, grad, grad_scale, logits)
+    result = LossResult(loss, loss.new_empty(2, *shape), grad, grad_scale, logits)
+    given = layout, dtype, rows, features, _objective(call), _REDUCTIONS[options.reduction]
+    _kernels().tree_loss(*given, *result, None, None, torch.get_num_threads())
+    return result
 
 
 def shard_pass(layout: Any, features: Tensor, call: Call, coefficients: Tensor | None = None) -> Tensor:
+    rows, threads = features.shape[0], torch.get_num_threads()
+    given = layout, features.dtype, rows, features, _objective(call), _REDUCTIONS["none"]
     if coefficients is None:
-        output = features.new_empty(len(features), layout.parts, len(Summary._fields), dtype=torch.float64)
-    else:
-        output = torch.empty_like(features)
-    _kernels().shard_pass(
-        layout,
-        _DTYPES[features.dtype],
-        features.shape[0],
-        features.data_ptr(),
-        call.target.data_ptr(),
-        call.target.is_floating_point(),
-        _address(call.weight),
-        call.options.label_smoothing,
-        None if coefficients is None else coefficients.data_ptr(),
-        output.data_ptr(),
-        torch.get_num_threads(),
-    )
-    return output
+        summaries = features.new_empty(rows, layout.parts, len(Summary._fields), dtype=torch.float64)
+        _kernels().tree_loss(*given, None, None, None, None, None, summaries, None, threads)
+        return summaries
+    grad = torch.empty_like(features)
+    _kernels().tree_loss(*given, None, None, grad, None, None, None, coefficients, threads)
+    return grad
 
 
 def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
     parts, rows = top.offsets.shape
-    losses, coefficients = (
-        top.offsets.new_empty(rows),
-        top.offsets.new_empty(parts, rows, len(Coefficients._fields)),
-    )
-    extension().shard_top(*map(_address, top), soft, parts, rows, losses.data_ptr(), coefficients.data_ptr())
+    losses = top.offsets.new_empty(rows)
+    coefficients = losses.new_empty(parts, rows, len(Coefficients._fields))
+    _kernels().shard_top(*top, soft, parts, rows, losses, coefficients)
     return losses, coefficients
 
 
 def _dense_rows(chunk: Chunk) -> None:
-    _kernels().dense_rows(
-        _DTYPES[chunk.logits.dtype],
-        *chunk.logits.shape,
-        chunk.features.shape[1],
-        chunk.logits.data_ptr(),
-        chunk.features.data_ptr(),
-        _objective(chunk.call),
-        chunk.cosine_targets.data_ptr(),
-        chunk.by_label,
-        chunk.inv_norms.data_ptr(),
-        chunk.factor.item(),
-        chunk.terms.data_ptr(),
-        _address(chunk.grad),
-        torch.get_num_threads(),
-    )
+    logits, features, call, cosine_targets, by_label, inv_norms, factor, terms, grad = chunk
+    sizes = logits.dtype, *logits.shape, features.shape[1]
+    given = logits, features, _objective(call), cosine_targets, by_label, inv_norms, factor.item()
+    _kernels().dense_rows(*sizes, *given, terms, grad, torch.get_num_threads())
 
 
 def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
@@ -186,13 +130,5 @@ def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse:
     if reuse and not per_row and factors.item() == 1:
         return grad
     result = grad if reuse else torch.empty_like(grad)
-    _kernels().scale_rows(
-        _DTYPES[grad.dtype],
-        *grad.shape,
-        grad.data_ptr(),
-        result.data_ptr(),
-        factors.data_ptr(),
-        per_row,
-        torch.get_num_threads(),
-    )
+    _kernels().scale_rows(grad.dtype, *grad.shape, grad, result, factors, per_row, torch.get_num_threads())
     return result

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...interface import drawn
 from ...interface.drawn import Affine, Draws, Links
-from ..cpu import _DTYPES, _kernels
+from ..cpu import _kernels
 
 # One call of the BLAS makes this many logits, which are still in the cache when they are drawn from.
 LOGITS_AT_ONCE = 2**21
@@ -25,15 +25,6 @@ def _has_own_product(dtype: torch.dtype) -> bool:
     BLAS may have matrix instructions.
     """
     return dtype == torch.float32 and _kernels().panel_bytes >= 64
-
-
-def _affine(values: Affine) -> tuple[int, ...]:
-    matrix, bias = values
-    return _DTYPES[matrix.dtype], *matrix.shape, matrix.data_ptr(), bias.data_ptr()
-
-
-def _links(links: Links) -> tuple[int, ...]:
-    return links.indices.data_ptr(), links.factors.data_ptr(), links.indices.shape[1]
 
 
 def _panel_width(real: torch.dtype) -> int:
@@ -54,12 +45,10 @@ def draw(hidden: Tensor, classes: Affine, spans: Tensor, inside: bool, keys: Ten
     keys = F.pad(keys, padding)
     shifts, sums = classes.bias.new_full(keys.shape, NO_LOGIT), classes.bias.new_zeros(keys.shape)
     picks = torch.zeros_like(keys)
-    given = keys.data_ptr(), begins.data_ptr(), ends.data_ptr(), inside
-    state = *keys.shape, *given, shifts.data_ptr(), sums.data_ptr(), picks.data_ptr()
+    state = *keys.shape, keys, begins, ends, inside, shifts, sums, picks
     if _has_own_product(hidden.dtype):
         packs = _panels(F.pad(hidden, (0, 1), value=1.0))
-        threads = torch.get_num_threads()
-        _kernels().draw(_affine(classes), 0, 0, len(packs), packs.data_ptr(), 0, state, threads)
+        _kernels().draw(classes, 0, 0, len(packs), packs, None, *state, torch.get_num_threads())
     else:
         _draw_from_blas(F.pad(hidden, (0, 0, *padding)), classes, strata, state)
     return Draws((shifts + sums.log())[:, :rows], picks[:, :rows] * strata + stratum)
@@ -79,25 +68,17 @@ def _draw_from_blas(hidden: Tensor, classes: Affine, strata: int, state: tuple[A
             right = hidden[row : row + row_step]
             logits = buffer[: len(block.bias) * len(right)].view(-1, len(right))
             torch.mm(block.matrix, right.T, out=logits)
-            packs = len(right) // pack
-            _kernels().draw(_affine(block), first // strata, row, packs, 0, logits.data_ptr(), state, threads)
+            _kernels().draw(block, first // strata, row, len(right) // pack, None, logits, *state, threads)
 
 
 def gather(
     out: Affine, links: Links, table: Affine, own: Affine | None = None, scales: Tensor | None = None
 ) -> None:
-    _kernels().gather(
-        _affine(out),
-        _affine(table),
-        _links(links),
-        _affine(out if own is None else own),
-        0 if scales is None else scales.data_ptr(),
-        torch.get_num_threads(),
-    )
+    _kernels().gather(out, table, links, out if own is None else own, scales, torch.get_num_threads())
 
 
 def scatter(total: Affine, links: Links, rows: Affine) -> None:
-    _kernels().scatter(_affine(total), _affine(rows), _links(links), torch.get_num_threads())
+    _kernels().scatter(total, rows, links, torch.get_num_threads())
 
 
 def gram(values: Affine, dtype: torch.dtype) -> Tensor:
@@ -108,7 +89,7 @@ def gram(values: Affine, dtype: torch.dtype) -> Tensor:
     slices = min(1 + rows // (16 * max(width, 64)), MOST_GRAM_SLICES)
     columns = width + -width % _panel_width(torch.float32)
     sums = values.bias.new_zeros(slices, width + _kernels().strip_rows, columns)
-    _kernels().gram(_affine(values), sums.data_ptr(), slices, torch.get_num_threads())
+    _kernels().gram(values, sums, slices, torch.get_num_threads())
     lower = F.pad(sums.sum(0)[: width + 1, :width], (0, 1)).tril_()
     lower[width, width] = values.bias.square().sum()
     return lower + lower.tril(-1).T
@@ -119,6 +100,4 @@ def add_product(total: Affine, values: Affine, square: Tensor, dtype: torch.dtyp
         drawn.add_product(total, values, square, dtype)
         return
     panels, last_column = _panels(square.T[:-1]), square[:, -1].contiguous()
-    _kernels().add_product(
-        _affine(total), _affine(values), panels.data_ptr(), last_column.data_ptr(), torch.get_num_threads()
-    )
+    _kernels().add_product(total, values, panels, last_column, torch.get_num_threads())
