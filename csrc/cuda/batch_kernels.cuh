@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(1024) reduce_kernel(const __grid_constant__ Ar
     cosine += args.row_terms[args.total_rows + row];
   }
   const double by = divisor(args);
-  cross_entropy = block_reduce(cross_entropy, Add()) / by;
-  cosine = block_reduce(cosine, Add()) / by;
+  cross_entropy = block_reduce(cross_entropy) / by;
+  cosine = block_reduce(cosine) / by;
   if (thread() > 0) return;
   args.terms[0] = static_cast<float>(cross_entropy);
   args.terms[1] = static_cast<float>(cosine);
@@ -32,15 +32,16 @@ __global__ void __launch_bounds__(1024) reduce_kernel(const __grid_constant__ Ar
 __global__ void __launch_bounds__(256) likeliest_kernel(const __grid_constant__ Arguments args) {
   const int classes = args.tables.classes;
   const float* row = args.probabilities + int64_t{args.first_row + static_cast<int>(blockIdx.x)} * classes;
+  const auto larger = [](unsigned long long a, unsigned long long b) { return a < b ? b : a; };
   double norms = 0;
   unsigned long long best = 0;  // the bits of |q|, and then the class
 #pragma unroll 4
   for (int k = thread(); k < classes; k += threads()) {
-    best = Larger()(best, static_cast<unsigned long long>(bit_cast<uint32_t>(fabsf(row[k]))) << 32 | k);
+    best = larger(best, static_cast<unsigned long long>(bit_cast<uint32_t>(fabsf(row[k]))) << 32 | k);
     if (row[k] != 0) norms += row[k] * weight_of(args, k) * args.tables.similarity_norms[k];
   }
-  const auto label = static_cast<uint32_t>(block_reduce(best, Larger()));
-  norms = block_reduce(norms, Add());
+  const auto label = static_cast<uint32_t>(block_reduce(best, larger));
+  norms = block_reduce(norms);
   if (thread() > 0) return;
   const float own = (1.0f - args.smoothing) * (row[label] * weight_of(args, label));
   args.likeliest[blockIdx.x] = {args.tables.spans[label], 0.0f, own, 1, norms};
@@ -68,19 +69,16 @@ __global__ void __launch_bounds__(256, 4) scale_kernel(const __grid_constant__ S
 #pragma unroll 1
   for (int64_t first = start; first < vectors; first += kAhead * stride) {
     Packed<T, V> loaded[kAhead] = {};
-#pragma unroll
-    for (int k = 0; k < kAhead; ++k) {
+    HF_EACH(k, kAhead) {
       if (first + k * stride < vectors)
         loaded[k] = static_cast<const Packed<T, V>*>(args.input)[first + k * stride];
     }
-#pragma unroll
-    for (int k = 0; k < kAhead; ++k) {
+    HF_EACH(k, kAhead) {
       if (first + k * stride >= vectors) continue;
       Floats<V> values = loaded[k].get();
       const int in_row = args.columns - column < V ? static_cast<int>(args.columns - column) : V;
       const float factor = factor_of(row), next_factor = in_row < V ? factor_of(row + 1) : factor;
-#pragma unroll
-      for (int e = 0; e < V; ++e) values[e] *= e < in_row ? factor : next_factor;
+      HF_EACH(e, V) values[e] *= e < in_row ? factor : next_factor;
       static_cast<Packed<T, V>*>(args.output)[first + k * stride].set(values);
       row += row_step, column += column_step;
       if (column >= args.columns) ++row, column -= args.columns;

@@ -5,6 +5,10 @@
 
 #include "platform.cuh"
 
+// Loops that are unrolled, so that arrays stay in registers. The second takes each row of a pack.
+#define HF_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define HF_EACH_ROW(r) HF_EACH(r, R)
+
 namespace haframe {
 
 template <class To, class From>
@@ -73,26 +77,18 @@ struct alignas(N * sizeof(typename T::Bits)) Packed {
     const Packed copy = *this;
     uint32_t words[kWords];
     Floats<N> values;
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) words[w] = copy.word[w];
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = T::get(words, i);
+    HF_EACH(w, kWords) words[w] = copy.word[w];
+    HF_EACH(i, N) values[i] = T::get(words, i);
     return values;
   }
 
   HF_DEVICE void set(const Floats<N>& values) {
     float padded[N + 1] = {};
     Packed packed;
-#pragma unroll
-    for (int i = 0; i < N; ++i) padded[i] = values[i];
-#pragma unroll
-    for (int w = 0; w < kWords; ++w) packed.word[w] = static_cast<Word>(T::word(padded + w * kPerWord<T>));
+    HF_EACH(i, N) padded[i] = values[i];
+    HF_EACH(w, kWords) packed.word[w] = static_cast<Word>(T::word(padded + w * kPerWord<T>));
     *this = packed;
   }
 };
 
 }  // namespace haframe
-
-// Loops that are unrolled, so that arrays stay in registers. The second takes each row of a pack.
-#define HF_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-#define HF_EACH_ROW(r) HF_EACH(r, R)

@@ -49,7 +49,7 @@ HF_DEVICE double count_divisor(const Arguments& args) {
     const int64_t label = args.labels[row];
     sum += counts(args, label) ? weight_of(args, label) : 0.0f;
   }
-  return block_reduce(sum, Add());
+  return block_reduce(sum);
 }
 
 HF_DEVICE double divisor(const Arguments& args) {

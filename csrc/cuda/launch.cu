@@ -1,6 +1,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <map>
 #include <stdexcept>
 
 #include "catalog.cuh"
@@ -10,24 +11,19 @@ namespace haframe {
 namespace {
 
 struct Kernel {
-  std::string name;
   const void* function;
   size_t argument_bytes;
+
+  template <class Argument>
+  Kernel(void (*kernel)(Argument))
+      : function(reinterpret_cast<const void*>(kernel)), argument_bytes(sizeof(Argument)) {}
 };
 
-template <class Argument>
-Kernel describe(const std::string& name, void (*function)(Argument)) {
-  return {name, reinterpret_cast<const void*>(function), sizeof(Argument)};
-}
-
-const std::vector<Kernel>& kernels() {
-  static const std::vector<Kernel> all = [] {
-    std::vector<Kernel> list;
-    each_kernel([&](const std::string& name, auto function) { list.push_back(describe(name, function)); });
-    return list;
-  }();
+const std::map<std::string, Kernel> kKernels = [] {
+  std::map<std::string, Kernel> all;
+  each_kernel([&](const std::string& name, Kernel kernel) { all.emplace(name, kernel); });
   return all;
-}
+}();
 
 void check(cudaError_t status, const char* action, const std::string& object = "") {
   if (status == cudaSuccess) return;
@@ -52,23 +48,17 @@ int attribute(cudaDeviceAttr which, int device) {
 
 }  // namespace
 
-std::vector<std::string> kernel_names() {
-  std::vector<std::string> names;
-  for (const Kernel& kernel : kernels()) names.push_back(kernel.name);
-  return names;
-}
-
 std::tuple<int, int, int, int, int, int> prepare_device(int device) {
   use_device(device);
   // A kernel's static shared memory counts against the limit, and the compiler may add some of its own.
   const int limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   int most_static = 0;
-  for (const Kernel& kernel : kernels()) {
+  for (const auto& [name, kernel] : kKernels) {
     cudaFuncAttributes found;
-    check(cudaFuncGetAttributes(&found, kernel.function), "load the kernel ", kernel.name);
+    check(cudaFuncGetAttributes(&found, kernel.function), "load the kernel ", name);
     const int own = static_cast<int>(found.sharedSizeBytes);
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, limit - own),
-          "give shared memory to the kernel ", kernel.name);
+          "give shared memory to the kernel ", name);
     most_static = std::max(most_static, own);
   }
   return {attribute(cudaDevAttrMultiProcessorCount, device),
@@ -79,18 +69,17 @@ std::tuple<int, int, int, int, int, int> prepare_device(int device) {
           attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device)};
 }
 
-void launch(int device, uintptr_t stream, size_t index, unsigned grid_x, unsigned grid_y, unsigned threads,
-            size_t shared_bytes, std::string_view arguments) {
-  const Kernel& kernel = kernels().at(index);
+void launch(int device, uintptr_t stream, const std::string& name, unsigned grid_x, unsigned grid_y,
+            unsigned threads, size_t shared_bytes, std::string_view arguments) {
+  const Kernel& kernel = kKernels.at(name);
   if (arguments.size() != kernel.argument_bytes) {
-    throw std::runtime_error("the arguments do not fit the kernel " + kernel.name +
-                             ": install the package again");
+    throw std::runtime_error("the arguments do not fit the kernel " + name + ": install the package again");
   }
   use_device(device);
   void* pointer = const_cast<char*>(arguments.data());  // the runtime copies from it before it returns
   check(cudaLaunchKernel(kernel.function, dim3(grid_x, grid_y), dim3(threads), &pointer, shared_bytes,
                          reinterpret_cast<cudaStream_t>(stream)),
-        "launch the kernel ", kernel.name);
+        "launch the kernel ", name);
 }
 
 std::tuple<int, std::vector<int>> build_info() { return {CUDART_VERSION, {__CUDA_ARCH_LIST__}}; }

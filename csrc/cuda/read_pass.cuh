@@ -127,7 +127,7 @@ struct ReadPass {
   // Ends with a barrier's effect. Thread r < R gets row r's totals, which kWrite has no use for.
   HF_DEVICE Totals add_up() const {
     Totals totals{};
-    if (args.step != kWrite) warp_reduce(sums, header().of_warp[warp()], Add());
+    if (args.step != kWrite) warp_reduce(sums, header().of_warp[warp()]);
     __syncthreads();  // every slot is done, and every warp has left its sums
     if (args.step == kWrite || (!Soft && warp() > 0)) return totals;
 
@@ -148,9 +148,7 @@ struct ReadPass {
     for (int w = thread() / R; w < warps(); w += team / R) {
       totals.norm_squared += header().of_warp[w][r], totals.moments.zz += header().of_warp[w][R + r];
     }
-    const auto over_team = [](double& value) {
-      value = Soft ? block_reduce(value, Add()) : lane_reduce<R>(value, Add());
-    };
+    const auto over_team = [](double& value) { value = Soft ? block_reduce(value) : lane_reduce<R>(value); };
     over_team(totals.norm_squared);
     over_team(totals.moments.zz), over_team(totals.moments.zs), over_team(totals.moments.ss);
     if (Soft) over_team(totals.tau_z = tau_z);

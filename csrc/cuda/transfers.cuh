@@ -89,11 +89,6 @@ struct Transfers {
 
   static constexpr bool kAsTheyCome = sizeof(Bits) == 4 || R == 1;  // interleaving splits no word
 
-  template <int N>
-  struct Count {
-    static constexpr int value = N;
-  };
-
   static HF_DEVICE uint32_t halves(uint32_t a, uint32_t b, bool upper) {
     return __byte_perm(a, b, upper ? 0x7632 : 0x5410);
   }
@@ -104,7 +99,7 @@ struct Transfers {
     return __ldg(reinterpret_cast<const uint32_t*>(signs) + word);
   }
 
-  // Calls move(each row's word, its signs, the columns that they fill, a Count) for so many words,
+  // Calls move(each row's word, its signs, the columns that they fill, a count) for so many words,
   // a warp's width apart. Two 16-bit elements move as one word where every row allows it.
   template <class Element, class Move>
   HF_DEVICE void each_batch(Element* rows, Move move) const {
@@ -132,9 +127,10 @@ struct Transfers {
     };
 #pragma unroll 1
     for (unsigned word = warp() * kBatch + lane(); word < whole; word += threads() * kAhead)
-      move_from(word, Count<kAhead>());
+      move_from(word, std::integral_constant<int, kAhead>());
 #pragma unroll 1
-    for (unsigned word = whole + thread(); word < words; word += threads()) move_from(word, Count<1>());
+    for (unsigned word = whole + thread(); word < words; word += threads())
+      move_from(word, std::integral_constant<int, 1>());
   }
 };
 

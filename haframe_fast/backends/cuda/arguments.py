@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .layout import Arrays
-
 LOSS, LOGITS, TRANSPOSE, SHARD_SUMMARIES, SHARD_GRADIENT = range(5)  # Job
 RESIDENT, READ, WRITE = range(3)  # Step
 ONE, ROWS, COUNTED, STORED = range(4)  # Divisor
@@ -17,7 +15,7 @@ LABEL_BYTES = 32
 TOP_SLOT_BYTES = 96
 MAX_ROWS = 2**31 - 2**24  # rows are counted in 32 bits, with room for a step past the last
 
-TABLES = struct.Struct(f"={len(Arrays._fields)}Q 4i q")
+TABLES = struct.Struct("=19Q 4i q")
 SCALE_ARGUMENTS = struct.Struct("=4Q 3q")
 
 

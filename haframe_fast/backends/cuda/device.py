@@ -11,14 +11,13 @@ from ...errors import BackendError
 from ...interface.extension import load_extension
 from .plan import Limits
 
-INTERFACE_VERSION = 3  # kInterfaceVersion
+INTERFACE_VERSION = 4  # kInterfaceVersion
 
 
 class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.extension = load_extension("_cuda", INTERFACE_VERSION)
-        self.kernels = {name: number for number, name in enumerate(self.extension.kernel_names())}
         try:
             with torch.cuda.device(index):
                 self.limits = Limits(*self.extension.prepare_device(index))
@@ -38,15 +37,7 @@ class Gpu:
 
     def launch(self, kernel: str, grid: tuple[int, int], threads: int, shared: int, arguments: bytes) -> None:
         index = self.index
-        launch = (
-            index,
-            private.current_stream(index),
-            self.kernels[kernel],
-            *grid,
-            threads,
-            shared,
-            arguments,
-        )
+        launch = index, private.current_stream(index), kernel, *grid, threads, shared, arguments
         if torch.cuda.current_device() == index:
             self.extension.launch(*launch)
         else:

@@ -37,7 +37,7 @@ def upload(tables: TreeTables | ShardTables, gpu: Gpu, device: torch.device) -> 
     found = []
     for arrays, shape in cuda_plan.arrangements(tables, gpu.limits):
         # The copies block until they are done, so any stream may read the tables afterwards.
-        tensors = [torch.tensor(array.reshape(-1).view(np.uint8), device=device) for array in arrays]
+        tensors = [torch.tensor(array.reshape(-1).view(np.uint8), device=device) for array in arrays.values()]
         pointers = [abi.address(tensor if len(tensor) else None) for tensor in tensors]
         counts = (shape.classes, shape.parts, shape.top_nodes, shape.top_levels, shape.top_slots)
         found.append(Arrangement(shape, abi.TABLES.pack(*pointers, *counts), tensors))

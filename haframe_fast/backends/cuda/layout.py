@@ -22,29 +22,7 @@ MAX_COLUMNS = 2**16 - 1  # columns and slots are counted in 16 bits
 NODE_ARRAYS, GROUP_ARRAYS = 4, 2  # how many values of a row each keeps, as in csrc/cuda/tile.cuh
 LOG2_E = np.log2(np.e)
 
-
-class Arrays(NamedTuple):
-    """The pointers of the struct `Tables`, in its order."""
-
-    tiles: np.ndarray
-    groups: np.ndarray
-    rising_groups: np.ndarray
-    rising: np.ndarray
-    falling: np.ndarray
-    edges: np.ndarray
-    group_weights: np.ndarray
-    node_weights: np.ndarray
-    levels: np.ndarray
-    pieces: np.ndarray
-    top_nodes: np.ndarray
-    top_levels: np.ndarray
-    top_children: np.ndarray
-    signs: np.ndarray
-    labels: np.ndarray
-    sorted_labels: np.ndarray
-    sorted_columns: np.ndarray
-    spans: np.ndarray
-    similarity_norms: np.ndarray
+Arrays = dict[str, np.ndarray]  # the pointers of the struct `Tables`, in its order
 
 
 class Shape(NamedTuple):
@@ -100,29 +78,29 @@ def arrange(tables: TreeTables | ShardTables, bounds: Ints) -> tuple[Arrays, Sha
         parts, norms = 0, tables.similarity_norms[tables.positions]
         spans = np.vstack([spans, tables.ancestor_spans])
 
-    arrays = Arrays(
-        tiles=tiles.records(pieces),
-        groups=_records(ranges[groups], slot[parent[groups]], leaf_theta, kappa),
-        rising_groups=_records(ranges[groups], slope, to_mean, of_mean),
-        rising=_records(
+    arrays = {
+        "tiles": tiles.records(pieces),
+        "groups": _records(ranges[groups], slot[parent[groups]], leaf_theta, kappa),
+        "rising_groups": _records(ranges[groups], slope, to_mean, of_mean),
+        "rising": _records(
             ranges[nodes], first_edge[nodes] << 5 | tiles.children[nodes], theta[nodes], 1 / count[nodes]
         ),
-        falling=_records(ranges[nodes], slot[tiles.parent[nodes]], theta[nodes], rho[nodes]),
-        edges=edges,
-        group_weights=np.stack([items["weight"][groups], items["leaf_weight"][groups]], 1),
-        node_weights=items["weight"][nodes],
-        levels=tiles.levels.astype(np.int32),
-        pieces=_records(slot[pieces], top.slot[parent[pieces]]),
-        top_nodes=top.records(tiles.children),
-        top_levels=top.levels.astype(np.int32),
-        top_children=top.children.astype(np.int32),
-        signs=np.where(tables.signs < 0, 0x8000, 0).astype(np.uint16),
-        labels=tables.labels.astype(np.int32),
-        sorted_labels=tables.labels[by_label].astype(np.int32),
-        sorted_columns=(by_label - bounds[tile_of_position]).astype(np.uint16),
-        spans=spans.astype(np.int32),
-        similarity_norms=norms,
-    )
+        "falling": _records(ranges[nodes], slot[tiles.parent[nodes]], theta[nodes], rho[nodes]),
+        "edges": edges,
+        "group_weights": np.stack([items["weight"][groups], items["leaf_weight"][groups]], 1),
+        "node_weights": items["weight"][nodes],
+        "levels": tiles.levels.astype(np.int32),
+        "pieces": _records(slot[pieces], top.slot[parent[pieces]]),
+        "top_nodes": top.records(tiles.children),
+        "top_levels": top.levels.astype(np.int32),
+        "top_children": top.children.astype(np.int32),
+        "signs": np.where(tables.signs < 0, 0x8000, 0).astype(np.uint16),
+        "labels": tables.labels.astype(np.int32),
+        "sorted_labels": tables.labels[by_label].astype(np.int32),
+        "sorted_columns": (by_label - bounds[tile_of_position]).astype(np.uint16),
+        "spans": spans.astype(np.int32),
+        "similarity_norms": norms,
+    }
     shape = Shape(
         classes=tables.num_classes,
         parts=parts,
