@@ -9,15 +9,13 @@ import shutil
 import subprocess
 import sysconfig
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SOURCES = "csrc/cuda"
+SOURCES = ["csrc/cuda/launch.cu", "csrc/cuda/bindings.cpp"]
 KERNEL_FLAGS = ["-std=c++17", "-O3"]
 # Code for an architecture also runs on the later ones of its major version, so the first of each
 # newer family is enough. sm_110 is only found beside Arm processors.
 DEFAULT_ARCHITECTURES = ("75", "80", "86", "89", "90", "100", "120")
-FIRST_OF_UNKNOWN = 130
 NAMED_ARCHITECTURES = {
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
@@ -33,19 +31,15 @@ class CudaBuildError(Exception):
     pass
 
 
+def _toolkit() -> str | None:
+    return os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+
+
 def find_nvcc() -> str | None:
     """nvcc under CUDA_HOME or CUDA_PATH if one is set; else on the PATH, or in the usual place."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    if home:
+    if home := _toolkit():
         return shutil.which("nvcc", path=os.path.join(home, "bin"))
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
-
-
-def why_no_nvcc() -> str:
-    for name in ("CUDA_HOME", "CUDA_PATH"):
-        if home := os.environ.get(name):
-            return f"{name} is {home}, which has no bin/nvcc"
-    return "nvcc is not on the PATH, and CUDA_HOME is not set"
 
 
 def _run(command: Sequence[str]) -> str:
@@ -58,18 +52,13 @@ def _run(command: Sequence[str]) -> str:
     return result.stdout
 
 
-def supported_architectures(nvcc: str) -> list[str]:
-    return re.findall(r"sm_(\d+)", _run([nvcc, "--list-gpu-code"]))
-
-
 def gencode_flags(supported: Sequence[str], requested: str | None) -> list[str]:
     """The targets of TORCH_CUDA_ARCH_LIST, or by default sm_75 and newer, with PTX for later GPUs."""
     if requested and requested.strip():
         machine, ptx = _parse_list(requested, supported)
         pairs = [(name, f"sm_{name}") for name in machine] + [(name, f"compute_{name}") for name in ptx]
     else:
-        newer = [name for name in supported if int(name) >= FIRST_OF_UNKNOWN and int(name) % 10 == 0]
-        machine = [name for name in (*DEFAULT_ARCHITECTURES, *newer) if name in supported]
+        machine = [name for name in DEFAULT_ARCHITECTURES if name in supported]
         if "90" not in machine:
             raise CudaBuildError("this nvcc cannot compile for sm_90: install CUDA 12 or newer")
         # The kernels use nothing newer than these two, and making PTX is most of the build's time.
@@ -104,39 +93,24 @@ def _parse_list(requested: str, supported: Sequence[str]) -> tuple[list[str], li
     return list(dict.fromkeys(machine)), list(dict.fromkeys(ptx))
 
 
-def build(output: Path, folder: Path, include_dirs: Sequence[str]) -> None:
-    """Write the extension module to `output`, with temporary files in `folder`."""
+def build(output: Path, include_dirs: Sequence[str]) -> None:
+    """Write the extension module to `output`."""
     if (nvcc := find_nvcc()) is None:
-        raise CudaBuildError(why_no_nvcc())
-    targets = gencode_flags(supported_architectures(nvcc), os.environ.get("TORCH_CUDA_ARCH_LIST"))
-    folder.mkdir(parents=True, exist_ok=True)
-    output.parent.mkdir(parents=True, exist_ok=True)
-
-    host = ["-Xcompiler=-fPIC,-fvisibility=hidden"]
+        place = f"{_toolkit()} has no bin/nvcc" if _toolkit() else "nvcc is not on the PATH"
+        raise CudaBuildError(f"{place}; set CUDA_HOME to the toolkit")
+    supported = re.findall(r"sm_(\d+)", _run([nvcc, "--list-gpu-code"]))
+    targets = gencode_flags(supported, os.environ.get("TORCH_CUDA_ARCH_LIST"))
     python = [sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
-    jobs = os.environ.get("MAX_JOBS") or "0"  # 0 is one for each core
-    kernels, bindings = str(folder / "launch.o"), str(folder / "bindings.o")
-    includes = [f"-I{path}" for path in (*include_dirs, *python)]
-    commands = [
-        [
-            nvcc,
-            *KERNEL_FLAGS,
-            *host,
-            *targets,
-            "--threads",
-            jobs,
-            "-c",
-            f"{SOURCES}/launch.cu",
-            "-o",
-            kernels,
-        ],
-        [nvcc, "-std=c++17", "-O1", *host, *includes, "-c", f"{SOURCES}/bindings.cpp", "-o", bindings],
+    flags = [
+        *KERNEL_FLAGS,
+        *(f"-I{path}" for path in (*include_dirs, *python)),
+        f"--threads={os.environ.get('MAX_JOBS') or 0}",  # 0 is one for each core
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        # With its own hidden runtime, the module needs only the driver and cannot clash with torch's.
+        "-cudart=static",
+        "-Xlinker=--exclude-libs=ALL",
+        f"-L{Path(nvcc).resolve().parents[1] / 'lib'}",  # NVIDIA's wheels lack the lib64 that nvcc tries
     ]
     print(f"building the CUDA kernels with {nvcc} {' '.join(targets)}")
-    with ThreadPoolExecutor(1 if jobs == "1" else 2) as pool:
-        list(pool.map(_run, commands))
-    # The runtime is linked in and hidden, so the module needs only the driver and cannot clash with torch's.
-    hide = "-Xlinker=--exclude-libs=ALL"
-    # NVIDIA's wheels lack the lib64 that nvcc tries.
-    runtime = ["-cudart=static", f"-L{Path(nvcc).resolve().parents[1] / 'lib'}"]
-    _run([nvcc, "-shared", *runtime, hide, targets[0], kernels, bindings, "-o", str(output)])
+    output.parent.mkdir(parents=True, exist_ok=True)
+    _run([nvcc, "-shared", *flags, *targets, *SOURCES, "-o", str(output)])

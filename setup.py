@@ -8,12 +8,14 @@ from pathlib import Path
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError, ExecError, PlatformError
+from setuptools.errors import CCompilerError, CompileError
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))  # a build front end leaves this folder out
 import cuda_build
 
-BUILD_ERRORS = (CCompilerError, ExecError, PlatformError, OSError)
+
+def is_set(name: str) -> bool:
+    return os.environ.get(name) == "1"
 
 
 def files(folder: str, *patterns: str) -> list[str]:
@@ -21,48 +23,26 @@ def files(folder: str, *patterns: str) -> list[str]:
 
 
 class BuildExtensions(build_ext):
-    """Builds what this machine can. The package runs without any extension, on its slow path."""
+    """setuptools only warns where an optional extension fails. The package then runs without it."""
 
     def build_extension(self, ext: Extension) -> None:
         if ext.name == cuda.name:
             self.build_cuda(ext)
             return
-        try:
-            self.build_cpu(ext)
-        except BUILD_ERRORS as error:
-            if os.environ.get("HAFRAME_FAST_REQUIRE_CPU") == "1":
-                raise
-            print(
-                f"warning: the CPU kernel was not built ({error}). haframe_fast will run its slow "
-                "pure-PyTorch path. Install a C++17 compiler (GCC or Clang) and install again.",
-                file=sys.stderr,
-            )
-
-    def build_cuda(self, ext: Extension) -> None:
-        output = Path(self.get_ext_fullpath(ext.name))
-        output.unlink(missing_ok=True)  # an earlier build must not be shipped in place of this one
-        required = os.environ.get("HAFRAME_FAST_REQUIRE_CUDA") == "1"
-        if os.environ.get("HAFRAME_FAST_SKIP_CUDA") == "1":
-            if required:
-                sys.exit("error: HAFRAME_FAST_REQUIRE_CUDA and HAFRAME_FAST_SKIP_CUDA are both set")
-            return
-        try:
-            cuda_build.build(output, Path(self.build_temp, "cuda"), ext.include_dirs)
-        except cuda_build.CudaBuildError as error:
-            if required:  # setuptools would swallow a compiler error, since the extension is optional
-                sys.exit(
-                    f"error: HAFRAME_FAST_REQUIRE_CUDA is set, and the CUDA kernels were not built: {error}"
-                )
-            print(
-                f"warning: the CUDA kernels were not built ({error}). A GPU will run the Triton ones.",
-                file=sys.stderr,
-            )
-
-    def build_cpu(self, ext: Extension) -> None:
         if self.links_with("-fopenmp"):
             ext.extra_compile_args.append("-fopenmp")
             ext.extra_link_args.append("-fopenmp")
         super().build_extension(ext)
+
+    def build_cuda(self, ext: Extension) -> None:
+        output = Path(self.get_ext_fullpath(ext.name))
+        output.unlink(missing_ok=True)  # an earlier build must not be shipped in place of this one
+        if is_set("HAFRAME_FAST_SKIP_CUDA"):
+            raise CompileError("HAFRAME_FAST_SKIP_CUDA is set")
+        try:
+            cuda_build.build(output, ext.include_dirs)
+        except cuda_build.CudaBuildError as error:
+            raise CompileError(f"the CUDA kernels were not built: {error}") from None
 
     def links_with(self, flag: str) -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -73,7 +53,7 @@ class BuildExtensions(build_ext):
                 self.compiler.link_shared_object(
                     objects, str(Path(folder, "probe.so")), extra_postargs=[flag]
                 )
-            except BUILD_ERRORS:
+            except CCompilerError:
                 return False
         return True
 
@@ -84,10 +64,12 @@ cpu = Pybind11Extension(
     depends=files("csrc/cpu", "*.h"),
     cxx_std=17,
     extra_compile_args=["-O2", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-pthread"],
-    optional=True,
+    optional=not is_set("HAFRAME_FAST_REQUIRE_CPU"),
 )
 
-cuda = Pybind11Extension("haframe_fast._cuda", files("csrc/cuda", "*.cpp"), optional=True)
+cuda = Pybind11Extension(
+    "haframe_fast._cuda", files("csrc/cuda", "*.cpp"), optional=not is_set("HAFRAME_FAST_REQUIRE_CUDA")
+)
 
 with ParallelCompile("MAX_JOBS"):
     setup(

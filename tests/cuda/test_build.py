@@ -34,7 +34,7 @@ def targets(supported, requested):
     [
         (CUDA_12, None, "sm_75 sm_80 sm_86 sm_89 sm_90 compute_90"),
         (CUDA_13, " ", "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120 compute_90"),
-        ([*CUDA_12, "130", "131"], None, "sm_75 sm_80 sm_86 sm_89 sm_90 sm_130 compute_90"),
+        ([*CUDA_12, "130", "131"], None, "sm_75 sm_80 sm_86 sm_89 sm_90 compute_90"),
         (CUDA_13, "9.0", "sm_90"),
         (CUDA_13, "8.0;8.6 9.0a;12.0+PTX;", "sm_80 sm_86 sm_90a sm_120 compute_120"),
         (CUDA_13, "Ampere;8.0", "sm_80 sm_86 compute_86"),
@@ -87,6 +87,13 @@ def test_a_failed_build_is_an_error_only_on_request(project, toolkit, cause, req
     assert bool(list(project.glob("dist/*.whl"))) == (required == "0")
 
 
+def test_a_missing_compiler_is_an_error_where_the_cpu_kernels_are_required(project):
+    result = run_hook(project, "build_wheel", "empty", HAFRAME_FAST_REQUIRE_CPU="1")
+    assert result.returncode == 1
+    assert "/missing/c" in result.stderr
+    assert not list(project.glob("dist/*.whl"))
+
+
 def test_the_build_can_be_skipped(project):
     result = run_hook(project, "build_wheel", "broken", HAFRAME_FAST_SKIP_CUDA="1")
     assert result.returncode == 0
@@ -110,13 +117,12 @@ def extension():
         pytest.skip(str(error))
 
 
-def test_the_extension_has_the_planned_kernels(extension):
-    assert sorted(extension.kernel_names()) == sorted(planned_kernels())
-
-
-def test_the_extension_refuses_arguments_of_another_size(extension):
-    with pytest.raises(RuntimeError, match="do not fit the kernel"):
-        extension.launch(0, 0, 0, 1, 1, 32, 0, b"\0" * 8)
+def test_the_extension_has_the_planned_kernels_and_refuses_arguments_of_another_size(extension):
+    for name in planned_kernels():
+        with pytest.raises(RuntimeError, match=f"do not fit the kernel {name}"):
+            extension.launch(0, 0, name, 1, 1, 32, 0, b"\0" * 8)
+    with pytest.raises(IndexError):
+        extension.launch(0, 0, "labels3_float32", 1, 1, 32, 0, b"\0" * 8)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -133,9 +139,7 @@ def test_an_extension_that_cannot_start_gives_its_cause(monkeypatch, cause, reme
     def prepare_device(index):
         raise RuntimeError(f"CUDA could not load the kernel top: {cause}")
 
-    built = SimpleNamespace(
-        kernel_names=list, prepare_device=prepare_device, build_info=lambda: (13000, [900])
-    )
+    built = SimpleNamespace(prepare_device=prepare_device, build_info=lambda: (13000, [900]))
     monkeypatch.setattr(cuda_device, "load_extension", lambda *_: built)
     monkeypatch.setattr(cuda, "open_gpu", cuda_device.open_gpu.__wrapped__)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
