@@ -114,10 +114,10 @@ def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
 
 
 def _dense_rows(chunk: Chunk) -> None:
-    logits, features, call, cosine_targets, by_label, inv_norms, factor, terms, grad = chunk
-    sizes = logits.dtype, *logits.shape, features.shape[1]
-    given = logits, features, _objective(call), cosine_targets, by_label, inv_norms, factor.item()
-    _kernels().dense_rows(*sizes, *given, terms, grad, torch.get_num_threads())
+    sizes = chunk.logits.dtype, *chunk.logits.shape, chunk.features.shape[1]
+    given = chunk.logits, chunk.features, _objective(chunk.call), chunk.cosine_targets, chunk.by_label
+    factor, threads = chunk.factor.item(), torch.get_num_threads()
+    _kernels().dense_rows(*sizes, *given, chunk.inv_norms, factor, chunk.terms, chunk.grad, threads)
 
 
 def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
