@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core import private
 from ..loss import FrameLinear
 from . import peft
 
@@ -15,6 +16,7 @@ from . import peft
 _MARKS = (-1.5, 2.25)
 _checked: weakref.WeakKeyDictionary[nn.Module, set[bool]] = weakref.WeakKeyDictionary()
 _REMEDY = "use layer.loss_from_logits(model(inputs), target)"
+_CHANGED = f"the model changes its last layer's logits, which the fused loss misses: {_REMEDY}"
 
 
 def fused_loss(model: nn.Module, inputs: Any, target: Tensor) -> Tensor:
@@ -46,9 +48,11 @@ def fused_loss(model: nn.Module, inputs: Any, target: Tensor) -> Tensor:
     label_shape = target.shape
     if target.is_floating_point():
         label_shape = target.movedim(layer.class_dim or -1, -1).shape[:-1]
+    calls = []
 
     def forward(hidden: Tensor) -> Tensor:
         """The loss and the marks, in the place of the logits."""
+        calls.append(None)
         pooled = hidden.dim() - 2 if layer.class_dim == 1 and set(hidden.shape[2:]) == {1} else 0
         is_flattened = pooled > 0 and len(label_shape) == 1  # a convolution after the pooling
         loss = type(layer).forward(layer, hidden.flatten(1) if is_flattened else hidden, target).reshape(-1)
@@ -60,9 +64,14 @@ def fused_loss(model: nn.Module, inputs: Any, target: Tensor) -> Tensor:
         output = model(inputs)
     finally:
         del layer.forward
-    if model.training not in _checked.setdefault(model, set()):  # once, since it waits for the device
-        _check_marks(output)
-        _checked[model].add(model.training)
+    if len(calls) != 1:
+        raise ValueError(f"the model calls its last layer {len(calls)} times, and not once: {_REMEDY}")
+    is_same = _has_marks(output)
+    if model.training in _checked.setdefault(model, set()):
+        private.assert_async(is_same, _CHANGED)  # a learned scale starts at 1
+    elif not is_same:  # once, since it waits for the device
+        raise ValueError(_CHANGED)
+    _checked[model].add(model.training)
     return output.flatten(1)[:, 0].reshape(label_shape if layer.reduction == "none" else ())
 
 
@@ -79,12 +88,13 @@ def _only_layer(model: nn.Module) -> FrameLinear:
     return layers[0]
 
 
-def _check_marks(output: Any) -> None:
+def _has_marks(output: Any) -> Tensor:
     if not isinstance(output, Tensor):
         raise ValueError(
             f"expected a model that gives a tensor of logits, got {type(output).__name__}: for a "
             "Hugging Face model, use model(**batch, labels=target).loss"
         )
-    is_same = output.dim() >= 2 and all(row == list(_MARKS) for row in output.flatten(1)[:, 1:].tolist())
-    if not is_same:
-        raise ValueError(f"the model changes its last layer's logits, which the fused loss misses: {_REMEDY}")
+    if output.dim() < 2 or output.shape[1:].numel() != 1 + len(_MARKS):
+        raise ValueError(_CHANGED)
+    columns = output.flatten(1)
+    return ((columns[:, 1] == _MARKS[0]) & (columns[:, 2] == _MARKS[1])).all()

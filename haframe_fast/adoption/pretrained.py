@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from .._core.tensors import sum_type
 from ..loss import FrameLinear
 from ..loss.folding import to_classes, to_features
+from .library import in_label_order
 from .pretrained_loss import forward_with_loss, main_layer
 
 _PLAIN_KEYS = {"weight": "feature_weight", "bias": "feature_bias"}
@@ -65,6 +66,7 @@ class Adopted:
 
     def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         """Save a model that `from_pretrained` opens without this package."""
+        _check_class_names(self)
         save = super().save_pretrained  # type: ignore[misc]
         call = inspect.signature(save).bind(save_directory, *args, **kwargs)
         if not getattr(self, "_hf_peft_config_loaded", False):  # else PEFT picks the keys
@@ -88,6 +90,19 @@ class Adopted:
         super().__setstate__(state)  # type: ignore[misc]
         if main_layer(self) is None:  # the copy that `fold_frame` makes
             _set_class(self, self._own_class)
+
+
+def _check_class_names(model: Any) -> None:
+    """The config may rename the classes, but it is stale if it has other places for them."""
+    if (layer := main_layer(model)) is None:
+        return
+    stated, names = in_label_order(model.config.id2label), [str(name) for name in layer.frame.classes]
+    own = set(names)
+    if len(stated) != len(names) or any(one != other and one in own for one, other in zip(stated, names)):
+        raise ValueError(
+            f"the config's labels, {stated[:3]} and so on, are not those of the model's layer, {names[:3]}: "
+            "change a model's classes with replace_head(model, frame)"
+        )
 
 
 def adopt(model: nn.Module) -> None:

@@ -162,6 +162,27 @@ def test_the_fused_route_refuses_a_model_that_changes_the_logits(tail):
     assert model(torch.randn(6, 4)).shape == (6, 5)
 
 
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.temperature, self.flips = nn.Linear(4, 9), 1.0, False
+
+    def forward(self, rows):
+        return (self.fc(rows) + self.fc(-rows)) / 2 if self.flips else self.fc(rows) / self.temperature
+
+
+def test_the_fused_route_refuses_a_change_that_comes_later_or_averages_two_calls():
+    model, inputs = Tempered(), torch.randn(6, 4)
+    layer = hf.replace_head(model, TAXONOMY)
+    assert_close(hf.fused_loss(model, inputs, LABELS), whole_loss(layer, model(inputs), LABELS))
+    model.temperature = 2.0
+    with pytest.raises(RuntimeError, match="changes its last layer's logits"):
+        hf.fused_loss(model, inputs, LABELS)
+    model.flips = True
+    with pytest.raises(ValueError, match="calls its last layer 2 times"):
+        hf.fused_loss(model, inputs, LABELS)
+
+
 def test_the_fused_route_compiles_once_beside_the_logits():
     model, inputs, graphs = perceptron(), torch.randn(6, 4), []
     layer = hf.replace_head(model, TAXONOMY)

@@ -101,6 +101,21 @@ def test_the_loss_is_the_whole_loss(family, lora):
     assert (model.num_labels, model.config.id2label[3], model.config.label2id["oak"]) == (5, "oak", 3)
 
 
+def test_a_model_is_not_saved_under_the_names_of_a_former_layer(tmp_path):
+    model, layer = adopted("bert")
+    frame = hf.build_frame(hf.Taxonomy.from_paths(["rock", "tree > fir", "pet > cat"]), gamma=2.0)
+    expected = model.eval()(**BATCH).logits[:, [4, 2, 0]]
+    model.classifier = layer.with_frame(frame)
+    with pytest.raises(ValueError, match=r"replace_head\(model, frame\)"):
+        model.save_pretrained(tmp_path)
+    hf.replace_head(model, frame)
+    model.config.id2label[0] = "a rock"
+    model.save_pretrained(tmp_path)
+    served = Classifier.from_pretrained(tmp_path)
+    assert list(served.config.id2label.values()) == ["a rock", "fir", "cat"]
+    assert_close(served(**BATCH).logits, expected)
+
+
 def test_every_way_to_give_labels():
     model, layer = adopted("bert")
     loss, logits = model(**BATCH, labels=LABELS, return_dict=False)
