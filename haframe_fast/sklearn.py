@@ -166,7 +166,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         if len(targets.names) < 2:
             raise ValueError("training needs at least 2 classes, but y has 1 class")
         taxonomy, labels = self._encode(targets, num_places)
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             self.classifier_ = self._train(Examples(features, torch.from_numpy(labels), weights), taxonomy)
 
         rows = np.unique(targets.places, return_index=True)[1]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import private
 from .._core.checks import as_real
 from .._core.tensors import INTEGER_TYPES, sum_type
 from ..frame import Frame
@@ -59,6 +60,19 @@ def flat_target(target: Tensor, features: Tensor, num_classes: int) -> Tensor:
             f"{tuple(leading)}, got {target.dtype} of shape {tuple(target.shape)}"
         )
     return target.reshape(-1, num_classes).to(sum_type(features.dtype))
+
+
+def check_plain_logits(logits: Tensor, alpha: float) -> None:
+    """Refuse logits from which the features cannot be had back, although a frame's inverse takes them."""
+    step = "" if torch.compiler.is_compiling() else type(logits.grad_fn).__name__
+    if step == "SoftmaxBackward0" or (step == "LogSoftmaxBackward0" and alpha > 0):
+        raise ValueError("expected the layer's logits, got the output of a softmax: take it out of the model")
+    if logits.numel():
+        low, high = logits.detach().aminmax()
+        private.assert_async(
+            ~(low < -100 * (high.abs() + 5)),
+            "the logits are masked, and a frame would spread the mask over all classes: use F.cross_entropy",
+        )
 
 
 def check_partial_labels(frame: Frame | Tensor, ignore_index: int) -> None:

@@ -227,7 +227,7 @@ class FrameLinear(LeafModule):
     def loss_from_logits(self, logits: Tensor, target: Tensor, *, reduction: str | None = None) -> Tensor:
         """The loss that ``layer(hidden, target)`` gives, from ``layer(hidden)``, for a loop that has logits.
 
-        It reads only the logits' values, so they may have been cast, reshaped or averaged on the way.
+        They may have been cast, reshaped or averaged on the way, but not masked or put through a softmax.
 
         Args:
             logits: (..., K), or with the classes in the layer's `class_dim`.

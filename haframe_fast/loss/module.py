@@ -14,6 +14,7 @@ from .._core.checks import as_real
 from .._core.symbolic import LeafModule
 from .._core.tensors import FLOAT_TYPES, sum_type
 from ..frame import DenseFrame, Frame
+from ..frame.base import check_is_frame
 from ..frame.dense import check_vectors
 from ..frame.marks import refuse_logits
 from ..frame.replicas import compare_with_other_ranks
@@ -102,7 +103,7 @@ class FixedFrameLoss(LeafModule):
     ) -> None:
         super().__init__()
         if isinstance(frame, Frame):
-            self.frame = frame
+            self._modules["frame"] = frame
         else:
             self._copy_vectors(frame)
         self.options = LossOptions(
@@ -128,10 +129,13 @@ class FixedFrameLoss(LeafModule):
         self._follow_source()
         return self._modules["frame"]  # type: ignore[return-value]
 
-    @frame.setter
-    def frame(self, frame: Frame) -> None:
-        """`nn.Module` takes any module before it gets here."""
-        raise TypeError(f"expected a frame, got {type(frame).__name__}")
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "frame":
+            check_is_frame(value)
+            self._modules["frame"], self._source = value, None
+            self._set_term_weights(self._alpha, self._beta)  # a default alpha follows the classes
+        else:
+            super().__setattr__(name, value)
 
     @property
     def alpha(self) -> float:
@@ -254,6 +258,7 @@ class FixedFrameLoss(LeafModule):
         if reduction is not None:
             options = options._replace(reduction=reduction).checked()
         if isinstance(logits, Tensor) and logits.dtype in FLOAT_TYPES:
+            checks.check_plain_logits(logits, self.alpha)
             logits = logits.to(sum_type(logits.dtype))  # features of a half type would round them again
             if logits.dim() <= 2:  # as when a model flattens a 1 x 1 convolution's output
                 options = options._replace(class_dim=None)

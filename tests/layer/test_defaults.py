@@ -40,6 +40,16 @@ def test_with_frame_works_out_a_default_alpha_again_and_keeps_a_chosen_one():
     assert layer.with_frame(larger).alpha == 0.1
 
 
+def test_an_assigned_frame_brings_its_default_alpha_and_ends_the_following_of_a_tensor():
+    vectors, frame, features = torch.randn(CLASSES, WIDTH), flat_frame(500), torch.randn(4, 500)
+    criterion = hf.FixedFrameLoss(vectors)
+    criterion.frame = frame
+    vectors.add_(1)
+    assert (
+        relative_error(criterion(features, LABELS), dense_loss(features, LABELS, frame.vectors(), 0.1)) < 1e-5
+    )
+
+
 def test_a_shape_that_fits_two_dimensions_is_refused():
     layer, hidden = hf.FrameLinear(WIDTH, frame_of()), torch.randn(2, WIDTH, WIDTH)
     labels = torch.zeros(2, WIDTH).long()

@@ -192,6 +192,26 @@ def test_the_loss_from_logits_takes_any_logits_in_the_layers_class_dim():
     assert layer.reduction == "mean"
 
 
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -1e4])
+def test_the_loss_from_logits_refuses_a_mask(mask):
+    layer = hf.FrameLinear(WIDTH, frame_of(), alpha=0.0)
+    logits = 1e3 * layer(torch.randn(4, WIDTH))
+    torch.testing.assert_close(layer.loss_from_logits(logits, LABELS), F.cross_entropy(logits, LABELS))
+    with pytest.raises(RuntimeError, match="masked.*F.cross_entropy"):
+        layer.loss_from_logits((logits / 100).index_fill(1, torch.tensor(1), mask), LABELS)
+
+
+def test_the_loss_from_logits_refuses_a_softmax_that_changes_it():
+    layer, hidden = hf.FrameLinear(WIDTH, frame_of()), torch.randn(4, WIDTH)
+    for step in (F.softmax, F.log_softmax):
+        with pytest.raises(ValueError, match="output of a softmax"):
+            layer.loss_from_logits(step(layer(hidden), 1), LABELS)
+    layer.alpha = 0.0
+    torch.testing.assert_close(
+        layer.loss_from_logits(layer(hidden).log_softmax(1), LABELS), layer(hidden, LABELS)
+    )
+
+
 def test_the_loss_from_logits_compiles():
     layer, hidden = hf.FrameLinear(WIDTH, frame_of()), torch.randn(4, WIDTH)
     step = torch.compile(

@@ -206,6 +206,11 @@ def test_renumbered_labels_train_the_model_that_their_names_train(names):
     np.testing.assert_array_equal(voting.predict_proba(X), model.fit(X, y).predict_proba(X))
 
 
+def test_it_trains_in_inference_mode():
+    with torch.inference_mode():
+        assert HAFrameClassifier(TAXONOMY).fit(X, NAMES).score(X, NAMES) > 0.9
+
+
 def test_a_few_measured_quantities():
     with pytest.warns(UserWarning, match="no taxonomy"):
         assert cross_val_score(HAFrameClassifier(), *load_iris(return_X_y=True), cv=3).mean() > 0.95
