@@ -1,4 +1,4 @@
-"""What surrounds a fused kernel: its records, the reduction over rows, and backward."""
+"""What surrounds a fused kernel: its records, the pivots, the reduction over rows, and backward."""
 
 from __future__ import annotations
 
@@ -16,39 +16,42 @@ from .rows import (
     FACTOR_COUNTED,
     FACTOR_GIVEN,
     FACTOR_ONE,
+    TYPE_CODES,
     Call,
     Outputs,
     as_mask,
+    class_weight,
+    load_untyped,
     mean_divisor,
-    store_rounded,
+    store_untyped,
     term_weights,
-    typed,
 )
 
+PIVOT_BLOCK = Block(rows=1, columns=1024, warps=8, registers=64)
 REDUCE_BLOCK = Block(rows=1, columns=4096, warps=16)
 SCALE_BLOCK = Block(rows=1, columns=1024, warps=8, registers=64)
 MOST_COUNTED_ROWS = 4096  # for more, the mean's divisor is counted once and not by every program
 
-FLOAT32, BFLOAT16, FLOAT16 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-TYPE_CODES = {torch.float32: FLOAT32.value, torch.bfloat16: BFLOAT16.value, torch.float16: FLOAT16.value}
-
 
 def make_call(
-    given: backend.Call, classes: int, labels: int, factor: Tensor, factor_source: tl.constexpr
+    given: backend.Call, classes: int, num_labels: int, factor: Tensor, factor_source: tl.constexpr
 ) -> Call:
     _, target, weight, term_weights, options = given
     soft, (kept, floor) = target.is_floating_point(), options.target_shares(classes)
     if INTERPRETED and not soft:  # it runs no device assertions
-        check_label_range(target[target != options.ignore_index].cpu(), labels)
-    return Call(
-        target=target,
-        weight=factor if weight is None else weight,  # any float32 tensor stands in for a missing one
+        check_label_range(target[target != options.ignore_index].cpu(), num_labels)
+    rows, missing = target.shape[0], factor  # any float32 tensor stands in for a missing one
+    call = Call(
+        labels=target.new_empty(rows, dtype=torch.int64) if soft else target,
+        probabilities=target if soft else missing,
+        rests=target.new_empty(rows) if soft else missing,
+        weight=missing if weight is None else weight,
         term_weights=term_weights,
         factor=factor,
-        rows=target.shape[0],
+        rows=rows,
         classes=classes,
-        labels=labels,
-        ignore_index=options.ignore_index,
+        num_labels=num_labels,
+        ignore_index=-1 if soft else options.ignore_index,
         kept=float(kept),
         floor=float(floor),
         soft=int(soft),
@@ -56,19 +59,22 @@ def make_call(
         need_grad=int(options.need_grad),
         factor_source=factor_source.value,
     )
+    if soft:
+        find_pivots.launch((rows, 1), PIVOT_BLOCK, call.labels, call)
+    return call
 
 
 class Batch:
     """The `Call` and the `Outputs` of a kernel that takes a whole batch, and the result made of them."""
 
     def __init__(
-        self, features: Tensor, given: backend.Call, classes: int, labels: int, out: Tensor | None
+        self, features: Tensor, given: backend.Call, classes: int, num_labels: int, out: Tensor | None
     ) -> None:
         _, target, weight, _, options = given
         count, by_row = features.shape[0], options.reduction == "none"
         self.mean = options.reduction == "mean"
         self.grad, self.grad_scale = common.empty_grad(features, options, out)
-        terms = features.new_empty((2, count), dtype=torch.float32)
+        terms = features.new_empty((count, 2), dtype=torch.float32)
         self.outputs = Outputs(
             grad=features if self.grad is None else self.grad,
             grad_scale=terms if self.grad_scale is None else self.grad_scale,
@@ -83,14 +89,34 @@ class Batch:
         else:
             divisor = common.mean_divisor(target, weight, options.ignore_index, torch.float32)
             factor, source = common.grad_factor(divisor), FACTOR_GIVEN
-        self.call = make_call(given, classes, labels, factor, source)
+        self.call = make_call(given, classes, num_labels, factor, source)
 
     def result(self, logits: Tensor | None) -> LossResult:
-        terms, loss = self.outputs.terms, self.outputs.losses
+        row_terms, loss = self.outputs.terms, self.outputs.losses
+        terms = row_terms.T if self.outputs.by_row else row_terms.new_empty(2)
         if not self.outputs.by_row:
-            row_terms, terms = terms, terms.new_empty(2)
             reduce_rows.launch((1, 1), REDUCE_BLOCK, row_terms, terms, loss, self.call, int(self.mean))
         return LossResult(loss, terms, self.grad, self.grad_scale, logits)
+
+
+@Kernel
+def find_pivots(labels: Pointer, call: Call, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Fill in a probability target's labels and rests, which all tiles of a row need before they start."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    probabilities = call.probabilities + row * call.classes
+    most, rest = tl.full((COLUMNS,), 0, tl.float32), tl.full((COLUMNS,), 0, tl.float32)
+    pivot, start = tl.full((COLUMNS,), 0, tl.int32), 0
+    while start < call.classes:
+        label = start + lane
+        valid = label < call.classes
+        mass = tl.load(probabilities + label, valid, 0.0) * class_weight(call, label, valid)
+        greater = tl.abs(mass) > tl.abs(most)
+        rest += tl.where(greater, most, mass)
+        most, pivot = tl.where(greater, mass, most), tl.where(greater, label, pivot)
+        start += COLUMNS
+    winner = lane == tl.min(tl.where(tl.abs(most) == tl.max(tl.abs(most)), lane, COLUMNS))
+    tl.store(labels + row, tl.sum(tl.where(winner, pivot, 0)))
+    tl.store(call.rests + row, tl.sum(rest + tl.where(winner, 0.0, most)))
 
 
 @Kernel
@@ -104,25 +130,17 @@ def reduce_rows(
     start = tl.full((), 0, tl.int64)
     while start < call.rows:
         index = start + tl.arange(0, COLUMNS)
-        cross_entropies += tl.load(row_terms + index, index < call.rows, 0.0)
-        cosines += tl.load(row_terms + call.rows + index, index < call.rows, 0.0)
+        cross_entropies += tl.load(row_terms + 2 * index, index < call.rows, 0.0)
+        cosines += tl.load(row_terms + 2 * index + 1, index < call.rows, 0.0)
         start += COLUMNS
     cross_entropy, cosine = tl.sum(cross_entropies), tl.sum(cosines)
     if mean != 0:
         divisor = mean_divisor(call, COLUMNS)
         cross_entropy, cosine = tl.div_rn(cross_entropy, divisor), tl.div_rn(cosine, divisor)
-    alpha, beta = term_weights(call)
+    alpha, beta = term_weights(call, 1.0)
     tl.store(terms, cross_entropy)
     tl.store(terms + 1, cosine)
     tl.store(loss, beta * cross_entropy + alpha * cosine)
-
-
-@triton.jit
-def _scale(
-    grad: tl.tensor, out: tl.tensor, index: tl.tensor, factor: tl.tensor, valid: tl.tensor, TYPE: tl.constexpr
-) -> None:
-    values = tl.load(typed(grad, TYPE) + index, valid, 0.0).to(tl.float32)
-    store_rounded(typed(out, TYPE) + index, values * factor, valid)
 
 
 @Kernel
@@ -141,12 +159,8 @@ def scale_rows(
             row = start // width + ((start % width).to(tl.int32) + offset) // width
             factor = tl.load(upstream + row * by_row, valid, 0.0)
             factor *= tl.load(grad_scale + row, valid & as_mask(scaled != 0), 1.0)
-            if type_code == FLOAT32:
-                _scale(grad, out, start + offset, factor, valid, tl.float32)
-            elif type_code == BFLOAT16:
-                _scale(grad, out, start + offset, factor, valid, tl.bfloat16)
-            else:
-                _scale(grad, out, start + offset, factor, valid, tl.float16)
+            values = load_untyped(grad, type_code, start + offset, valid)
+            store_untyped(out, type_code, start + offset, values * factor, valid)
             start += tl.num_programs(0).to(tl.int64) * COLUMNS
 
 

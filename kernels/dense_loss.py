@@ -1,4 +1,8 @@
-"""The loss of a dense frame: one launch for a small frame, and else a row kernel between two products."""
+"""The loss of a dense frame, in two passes over the classes: one for the sums, and one for the gradient.
+
+For a `SMALL` frame the kernel takes both matrix products itself, and sums the gradient in registers. Else it
+is the row kernel between two library products, and does a `Chunk`.
+"""
 
 from __future__ import annotations
 
@@ -14,33 +18,27 @@ from haframe_fast.interface.dense import Chunk, chunked_loss
 from haframe_fast.tables.dense import DenseTables
 
 from .batch import Batch, make_call
-from .dense_sums import (
-    Totals,
-    add_tile,
-    finish_rows,
-    fold,
-    label_totals,
-    logit_grad,
-    merge_lanes,
-    no_sums,
-    target_tile,
-    weighted_target,
-    zero_lanes,
-)
 from .launch import Block, Kernel, Pointer
+from .root import Sums, root_coefficients, store_loss
 from .rows import (
     FACTOR_GIVEN,
+    LOWEST,
     Call,
+    Goal,
     Outputs,
-    Rows,
+    add_exps,
+    as_mask,
     check_labels,
+    class_weight,
+    exp,
     float16_gain,
+    goal_of,
     grad_factor,
     inverse_norm,
-    labelled_rows,
+    merge_exps,
     row_sum,
     store_rounded,
-    store_terms,
+    term_weights,
 )
 
 SHORT_ROWS = Block(rows=1, columns=128, warps=1)
@@ -56,217 +54,164 @@ BY_ROW, BY_LABEL, BY_PRODUCT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Frame(NamedTuple):
-    vectors: Pointer
+    vectors: Pointer  # read only with `SMALL`
     inv_norms: Pointer
     cosines: Pointer
     source: int
     dim: int
 
 
+class Work(NamedTuple):
+    """A pack of rows, with pointers to the start of each row's features and logits."""
+
+    call: Call
+    frame: Frame
+    goal: Goal
+    features: tl.tensor
+    logits: tl.tensor
+    inv_norm: tl.tensor  # 1 / |x|
+
+
+class Classes(NamedTuple):
+    """One class for each column, or zeros past the last."""
+
+    valid: tl.tensor
+    is_pivot: tl.tensor
+    inv_lengths: tl.tensor  # of their vectors
+    z: tl.tensor
+    cos: tl.tensor
+    residual: tl.tensor  # cos minus its target
+    tau: tl.tensor  # without the label's own
+
+
 @triton.jit
 def _times_vectors(starts: tl.tensor, frame: Frame, labels: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """The products of the rows at `starts` with the vectors of `labels`."""
-    total = tl.full((starts.shape[0], labels.shape[1]), 0, tl.float32)
+    total = tl.full((starts.shape[0], labels.shape[0]), 0, tl.float32)
     done = 0
     while done < frame.dim:
         column = done + tl.arange(0, DEPTH)
-        left = tl.load(starts + column[None, :], column[None, :] < frame.dim, 0.0).to(tl.float32)
-        right = tl.load(
-            frame.vectors + labels * frame.dim + column[:, None], valid & (column[:, None] < frame.dim), 0.0
-        )
+        inside = column < frame.dim
+        left = tl.load(starts + column, inside, 0.0).to(tl.float32)
+        right = tl.load(frame.vectors + labels * frame.dim + column[:, None], valid & inside[:, None], 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
         done += DEPTH
     return total
 
 
 @triton.jit
-def _given_cosines(call: Call, rows: Rows, frame: Frame) -> tl.tensor:
-    return (
-        frame.cosines + tl.where(frame.source == BY_LABEL, rows.label.to(tl.int64), rows.index) * call.classes
-    )
+def _load_classes(work: Work, labels: tl.tensor, SMALL: tl.constexpr) -> Classes:
+    call, frame, goal = work.call, work.frame, work.goal
+    valid, is_pivot = labels < call.classes, labels == goal.pivot
+    inv_lengths = tl.load(frame.inv_norms + labels, valid, 0.0)
+    if SMALL and frame.source == BY_PRODUCT:
+        similarity = _times_vectors(frame.vectors + goal.pivot * frame.dim, frame, labels, valid)
+        similarity *= tl.load(frame.inv_norms + goal.pivot) * inv_lengths
+    else:
+        row = tl.where(frame.source == BY_LABEL, goal.pivot.to(tl.int64), goal.rows.index)
+        similarity = tl.load(frame.cosines + row * call.classes + labels, valid, 0.0)
+    if SMALL:
+        z, probability = _times_vectors(work.features, frame, labels, valid), 0.0
+    else:
+        z = tl.load(work.logits + labels, valid, 0.0)
+        probability = tl.load(goal.probabilities + labels, valid & ~is_pivot & as_mask(call.soft != 0), 0.0)
+    tau = tl.where(valid, class_weight(call, labels, valid) * (call.kept * probability + call.floor), 0.0)
+    cos = z * inv_lengths * work.inv_norm
+    return Classes(valid, is_pivot, inv_lengths, z, cos, cos - similarity, tau)
 
 
 @triton.jit
-def _small_tile(call: Call, rows: Rows, frame: Frame, features: tl.tensor, labels: tl.tensor) -> tuple:
-    """The logits, cosine targets and inverse lengths of the classes `labels`."""
-    valid = labels < call.classes
-    inv_norms = tl.load(frame.inv_norms + labels, valid, 0.0)
-    if frame.source == BY_PRODUCT:
-        target = _times_vectors(frame.vectors + rows.label * frame.dim, frame, labels, valid)
-        target *= tl.load(frame.inv_norms + rows.label) * inv_norms
-    else:
-        target = tl.load(_given_cosines(call, rows, frame) + labels, valid, 0.0)
-    return _times_vectors(features, frame, labels, valid), target, inv_norms
+def _sum_classes(work: Work, need_logits: tl.tensor, SMALL: tl.constexpr, COLUMNS: tl.constexpr) -> Sums:
+    lanes = tl.arange(0, COLUMNS)
+    zero = tl.full((work.logits + lanes).shape, 0, tl.float32)
+    shift, others, pivot_z, squares, radial, tau, tau_z = zero + LOWEST, zero, zero, zero, zero, zero, zero
+    start = 0
+    while start < work.call.classes:
+        classes = _load_classes(work, start + lanes, SMALL)
+        z, is_other = classes.z, classes.valid & ~classes.is_pivot
+        if SMALL and need_logits != 0:
+            store_rounded(work.logits + start + lanes, z, classes.valid & work.goal.rows.exists)
+        shift, others = add_exps(shift, others, tl.where(is_other, z, LOWEST), is_other.to(tl.float32))
+        pivot_z = tl.where(classes.is_pivot, z, pivot_z)
+        squares += classes.residual * classes.residual
+        radial += classes.residual * classes.cos
+        tau, tau_z = tau + classes.tau, tau_z + classes.tau * z
+        start += COLUMNS
+    shift, others = merge_exps(shift, others)
+    cosine, radial = work.goal.mass * row_sum(squares), work.goal.mass * row_sum(radial)
+    return Sums(shift, others, row_sum(pivot_z), 1.0, cosine, radial, row_sum(tau), row_sum(tau_z))
 
 
 @Kernel
-def small_loss_kernel(
+def dense_loss_kernel(
     features: Pointer, logits: Pointer, need_logits: tl.int32, outputs: Outputs, call: Call, frame: Frame,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SMALL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Two passes over the classes: one for the loss, and one that sums the gradient in registers."""
-    check_labels(call, COLUMNS)
-    classes, dim, grad = call.classes, frame.dim, outputs.grad
-    rows = labelled_rows(call, tl.program_id(0), False, ROWS)
-    starts, column = features + rows.index * dim, tl.arange(0, SMALL_DIM)[None, :]
-    x = tl.load(starts + column, column < dim, 0.0).to(tl.float32)
-    totals = label_totals(call, rows, row_sum(x * x))
-    inv_norm, lanes = inverse_norm(totals.norm_squared), no_sums(ROWS, COLUMNS)
+    WIDTH: tl.constexpr = SMALL_DIM if SMALL else COLUMNS  # features at a time: all of a small frame's
+    check_labels(call, COLUMNS // 4)
+    goal = goal_of(call, tl.program_id(0), None, not SMALL, ROWS)
+    rows, dim, columns = goal.rows, frame.dim, tl.arange(0, WIDTH)
+    features += rows.index * dim
+    zero = tl.full((features + columns).shape, 0, tl.float32)
 
-    start = 0
-    while start < classes:
-        labels = (start + tl.arange(0, COLUMNS))[None, :]
-        valid = labels < classes
-        z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels)
-        if need_logits != 0:
-            store_rounded(logits + rows.index * classes + labels, z, valid & rows.exists)
-        tau, pivot = target_tile(call, rows, totals, labels, valid, False)
-        cos = z * inv_lengths * inv_norm
-        residual = cos - similarity
-        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
-        start += COLUMNS
-    factor = grad_factor(call, ROWS * COLUMNS)
-    cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), factor)
-    store_terms(call, outputs, rows, cross_entropy, cosine)
+    squares, start = zero, 0
+    while start < dim:
+        x = tl.load(features + start + columns, start + columns < dim, 0.0).to(tl.float32)
+        squares += x * x
+        start += WIDTH
+    work = Work(
+        call, frame, goal, features, logits + rows.index * call.classes, inverse_norm(row_sum(squares))
+    )
+    sums = _sum_classes(work, need_logits, SMALL, COLUMNS)
+    store_loss(call, outputs, goal, sums)
 
     if call.need_grad != 0:
-        dx = tl.full((ROWS, SMALL_DIM), 0, tl.float32)
-        start = 0
-        while start < classes:
-            vector = start + tl.arange(0, COLUMNS)
-            labels = vector[None, :]
-            valid = labels < classes
-            z, similarity, inv_lengths = _small_tile(call, rows, frame, starts, labels)
-            tau, pivot = target_tile(call, rows, totals, labels, valid, False)
-            residual = z * inv_lengths * inv_norm - similarity
-            g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
-            inside = (vector[:, None] < classes) & (column < dim)
-            right = tl.load(frame.vectors + vector[:, None] * dim + column, inside, 0.0)
-            dx = tl.dot(g, right, dx, input_precision="ieee")
-            start += COLUMNS
-        # Loading x again is cheaper than holding it through both loops.
-        dx -= slopes.radial * tl.load(starts + column, column < dim, 0.0).to(tl.float32)
-        if grad.dtype.element_ty == tl.float16:
-            dx *= float16_gain(rows, tl.max(tl.abs(dx), 1, keep_dims=True), outputs.grad_scale, rows.exists)
-        store_rounded(
-            grad + rows.index * dim + column, tl.where(rows.counted, dx, 0.0), (column < dim) & rows.exists
-        )
-
-
-@triton.jit
-def _row_totals(
-    call: Call, rows: Rows, features: tl.tensor, dim: tl.tensor, SOFT: tl.constexpr, COLUMNS: tl.constexpr
-) -> Totals:
-    zero = zero_lanes(features.shape[0], COLUMNS)
-    squares, mass, size = zero, zero, zero
-    start = 0
-    while start < dim:
-        column = start + tl.arange(0, COLUMNS)
-        x = tl.load(features + column, column < dim, 0.0)
-        squares += fold(x * x)
-        start += COLUMNS
-    if SOFT:
-        start = 0
+        alpha, beta = term_weights(call, grad_factor(call, ROWS * COLUMNS))
+        root = root_coefficients(sums, goal.own, goal.mass, work.inv_norm, alpha, beta)
+        tl.debug_barrier()  # all threads have read the logits
+        through_logits, start = zero, 0
         while start < call.classes:
             labels = start + tl.arange(0, COLUMNS)
-            _, masses = weighted_target(call, rows, labels, labels < call.classes)
-            mass += fold(masses)
-            size += fold(tl.abs(masses))
+            classes = _load_classes(work, labels, SMALL)
+            g = tl.where(classes.is_pivot, root.named, root.others * exp(classes.z - root.others_shift))
+            g += root.of_tau * classes.tau - root.of_s * goal.mass * classes.residual * classes.inv_lengths
+            g = tl.where(classes.valid & rows.counted, g, 0.0)
+            if SMALL:
+                inside = classes.valid[:, None] & (columns < dim)
+                vectors = tl.load(frame.vectors + labels[:, None] * dim + columns, inside, 0.0)
+                through_logits = tl.dot(g, vectors, through_logits, input_precision="ieee")
+            else:
+                tl.store(work.logits + labels, g, classes.valid & rows.exists)
             start += COLUMNS
-        totals = Totals(row_sum(squares), row_sum(mass), row_sum(size))
-    else:
-        totals = label_totals(call, rows, row_sum(squares))
-    return totals
 
-
-@triton.jit
-def _row_tile(
-    logits: tl.tensor,
-    cosines: tl.tensor,
-    inv_norms: tl.tensor,
-    totals: Totals,
-    labels: tl.tensor,
-    valid: tl.tensor,
-) -> tuple:
-    z, inv_lengths = tl.load(logits + labels, valid, 0.0), tl.load(inv_norms + labels, valid, 0.0)
-    cos = z * inv_lengths * inverse_norm(totals.norm_squared)
-    return z, cos, cos - tl.load(cosines + labels, valid, 0.0), inv_lengths
-
-
-@Kernel
-def row_loss_kernel(
-    logits: Pointer, features: Pointer, grad: Pointer, terms: Pointer, call: Call, frame: Frame,
-    SOFT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Does a `Chunk`: the terms, the gradient in the logits in their place, and the gradient through |x|."""
-    check_labels(call, COLUMNS // 4)
-    classes, dim, inv_norms = call.classes, frame.dim, frame.inv_norms
-    rows = labelled_rows(call, tl.program_id(0), SOFT, ROWS)
-    logit_rows, feature_rows = logits + rows.index * classes, features + rows.index * dim
-    cosine_rows = _given_cosines(call, rows, frame)
-    totals = _row_totals(call, rows, feature_rows, dim, SOFT, COLUMNS)
-
-    lanes = no_sums(ROWS, COLUMNS)
-    start = 0
-    while start < classes:
-        labels = start + tl.arange(0, COLUMNS)
-        valid = labels < classes
-        z, cos, residual, inv_lengths = _row_tile(logit_rows, cosine_rows, inv_norms, totals, labels, valid)
-        tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
-        lanes = add_tile(lanes, z, tau, pivot, valid, residual * residual, residual * cos)
-        start += COLUMNS
-    cross_entropy, cosine, slopes = finish_rows(call, rows, totals, merge_lanes(lanes), tl.load(call.factor))
-    tl.store(terms + 2 * rows.index, cross_entropy, rows.exists)
-    tl.store(terms + 2 * rows.index + 1, cosine, rows.exists)
-
-    if call.need_grad != 0:
-        tl.debug_barrier()  # all threads have read the logits
-        start = 0
-        while start < classes:
-            labels = start + tl.arange(0, COLUMNS)
-            valid = labels < classes
-            z, cos, residual, inv_lengths = _row_tile(
-                logit_rows, cosine_rows, inv_norms, totals, labels, valid
-            )
-            tau, pivot = target_tile(call, rows, totals, labels, valid, SOFT)
-            g = logit_grad(slopes, z, tau, pivot, valid, residual * inv_lengths)
-            tl.store(logit_rows + labels, tl.where(rows.counted, g, 0.0), valid & rows.exists)
-            start += COLUMNS
         start = 0
         while start < dim:
-            column = start + tl.arange(0, COLUMNS)
-            dx = -slopes.radial * tl.load(feature_rows + column, column < dim, 0.0)
-            tl.store(
-                grad + rows.index * dim + column,
-                tl.where(rows.counted, dx, 0.0),
-                (column < dim) & rows.exists,
-            )
-            start += COLUMNS
+            column = start + columns
+            dx = through_logits + root.of_x * tl.load(features + column, column < dim, 0.0).to(tl.float32)
+            dx = tl.where(rows.counted, dx, 0.0)
+            if outputs.grad.dtype.element_ty == tl.float16:  # a chunk is never of that type
+                dx *= float16_gain(rows, tl.max(tl.abs(dx), 1, keep_dims=True), outputs.grad_scale, True)
+            store_rounded(outputs.grad + rows.index * dim + column, dx, (column < dim) & rows.exists)
+            start += WIDTH
 
 
 def row_loss(chunk: Chunk) -> None:
-    (count, classes), dim = chunk.logits.shape, chunk.features.shape[1]
+    (count, classes), dim, unused = chunk.logits.shape, chunk.features.shape[1], chunk.factor
     block = (SHORT_ROWS if max(classes, dim) <= LONGEST_SHORT_ROW else LONG_ROWS).for_batch(count)
     call = make_call(chunk.call, classes, classes, chunk.factor, FACTOR_GIVEN)
-    grad = chunk.features if chunk.grad is None else chunk.grad
+    outputs = Outputs(unused if chunk.grad is None else chunk.grad, unused, chunk.terms, unused, by_row=0)
     source = BY_LABEL if chunk.by_label else BY_ROW
-    frame = Frame(
-        chunk.inv_norms, chunk.inv_norms, chunk.cosine_targets, source.value, dim
-    )  # reads no vector
-    grid, tensors = (triton.cdiv(count, block.rows), 1), (chunk.logits, chunk.features, grad, chunk.terms)
-    row_loss_kernel.launch(grid, block, *tensors, call, frame, bool(call.soft))
+    frame = Frame(unused, chunk.inv_norms, chunk.cosine_targets, source.value, dim)
+    grid = triton.cdiv(count, block.rows), 1
+    dense_loss_kernel.launch(grid, block, chunk.features, chunk.logits, 0, outputs, call, frame, False)
 
 
 def dense_loss(
     tables: DenseTables, features: Tensor, given: backend.Call, out: Tensor | None = None
 ) -> LossResult:
     (classes, dim), options = tables.vectors.shape, given.options
-    if (
-        dim > SMALL_DIM.value
-        or classes > MOST_SMALL_CLASSES
-        or given.target.is_floating_point()
-        or options.partial_labels
-    ):
+    is_small = dim <= SMALL_DIM.value and classes <= MOST_SMALL_CLASSES
+    if not is_small or given.target.is_floating_point() or options.partial_labels:
         return chunked_loss(row_loss, tables, features, given, out)
     if tables.cosine_targets is not None:
         cosines, source = tables.cosine_targets, BY_ROW
@@ -277,9 +222,7 @@ def dense_loss(
     batch = Batch(features, given, classes, classes, out)
     frame = Frame(tables.vectors, tables.inv_norms, cosines, source.value, dim)
     logits = features.new_empty(len(features), classes) if options.need_logits else None
-    tensors = features, features if logits is None else logits
+    arguments = features, features if logits is None else logits, int(options.need_logits), batch.outputs
     grid = triton.cdiv(len(features), SMALL_BLOCK.rows), 1
-    small_loss_kernel.launch(
-        grid, SMALL_BLOCK, *tensors, int(options.need_logits), batch.outputs, batch.call, frame
-    )
+    dense_loss_kernel.launch(grid, SMALL_BLOCK, *arguments, batch.call, frame, True)
     return batch.result(logits)

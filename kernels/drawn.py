@@ -13,9 +13,8 @@ from torch import Tensor
 from haframe_fast.interface import drawn
 from haframe_fast.interface.drawn import Affine, Draws, Links, add_product, gram
 
-from .batch import BFLOAT16, FLOAT32, TYPE_CODES
 from .launch import INTERPRETED, AlignedPointer, Block, Kernel, Pointer, Untyped
-from .rows import LOWEST, exp, store_rounded, typed
+from .rows import LOWEST, TYPE_CODES, exp, load_untyped, store_untyped
 
 __all__ = ["add_product", "draw", "gather", "gram", "scatter"]
 
@@ -145,27 +144,6 @@ class Table(NamedTuple):
 
 
 @triton.jit
-def load_matrix(table: Table, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if table.type_code == FLOAT32:
-        values = tl.load(typed(table.matrix, tl.float32) + at, mask, 0.0)
-    elif table.type_code == BFLOAT16:
-        values = tl.load(typed(table.matrix, tl.bfloat16) + at, mask, 0.0).to(tl.float32)
-    else:
-        values = tl.load(typed(table.matrix, tl.float16) + at, mask, 0.0).to(tl.float32)
-    return values
-
-
-@triton.jit
-def store_matrix(table: Table, at: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    if table.type_code == FLOAT32:
-        tl.store(typed(table.matrix, tl.float32) + at, values, mask)
-    elif table.type_code == BFLOAT16:
-        store_rounded(typed(table.matrix, tl.bfloat16) + at, values, mask)
-    else:
-        tl.store(typed(table.matrix, tl.float16) + at, values, mask)
-
-
-@triton.jit
 def own_block(rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
     """This program's rows and columns, which of them exist, and the rows whose bias it serves."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -192,17 +170,17 @@ def gather_kernel(
     row, column, exists, has_bias = own_block(rows, width, ROWS, COLUMNS)
     has_own = row < own_rows
     scale = tl.load(scales + row, has_own, 0.0)
-    matrix = scale * load_matrix(own, row * width + column, exists & has_own)
+    matrix = scale * load_untyped(own.matrix, own.type_code, row * width + column, exists & has_own)
     bias = scale * tl.load(own.bias + row, has_bias & has_own, 0.0)
     link = tl.zeros((), tl.int32)
     while link < each:
         source = tl.load(index + row * each + link, row < rows, 0)
         factor = tl.load(factors + row * each + link, row < rows, 0.0)
-        matrix += factor * load_matrix(table, source * width + column, exists)
+        matrix += factor * load_untyped(table.matrix, table.type_code, source * width + column, exists)
         bias += factor * tl.load(table.bias + source, has_bias, 0.0)
         link += 1
     tl.debug_barrier()  # several warps read a bias that one of them may now overwrite
-    store_matrix(out, row * width + column, matrix, exists)
+    store_untyped(out.matrix, out.type_code, row * width + column, matrix, exists)
     tl.store(out.bias + row, bias, has_bias)
 
 
@@ -220,7 +198,7 @@ def scatter_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column, exists, has_bias = own_block(rows, width, ROWS, COLUMNS)
-    matrix = load_matrix(source, row * width + column, exists)
+    matrix = load_untyped(source.matrix, source.type_code, row * width + column, exists)
     bias = tl.load(source.bias + row, has_bias, 0.0)
     link = tl.zeros((), tl.int32)
     while link < each:

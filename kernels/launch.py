@@ -28,7 +28,6 @@ if TYPE_CHECKING:  # each holds a tensor or an int on the host, and a Triton val
     Untyped = Any
     Scratch = Any
     Int64 = Any
-    MultipleOf16 = Any
 else:
 
     class Pointer(NamedTuple):
@@ -45,9 +44,6 @@ else:
 
     class Int64(NamedTuple):
         """In a record, where `int` means 32 bits."""
-
-    class MultipleOf16(NamedTuple):
-        """A 32-bit size that the launcher has padded."""
 
 
 TYPED = (Pointer, AlignedPointer)
@@ -135,8 +131,6 @@ def _stand_in(value: Any, kind: Any) -> Any:
         return torch.empty(2, dtype=value.dtype if kind is Pointer else torch.uint8, device="cpu")[1:]
     if kind is AlignedPointer:
         return torch.empty(1, dtype=value.dtype, device="cpu")
-    if kind is MultipleOf16:
-        return 16
     if kind is int or kind is tl.int32:
         return 3
     if kind is Int64 or kind is tl.int64:

@@ -21,12 +21,12 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from haframe_fast.interface import backend
 from haframe_fast.interface.backend import Coefficients
 
-from .launch import Block
-from .rows import LOWEST, Rows, add_exps, exp, row_sum
+from .launch import Block, Scratch
+from .rows import LOWEST, Goal, add_exps, as_mask, exp, row_sum
 from .steps import Launch
 from .sweeps import (
     LOGITS,
@@ -60,23 +60,11 @@ TILE_SUMS, ROW_SUMS, NOTES = tl.constexpr(7), tl.constexpr(15), tl.constexpr(23)
 class Target(NamedTuple):
     """What the rows' targets share. Tau is ``floor * weight``, off the pivot plus ``kept * mass``."""
 
-    weight: tl.tensor  # with `GATHER`, the table `leaf_weights`
-    soft: tl.tensor  # whether the target is probabilities
-    ancestors: tl.tensor  # whether a label may name several leaves
-    kept: tl.tensor  # 1 - smoothing
-    floor: tl.tensor  # smoothing / K
-
-
-class Goal(NamedTuple):
-    """The target of each row of a pack."""
-
-    rows: Rows
-    probabilities: tl.tensor  # pointers to the rows' starts
-    begin: tl.tensor  # the positions that the label names
-    end: tl.tensor
-    pivot: tl.tensor  # a position, or -1
-    mass: tl.tensor  # the factor of S[pivot]
-    rest: tl.tensor  # the sum of the shares off the pivot
+    weight: Scratch  # with `GATHER`, the class weights by position
+    soft: int  # whether the target is probabilities
+    ancestors: int  # whether a label may name several leaves
+    kept: float  # 1 - smoothing
+    floor: float  # smoothing / K
 
 
 class Work(NamedTuple):
@@ -139,14 +127,13 @@ class Slopes(NamedTuple):
     gain: tl.tensor  # only in float16
 
 
-def gathers(target: Tensor, weight: Tensor | None, floor: float) -> bool:
-    """The constant `GATHER`."""
-    return target.is_floating_point() or (weight is not None and floor != 0)
-
-
-def leaf_weights(layout: Layout, weight: Tensor | None, gather: bool) -> Tensor:
-    """The class weights as a table by position."""
-    return weight.index_select(0, layout.tables.label) if gather and weight is not None else layout.ones
+def make_target(layout: Layout, given: backend.Call, ancestors: bool) -> tuple[Target, bool]:
+    """The record, and the constant `GATHER`."""
+    soft, (kept, floor) = given.target.is_floating_point(), given.options.target_shares(layout.total_classes)
+    gather, weight = soft, layout.ones
+    if given.weight is not None and (soft or floor != 0):
+        gather, weight = True, given.weight.index_select(0, layout.tables.label)
+    return Target(weight, int(soft), int(ancestors and not soft), float(kept), float(floor)), gather
 
 
 @triton.constexpr_function
@@ -206,13 +193,11 @@ def _pivot_place(work: Work, start: tl.tensor) -> tl.tensor:
 def _gather_targets(work: Work, start: tl.tensor, place: tl.tensor) -> tuple:
     """Tau and the shares of each vector, whose pivot is at `place`."""
     target, goal = work.target, work.goal
-    label, weight = (
-        load_table(work.tile.tables.label, work.tile, start),
-        load_table(target.weight, work.tile, start),
-    )
+    label = load_table(work.tile.tables.label, work.tile, start)
+    weight = load_table(target.weight, work.tile, start)
     taus, shares = (), ()
     for j in tl.static_range(VECTOR):
-        mass = tl.load(goal.probabilities + label[j], target.soft, 0.0) * weight[j]
+        mass = tl.load(goal.probabilities + label[j], as_mask(target.soft != 0), 0.0) * weight[j]
         taus += (tl.fma(tl.where(place == j, 0.0, mass), target.kept, target.floor * weight[j]),)  # type: ignore[assignment]
         shares += (tl.where(place == j, -goal.rest, mass),)  # type: ignore[assignment]
     return taus, shares

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from haframe_fast.tables import dense
 
-from .launch import INTERPRETED, Int64, Pointer, Untyped
+from .launch import INTERPRETED, Int64, Pointer
 
 TINY_NORM = tl.constexpr(dense.TINY_NORM)
 LOWEST = tl.constexpr(-3.0e38)  # finite, so that an empty maximum can be subtracted from itself
+
+# For a tensor whose type is a run-time value.
+FLOAT32, BFLOAT16, FLOAT16 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+TYPE_CODES = {torch.float32: FLOAT32.value, torch.bfloat16: BFLOAT16.value, torch.float16: FLOAT16.value}
 
 # Where a kernel gets the factor of the gradient.
 FACTOR_ONE, FACTOR_COUNTED, FACTOR_GIVEN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -25,13 +30,15 @@ FACTOR_ONE, FACTOR_COUNTED, FACTOR_GIVEN = tl.constexpr(0), tl.constexpr(1), tl.
 class Call(NamedTuple):
     """A loss's target and options. All are run-time values, so none of them compiles anything."""
 
-    target: Untyped  # int64 labels, or where `soft` is set float32 probabilities
+    labels: Pointer  # a probability target's label is its pivot: the class with the greatest mass
+    probabilities: Pointer  # this and the next are read only where `soft` is set
+    rests: Pointer  # each row's sum of the masses off the pivot, found with no subtraction
     weight: Pointer  # read only where `weighted` is set
     term_weights: Pointer  # alpha and beta
     factor: Pointer  # read only with `FACTOR_GIVEN`
     rows: Int64
     classes: int
-    labels: int  # the classes and the ancestor labels
+    num_labels: int  # the classes and the ancestor labels
     ignore_index: Int64
     kept: float  # tau is ``weight * (kept * target + floor)``
     floor: float
@@ -44,7 +51,7 @@ class Call(NamedTuple):
 class Outputs(NamedTuple):
     grad: Pointer
     grad_scale: Pointer  # written only in float16
-    terms: Pointer  # [2, rows]
+    terms: Pointer  # [rows, 2]
     losses: Pointer  # [rows], written only where `by_row` is set
     by_row: int
 
@@ -53,7 +60,19 @@ class Rows(NamedTuple):
     index: tl.tensor  # int64; a row past the end repeats the last one
     exists: tl.tensor
     counted: tl.tensor
-    label: tl.tensor  # int32, in range
+
+
+class Goal(NamedTuple):
+    """The target of each row of a pack. In a dense frame, a class's position is its label."""
+
+    rows: Rows
+    probabilities: tl.tensor  # pointers to the rows' starts
+    begin: tl.tensor  # the positions that the label names
+    end: tl.tensor
+    pivot: tl.tensor  # a position, or -1
+    own: tl.tensor  # the label's own tau
+    mass: tl.tensor  # the factor of S[pivot]
+    rest: tl.tensor  # the sum of the masses off the pivot
 
 
 @triton.jit
@@ -77,14 +96,40 @@ def store_rounded(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> No
 
 
 @triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)  # unlike `tl.exp`, spends nothing on subnormal results
+def load_untyped(values: tl.tensor, type_code: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if type_code == FLOAT32:
+        loaded = tl.load(typed(values, tl.float32) + at, mask, 0.0)
+    elif type_code == BFLOAT16:
+        loaded = tl.load(typed(values, tl.bfloat16) + at, mask, 0.0).to(tl.float32)
+    else:
+        loaded = tl.load(typed(values, tl.float16) + at, mask, 0.0).to(tl.float32)
+    return loaded
 
 
 @triton.jit
-def log1p(x: tl.tensor) -> tl.tensor:
-    rounded = 1 + x
-    return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))
+def store_untyped(
+    out: tl.tensor, type_code: tl.tensor, at: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> None:
+    if type_code == FLOAT32:
+        tl.store(typed(out, tl.float32) + at, values, mask)
+    elif type_code == BFLOAT16:
+        store_rounded(typed(out, tl.bfloat16) + at, values, mask)
+    else:
+        tl.store(typed(out, tl.float16) + at, values, mask)
+
+
+@triton.jit
+def load_fields(records: tl.tensor, at: tl.tensor, mask: tl.tensor, FIELDS: tl.constexpr) -> tuple:
+    """From an array whose last axis holds a record's fields."""
+    values: tl.tuple = ()
+    for field in tl.static_range(FIELDS):
+        values += (tl.load(records + at * FIELDS + field, mask, 0.0),)
+    return values
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)  # unlike `tl.exp`, spends nothing on subnormal results
 
 
 @triton.jit
@@ -117,28 +162,37 @@ def inverse_norm(norm_squared: tl.tensor) -> tl.tensor:
 def pack_rows(pack: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr) -> Rows:
     within = tl.arange(0, 1) if ROWS == 1 else tl.arange(0, ROWS)[:, None]
     index = pack.to(tl.int64) * ROWS + within
-    return Rows(tl.minimum(index, rows - 1), index < rows, index < rows, tl.full(index.shape, 0, tl.int32))
+    return Rows(tl.minimum(index, rows - 1), index < rows, index < rows)
 
 
 @triton.jit
-def labelled_rows(call: Call, pack: tl.tensor, SOFT: tl.constexpr, ROWS: tl.constexpr) -> Rows:
-    """`SOFT` says whether the target may be probabilities, whose rows all count and have label 0."""
+def goal_of(call: Call, pack: tl.tensor, spans: tl.tensor, SOFT: tl.constexpr, ROWS: tl.constexpr) -> Goal:
+    """`spans` is a tree's table, or None. `SOFT` says whether the target may be probabilities."""
     rows = pack_rows(pack, call.rows, ROWS)
-    soft = as_mask(call.soft != 0) if SOFT else as_mask(False)
-    label = tl.load(typed(call.target, tl.int64) + rows.index, ~soft, 0)
-    in_range = (label >= 0) & (label < call.labels)
-    counted = (label != call.ignore_index) | soft
-    return Rows(rows.index, rows.exists, counted, tl.where(in_range, label, 0).to(tl.int32))
+    label = tl.load(call.labels + rows.index)
+    rows = Rows(rows.index, rows.exists, label != call.ignore_index)
+    label = tl.where((label >= 0) & (label < call.num_labels), label, 0).to(tl.int32)
+    probabilities, probability, rest = call.probabilities + rows.index * call.classes, 1.0, 0.0
+    if SOFT:
+        probability = tl.load(probabilities + label, as_mask(call.soft != 0), 1.0)
+        rest = tl.load(call.rests + rows.index, as_mask(call.soft != 0), 0.0)
+    own = class_weight(call, label, True) * probability
+    mass = tl.where(label < call.classes, own + rest, 0.0)
+    begin, end = label, label + 1
+    if spans is not None:
+        begin, end = tl.load(spans + 2 * label), tl.load(spans + 2 * label + 1)
+    pivot = tl.where(end - begin == 1, begin, -1)
+    return Goal(rows, probabilities, begin, end, pivot, own * call.kept, mass, rest)
 
 
 @triton.jit
 def check_labels(call: Call, SIZE: tl.constexpr) -> None:
     """The programs share the batch. This comes first in a kernel, where its call spills no register."""
     start = tl.program_id(0).to(tl.int64) * SIZE
-    while start < tl.where(call.soft != 0, 0, call.rows):
+    while start < call.rows:
         index = start + tl.arange(0, SIZE)
-        label = tl.load(typed(call.target, tl.int64) + index, index < call.rows, 0)
-        valid = (label == call.ignore_index) | ((label >= 0) & (label < call.labels))
+        label = tl.load(call.labels + index, index < call.rows, 0)
+        valid = (label == call.ignore_index) | ((label >= 0) & (label < call.num_labels))
         tl.device_assert(valid, "haframe_fast: a label is out of range")
         start += tl.num_programs(0) * SIZE
 
@@ -153,8 +207,8 @@ def mean_divisor(call: Call, SIZE: tl.constexpr) -> tl.tensor:
     total, start = tl.full((SIZE,), 0, tl.float32), tl.full((), 0, tl.int64)
     while start < tl.where(call.soft != 0, 0, call.rows):
         index = start + tl.arange(0, SIZE)
-        label = tl.load(typed(call.target, tl.int64) + index, index < call.rows, -1)
-        counted = (label != call.ignore_index) & (label >= 0) & (label < call.labels)
+        label = tl.load(call.labels + index, index < call.rows, -1)
+        counted = (label != call.ignore_index) & (label >= 0) & (label < call.num_labels)
         total += tl.where(counted, class_weight(call, label, counted), 0.0)
         start += SIZE
     return tl.where(call.soft != 0, call.rows.to(tl.float32), tl.sum(total))
@@ -171,20 +225,10 @@ def grad_factor(call: Call, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def term_weights(call: Call) -> tuple:
-    """Alpha and beta."""
-    return tl.load(call.term_weights).to(tl.float32), tl.load(call.term_weights + 1).to(tl.float32)
-
-
-@triton.jit
-def store_terms(
-    call: Call, outputs: Outputs, rows: Rows, cross_entropy: tl.tensor, cosine: tl.tensor
-) -> None:
-    alpha, beta = term_weights(call)
-    tl.store(outputs.terms + rows.index, cross_entropy, rows.exists)
-    tl.store(outputs.terms + call.rows + rows.index, cosine, rows.exists)
-    if outputs.by_row != 0:
-        tl.store(outputs.losses + rows.index, beta * cross_entropy + alpha * cosine, rows.exists)
+def term_weights(call: Call, factor: tl.tensor) -> tuple:
+    """Alpha and beta, times `factor`."""
+    alpha, beta = tl.load(call.term_weights), tl.load(call.term_weights + 1)
+    return alpha.to(tl.float32) * factor, beta.to(tl.float32) * factor
 
 
 @triton.jit

@@ -13,41 +13,36 @@ from haframe_fast.interface import backend
 from haframe_fast.interface.backend import Coefficients, Summary
 
 from . import passes
-from .launch import Int64, Pointer, Scratch, Untyped, unfused_kernel
-from .passes import HAND_DOWN, READ, SUM, WRITE, Exps, Goal, Pieces, Pivot, Slopes, Target, Work
-from .rows import LOWEST, Rows, as_mask, merge_exps, pack_rows, row_sum, typed
+from .launch import Int64, Pointer, Untyped, unfused_kernel
+from .passes import HAND_DOWN, READ, SUM, WRITE, Exps, Pieces, Pivot, Slopes, Target, Work
+from .rows import LOWEST, Goal, Rows, as_mask, load_fields, merge_exps, pack_rows, row_sum, typed
+from .shard_top import COEFFICIENT_FIELDS, SUMMARY_FIELDS
 from .steps import Launch, is_aligned, own_scratch, plan_launches, takes
 from .sweeps import TRANSPOSE, own_tile, run_circuit
 from .tree_layout import Layout, Parts, Tables
 
 IGNORED, CLASS = tl.constexpr(backend.IGNORED), tl.constexpr(backend.CLASS)
-SUMMARY_FIELDS = tl.constexpr(len(Summary._fields))
-COEFFICIENT_FIELDS = tl.constexpr(len(Coefficients._fields))
 
 
 class ShardCall(NamedTuple):
-    target: Untyped  # int64 [rows, 3], or where `soft` is set float32 probabilities
+    target: Untyped  # int64 [rows, 3], or float32 probabilities
     weight: Pointer
-    leaf_weights: Scratch
     by_part: Pointer  # float64: with `GRADIENT` the coefficients, and else room for the summaries
     rows: Int64
-    kept: float  # as in `Target`
-    floor: float
-    soft: int
 
 
 @triton.jit
 def _goal(call: ShardCall, target: Target, rows: Rows, classes: tl.tensor) -> Goal:
-    """A probability target has no pivot here, since the top takes plain sums."""
-    label, labelled = typed(call.target, tl.int64) + 3 * rows.index, ~target.soft
+    """A probability target has no pivot here, since the top takes plain sums. It also knows the own tau."""
+    label, labelled = typed(call.target, tl.int64) + 3 * rows.index, as_mask(target.soft == 0)
     kind = tl.load(label, labelled, CLASS)
     begin, end = tl.load(label + 1, labelled, 0).to(tl.int32), tl.load(label + 2, labelled, 0).to(tl.int32)
     pivot = tl.where(end - begin == 1, begin, -1)
     is_class = (kind == CLASS) & (pivot >= 0)
     mass = tl.load(call.weight + pivot, is_class, 0.0)
     probabilities = typed(call.target, tl.float32) + rows.index * classes
-    rows = Rows(rows.index, rows.exists, kind != IGNORED, rows.label)
-    return Goal(rows, probabilities, begin, end, pivot, mass, 0.0)
+    rows = Rows(rows.index, rows.exists, kind != IGNORED)
+    return Goal(rows, probabilities, begin, end, pivot, 0.0, mass, 0.0)
 
 
 @triton.jit
@@ -67,10 +62,8 @@ def _sum_of_squares(centre: tl.tensor, pieces: Pieces, at_pivot: tl.tensor) -> t
 def _masses(work: Work, pivot: Pivot, pieces: Pieces, GATHER: tl.constexpr) -> tuple:
     """Each piece's sums of the mass, of ``mass * z`` and of its square, and what s has at its parent."""
     own = work.goal.mass.to(tl.float64)
-    mass, above = (
-        tl.where(pieces.has_pivot, own, 0.0),
-        own * passes.pivot_similarity(work.tile, pivot, pieces),
-    )
+    mass = tl.where(pieces.has_pivot, own, 0.0)
+    above = own * passes.pivot_similarity(work.tile, pivot, pieces)
     mass_z, squares = tl.where(pieces.has_pivot, own * pivot.z, 0.0), mass * mass
     if GATHER and work.target.soft:
         shares, shares_above = passes.load_shares(work, pieces)
@@ -137,26 +130,19 @@ def _store_summaries(work: Work, parts: Parts, summaries: tl.tensor, GATHER: tl.
 
 
 @triton.jit
-def _load_coefficients(starts: tl.tensor, part: tl.tensor) -> Coefficients:
-    values: tl.tuple = ()
-    for field in tl.static_range(COEFFICIENT_FIELDS):
-        values += (tl.load(starts + part * COEFFICIENT_FIELDS + field),)
-    return Coefficients(*values)
-
-
-@triton.jit
 def _hand_down(work: Work, parts: Parts, coefficients: tl.tensor, GATHER: tl.constexpr) -> None:
     """From the parts' coefficients to the pieces'."""
     tile, starts = work.tile, coefficients + work.goal.rows.index * parts.total * COEFFICIENT_FIELDS
     pivot = passes.load_pivot(work, tile.first, tile.stop)
-    given = _load_coefficients(starts, tl.load(parts.part + pivot.piece))
+    given = Coefficients(*load_fields(starts, tl.load(parts.part + pivot.piece), True, COEFFICIENT_FIELDS))
     at_pivot = passes.pivot_slope(work, pivot, given)
     slopes = Slopes(at_pivot, given.of_z, given.of_s, given.of_tau, given.of_x, 1.0)
     passes.store_notes(work.notes, passes.SLOPES, slopes)
     start = tile.first
     while start < tile.stop:
         pieces = passes.load_pieces(work, pivot, start, tile.stop, GATHER)
-        own = _load_coefficients(starts, tl.load(parts.part + pieces.index, pieces.live, 0))
+        part = tl.load(parts.part + pieces.index, pieces.live, 0)
+        own = Coefficients(*load_fields(starts, part, True, COEFFICIENT_FIELDS))
         downward = own.downward * tl.load(parts.upward + pieces.index, pieces.live, 0.0)
         similarity = passes.pivot_similarity(tile, pivot, pieces)
         passes.store_coefficients(work, pieces, similarity, own, at_pivot, downward, GATHER)
@@ -165,13 +151,12 @@ def _hand_down(work: Work, parts: Parts, coefficients: tl.tensor, GATHER: tl.con
 
 @unfused_kernel
 def shard_kernel(
-    features: Pointer, grad: Pointer, call: ShardCall, parts: Parts, tables: Tables, launch: Launch,
-    GRADIENT: tl.constexpr, GATHER: tl.constexpr, ALIGNED: tl.constexpr,
+    features: Pointer, grad: Pointer, call: ShardCall, target: Target, parts: Parts, tables: Tables,
+    launch: Launch, GRADIENT: tl.constexpr, GATHER: tl.constexpr, ALIGNED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `GRADIENT`, step 3 writes the summaries."""
-    tile, soft = own_tile(tables, COLUMNS), as_mask(call.soft != 0)
-    target = Target(call.leaf_weights, soft, ~soft, call.kept, call.floor)
+    tile = own_tile(tables, COLUMNS)
     pack = launch.begin + tl.program_id(0)
     while pack < launch.end:
         goal = _goal(call, target, pack_rows(pack, call.rows, ROWS), tables.classes)
@@ -197,27 +182,17 @@ def shard_kernel(
 def run_shard(layout: Layout, features: Tensor, given: backend.Call, coefficients: Tensor | None) -> Tensor:
     """The summaries, or from `coefficients` the gradient."""
     assert layout.parts is not None
-    _, target, weight, _, options = given
-    count, (kept, floor) = features.shape[0], options.target_shares(layout.total_classes)
+    count = features.shape[0]
     if coefficients is None:
         shape = count, layout.parts.total, SUMMARY_FIELDS.value
         grad, by_part, last_step = features, features.new_empty(shape, dtype=torch.float64), HAND_DOWN
     else:
         grad, by_part, last_step = torch.empty_like(features), coefficients, WRITE
-    gather = passes.gathers(target, weight, floor)
-    call = ShardCall(
-        target=target,
-        weight=layout.ones if weight is None else weight,
-        leaf_weights=passes.leaf_weights(layout, weight, gather),
-        by_part=by_part,
-        rows=count,
-        kept=kept,
-        floor=floor,
-        soft=int(target.is_floating_point()),
-    )
+    target, gather = passes.make_target(layout, given, ancestors=True)
+    call = ShardCall(given.target, layout.ones if given.weight is None else given.weight, by_part, count)
     block = passes.block_for(layout, gather or coefficients is None, count)  # summaries are float64
     width, aligned = passes.scratch_width(layout, gather), is_aligned(layout, features, grad)
-    arguments = features, grad, call, layout.parts, layout.tables
+    arguments = features, grad, call, target, layout.parts, layout.tables
     for grid, launch in plan_launches(layout, block, features, width, last_step.value):
         shard_kernel.launch(grid, block, *arguments, launch, coefficients is not None, gather, aligned)
     return by_part if coefficients is None else grad

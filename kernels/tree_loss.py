@@ -10,8 +10,6 @@ step 5, WRITE       the rest of it;  the pass that writes
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,7 +19,7 @@ from haframe_fast.interface.backend import Coefficients, LossResult
 
 from . import passes
 from .batch import Batch
-from .launch import Pointer, Scratch, unfused_kernel
+from .launch import Pointer, unfused_kernel
 from .passes import (
     HAND_DOWN,
     READ,
@@ -30,75 +28,34 @@ from .passes import (
     TILE_SUMS,
     WRITE,
     Exps,
-    Goal,
     Pieces,
     Pivot,
     Slopes,
     Target,
     Work,
 )
-from .pivots import Pivots, pivots_of
+from .root import Sums, root_coefficients, store_loss
 from .rows import (
     LOWEST,
     Call,
+    Goal,
     Outputs,
-    Rows,
     add_exps,
     as_mask,
     check_labels,
-    class_weight,
     exp,
     float16_gain,
+    goal_of,
     grad_factor,
     inverse_norm,
-    labelled_rows,
-    log1p,
     merge_exps,
     row_sum,
-    store_terms,
     term_weights,
-    typed,
 )
 from .steps import Launch, is_aligned, own_scratch, plan_launches, takes
 from .sweeps import TRANSPOSE, entry, own_tile, run_circuit
 from .tree_layout import Layout, Tables
 from .tree_product import tree_product
-
-
-class Sums(NamedTuple):
-    """Sums over leaves, with ``cos = z / |x|``. The pivot counts as named."""
-
-    others_shift: tl.tensor
-    others: tl.tensor  # sum(exp(z - others_shift))
-    named_shift: tl.tensor
-    named: tl.tensor
-    cosine: tl.tensor  # the cosine term
-    radial: tl.tensor  # cos . (mass * cos - s)
-    tau: tl.tensor  # without the label's own
-    tau_z: tl.tensor
-
-
-@triton.jit
-def _target(call: Call, leaf_weights: tl.tensor) -> Target:
-    soft = as_mask(call.soft != 0)
-    return Target(leaf_weights, soft, as_mask(call.labels > call.classes) & ~soft, call.kept, call.floor)
-
-
-@triton.jit
-def _goal(call: Call, rows: Rows, tables: Tables, pivots: Pivots, GATHER: tl.constexpr) -> tuple:
-    """The `Goal`, and the label's own tau."""
-    probabilities = typed(call.target, tl.float32) + rows.index * call.classes
-    label, probability, rest = rows.label, 1.0, 0.0
-    if GATHER:
-        soft = as_mask(call.soft != 0)
-        label = tl.where(soft, tl.load(typed(pivots.labels, tl.int32) + rows.index, soft, 0), label)
-        probability = tl.load(probabilities + label, soft, 1.0)
-        rest = tl.load(pivots.rests + rows.index, soft, 0.0)
-    own = class_weight(call, label, True) * probability
-    mass = tl.where(label < call.classes, own + rest, 0.0)
-    begin, end = tl.load(tables.spans + 2 * label), tl.load(tables.spans + 2 * label + 1)
-    pivot = tl.where(end - begin == 1, begin, -1)
-    return Goal(rows, probabilities, begin, end, pivot, mass, rest), own * call.kept
 
 
 @triton.jit
@@ -159,7 +116,7 @@ def _sum_tile(work: Work, pivot: Pivot, inv_norm: tl.tensor, GATHER: tl.constexp
 
 
 @triton.jit
-def _of_tiles(work: Work, index: tl.tensor, empty: tl.constexpr) -> tl.tensor:
+def _of_tiles(work: Work, index: tl.tensor, empty: tl.tensor) -> tl.tensor:
     """A note of each of the row's tiles, one for each thread."""
     lanes = work.tile.lanes
     return tl.load(passes.note(work.notes, lanes, index), lanes < work.tile.tables.tiles, empty)
@@ -175,18 +132,20 @@ def _norm_squared(work: Work) -> tl.tensor:
 
 @triton.jit
 def _merge_tiles(work: Work) -> None:
-    """From all tiles' `Sums` to the row's. These loops are not unrolled, which would slow the compiler."""
+    """From all tiles' `Sums` to the row's. One loop: more would spill, and unrolling slows the compiler."""
     merged = passes.note(work.notes, tl.program_id(1), ROW_SUMS)
     field = 0
-    while field < 4:  # the others' shift and sum, then the named leaves'
-        shifts, exps = _of_tiles(work, field + TILE_SUMS, LOWEST), _of_tiles(work, field + 1 + TILE_SUMS, 0.0)
-        shift, total = merge_exps(shifts, exps)
-        tl.store(entry(merged, field), shift)
-        tl.store(entry(merged, field + 1), total)
-        field += 2
     while field < ROW_SUMS - TILE_SUMS:
-        tl.store(entry(merged, field), row_sum(_of_tiles(work, field + TILE_SUMS, 0.0)))
-        field += 1
+        are_exps = field < 4  # the others' shift and sum, then the named leaves'
+        first = _of_tiles(work, field + TILE_SUMS, tl.where(are_exps, LOWEST, 0.0))
+        second = _of_tiles(work, field + 1 + TILE_SUMS, 0.0)
+        if are_exps:
+            first_sum, second_sum = merge_exps(first, second)
+        else:
+            first_sum, second_sum = row_sum(first), row_sum(second)
+        tl.store(entry(merged, field), first_sum)
+        tl.store(entry(merged, field + 1), second_sum)
+        field += 2
     tl.debug_barrier()
 
 
@@ -198,51 +157,6 @@ def _sum_row(work: Work) -> Sums:
     # Only with loaded sums can the compiler give each row's loss to one thread, and not to all.
     first = tl.where(tiles > 1, ROW_SUMS, TILE_SUMS)
     return Sums(*passes.load_notes(work.notes, tl.program_id(1), first, ROW_SUMS - TILE_SUMS))
-
-
-@triton.jit
-def _softmax_sums(sums: Sums) -> tuple:
-    """The greatest logit, and the others' and the named leaves' exponentials about it."""
-    shift = tl.maximum(sums.others_shift, sums.named_shift)
-    return shift, sums.others * exp(sums.others_shift - shift), sums.named * exp(sums.named_shift - shift)
-
-
-@triton.jit
-def _loss_terms(goal: Goal, sums: Sums, own: tl.tensor) -> tuple:
-    """Each row's cross-entropy and cosine term. Comparisons stand for maxima here, since they keep a NaN."""
-    # Working from the odds against the named leaves keeps a confident row's loss exact.
-    log_odds = (sums.others_shift - sums.named_shift) + tl.log(sums.others / sums.named)
-    named_loss = tl.where(log_odds < 0, 0.0, log_odds) + log1p(exp(-tl.abs(log_odds)))
-    # The rest is sum(tau * (L - z)). It may be negative with tau, so only a rounding error is taken for 0.
-    shift, others, named = _softmax_sums(sums)
-    rest = sums.tau * shift - sums.tau_z + sums.tau * tl.log(others + named)
-    rest = tl.where((rest < 0) & (rest > -1e-6 * tl.abs(sums.tau_z)), 0.0, rest)
-    cosine = tl.where(sums.cosine * goal.mass < 0, 0.0, sums.cosine)  # the mass times a sum of squares
-    return tl.where(goal.rows.counted, own * named_loss + rest, 0.0), tl.where(goal.rows.counted, cosine, 0.0)
-
-
-@triton.jit
-def _root_coefficients(
-    call: Call, goal: Goal, sums: Sums, own: tl.tensor, inv_norm: tl.tensor, factor: tl.tensor
-) -> Coefficients:
-    alpha, beta = term_weights(call)
-    factor = tl.where(goal.rows.counted, factor, 0.0)
-    alpha, beta = alpha * factor, beta * factor
-    shift, others, named = _softmax_sums(sums)
-    total, of_s, zero = others + named, -2 * alpha * inv_norm, tl.zeros_like(inv_norm)
-    return Coefficients(
-        others=beta * (own + sums.tau) / total,
-        others_shift=shift,
-        # The label's own tau is in this one: its g is minus the others' probability.
-        named=beta * (sums.tau * named - own * others) / (total * sums.named),
-        named_shift=sums.named_shift,
-        of_z=-of_s * goal.mass * inv_norm,
-        of_s=of_s,
-        of_tau=-beta,
-        constant=zero,
-        downward=zero,
-        of_x=of_s * inv_norm * sums.radial,
-    )
 
 
 @triton.jit
@@ -273,18 +187,16 @@ def _hand_down(work: Work, pivot: Pivot, root: Coefficients, gain: tl.tensor, GA
 
 @unfused_kernel
 def tree_loss_kernel(
-    features: Pointer, stride: tl.int64, outputs: Outputs, call: Call, leaf_weights: Scratch, pivots: Pivots,
-    tables: Tables, launch: Launch,
-    GATHER: tl.constexpr, ALIGNED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    features: Pointer, stride: tl.int64, outputs: Outputs, call: Call, target: Target, tables: Tables,
+    launch: Launch, GATHER: tl.constexpr, ALIGNED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     check_labels(call, COLUMNS // 8)
-    tile, target = own_tile(tables, COLUMNS), _target(call, leaf_weights)
+    tile = own_tile(tables, COLUMNS)
     factor, first_tile = grad_factor(call, COLUMNS // 2), as_mask(tl.program_id(1) == 0)
     pack = launch.begin + tl.program_id(0)
     while pack < launch.end:
-        rows = labelled_rows(call, pack, GATHER, ROWS)
-        goal, own = _goal(call, rows, tables, pivots, GATHER)
-        start, scratch = rows.index * stride, own_scratch(launch, pack, ROWS)
+        goal = goal_of(call, pack, tables.spans, GATHER, ROWS)
+        start, scratch = goal.rows.index * stride, own_scratch(launch, pack, ROWS)
         work = passes.own_work(tile, target, goal, features + start, scratch, GATHER)
         if takes(launch, READ, READ):
             passes.read_pass(work, False, GATHER, ALIGNED)
@@ -299,12 +211,13 @@ def tree_loss_kernel(
             if takes(launch, HAND_DOWN, HAND_DOWN):
                 sums = _sum_row(work)
                 if first_tile:
-                    store_terms(call, outputs, rows, *_loss_terms(goal, sums, own))
+                    store_loss(call, outputs, goal, sums)
                 if call.need_grad != 0:
-                    root, gain = _root_coefficients(call, goal, sums, own, inv_norm, factor), 1.0
+                    alpha, beta = term_weights(call, tl.where(goal.rows.counted, factor, 0.0))
+                    root, gain = root_coefficients(sums, goal.own, goal.mass, inv_norm, alpha, beta), 1.0
                     if outputs.grad.dtype.element_ty == tl.float16:
                         bound = _gradient_bound(call, goal, sums, root, norm_squared)
-                        gain = float16_gain(rows, bound, outputs.grad_scale, first_tile)
+                        gain = float16_gain(goal.rows, bound, outputs.grad_scale, first_tile)
                     _hand_down(work, pivot, root, gain, GATHER)
         if takes(launch, HAND_DOWN, WRITE) & (call.need_grad != 0):
             run_circuit(tile, work.slots, TRANSPOSE, launch)
@@ -316,17 +229,15 @@ def tree_loss_kernel(
 
 def tree_loss(layout: Layout, features: Tensor, given: backend.Call, out: Tensor | None = None) -> LossResult:
     """The rows of `features` may be padded. Those of `out` then are padded alike."""
-    _, target, weight, _, options = given
-    count, classes = features.shape
+    (count, classes), options = features.shape, given.options
     if out is None and not features.is_contiguous():
         features = features.contiguous()
     labels = layout.labels if options.partial_labels else classes
     batch = Batch(features, given, classes, labels, out)
-    gather = passes.gathers(target, weight, batch.call.floor)
+    target, gather = passes.make_target(layout, given, labels > classes)
     aligned = is_aligned(layout, features, batch.outputs.grad)
     block, width = passes.block_for(layout, gather, count), passes.scratch_width(layout, gather)
-    targets = batch.call, passes.leaf_weights(layout, weight, gather), pivots_of(batch.call)
-    arguments = features, features.stride(0), batch.outputs, *targets, layout.tables
+    arguments = features, features.stride(0), batch.outputs, batch.call, target, layout.tables
     last_step = WRITE if options.need_grad else HAND_DOWN
     for grid, launch in plan_launches(layout, block, features, width, last_step.value):
         tree_loss_kernel.launch(grid, block, *arguments, launch, gather, aligned)

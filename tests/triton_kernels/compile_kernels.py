@@ -73,18 +73,9 @@ def machine_code(binary):
     return code, [(at, labels[goal[1]], sources[at]) for at, goal in enumerate(goals) if goal]
 
 
-def spills_in_an_inner_loop(binary):
-    code, jumps = machine_code(binary)
-    loops = [code[to:at] for at, to, source in jumps if to < at and re.match("while sta(rt|ge) <", source)]
-    assert loops
-    return any(re.search(r"\b(STL|LDL)\b", instruction) for loop in loops for instruction in loop)
-
-
 def faults(variant, binary, usage):
     ptx, name = binary.asm["ptx"], variant.kernel.name
-    # Unaligned rows need the most registers. There a few values may wait in memory between the passes.
-    spilled = usage["STACK"] + usage["LOCAL"]
-    if spilled and ("ALIGNED=0" not in str(variant) or spills_in_an_inner_loop(binary)):
+    if spilled := usage["STACK"] + usage["LOCAL"]:
         yield f"spills {spilled} bytes"
     if usage["REG"] * 32 * binary.metadata.num_warps > REGISTER_FILE:
         yield "needs more registers than a multiprocessor has"

@@ -159,7 +159,10 @@ def test_dense_frames(watch, classes, dim, dtype, soft):
     frame = hf.DenseFrame.from_vectors(torch.randn(classes, dim, device=GPU) / dim**0.5)
     compare_with_reference("triton", frame, *batch(frame, 3, dtype, soft), **all_options(classes))
     if watch:
-        assert watch.launches[0] == ("small_loss_kernel" if dim <= 128 and not soft else "row_loss_kernel")
+        expected = ["find_pivots", "dense_loss_kernel"] if soft else ["dense_loss_kernel"]
+        if dim <= 128 and not soft:  # the kernel takes the whole batch
+            expected.append("reduce_rows")
+        assert watch.launches == [*expected, "scale_rows"]
 
 
 @pytest.mark.parametrize("dim", [20, 130])

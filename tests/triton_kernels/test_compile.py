@@ -23,7 +23,7 @@ def output_of(module, *arguments):
     ("capability", "patterns"),
     [
         (90, ["tree_loss_kernel bfloat16 GATHER=0 ALIGNED=1 *", "reduce_rows *", "scale_rows *"]),
-        (80, ["tree_loss_kernel float16 GATHER=1 ALIGNED=0 2x2048", "find_pivots *"]),
+        (80, ["tree_loss_kernel float16 GATHER=1 ALIGNED=0 2x2048", "find_pivots *", "shard_top_kernel *"]),
         (
             80,
             [
@@ -31,7 +31,7 @@ def output_of(module, *arguments):
                 "tree_product_kernel float32 ALIGNED=0 4x256",
             ],
         ),
-        (90, ["small_loss_kernel float16 *", "row_loss_kernel float32 SOFT=1 1x1024"]),
+        (90, ["dense_loss_kernel float16 SMALL=1 *", "dense_loss_kernel float32 SMALL=0 1x1024"]),
         (90, ["draw_kernel bfloat16 WIDTH=512 *", "gather_kernel *", "scatter_kernel *"]),
         (80, ["draw_kernel float16 WIDTH=512 *", "draw_kernel float32 WIDTH=512 SPLIT=1 *"]),
     ],
