@@ -13,9 +13,9 @@ from haframe_fast.interface.backend import LossResult
 
 from .launch import INTERPRETED, Block, Kernel, Pointer, Untyped, resident_programs
 from .rows import (
-    FACTOR_COUNTED,
-    FACTOR_GIVEN,
-    FACTOR_ONE,
+    DIVISOR_COUNTED,
+    DIVISOR_GIVEN,
+    DIVISOR_ONE,
     TYPE_CODES,
     Call,
     Outputs,
@@ -34,20 +34,20 @@ MOST_COUNTED_ROWS = 4096  # for more, the mean's divisor is counted once and not
 
 
 def make_call(
-    given: backend.Call, classes: int, num_labels: int, factor: Tensor, factor_source: tl.constexpr
+    given: backend.Call, classes: int, num_labels: int, divisor: Tensor, source: tl.constexpr
 ) -> Call:
     _, target, weight, term_weights, options = given
     soft, (kept, floor) = target.is_floating_point(), options.target_shares(classes)
     if INTERPRETED and not soft:  # it runs no device assertions
         check_label_range(target[target != options.ignore_index].cpu(), num_labels)
-    rows, missing = target.shape[0], factor  # any float32 tensor stands in for a missing one
+    rows, missing = target.shape[0], divisor  # any float32 tensor stands in for a missing one
     call = Call(
         labels=target.new_empty(rows, dtype=torch.int64) if soft else target,
         probabilities=target if soft else missing,
         rests=target.new_empty(rows) if soft else missing,
         weight=missing if weight is None else weight,
         term_weights=term_weights,
-        factor=factor,
+        divisor=divisor,
         rows=rows,
         classes=classes,
         num_labels=num_labels,
@@ -57,7 +57,7 @@ def make_call(
         soft=int(soft),
         weighted=int(weight is not None),
         need_grad=int(options.need_grad),
-        factor_source=factor_source.value,
+        divisor_source=source.value,
     )
     if soft:
         find_pivots.launch((rows, 1), PIVOT_BLOCK, call.labels, call)
@@ -70,7 +70,7 @@ class Batch:
     def __init__(
         self, features: Tensor, given: backend.Call, classes: int, num_labels: int, out: Tensor | None
     ) -> None:
-        _, target, weight, _, options = given
+        options = given.options
         count, by_row = features.shape[0], options.reduction == "none"
         self.mean = options.reduction == "mean"
         self.grad, self.grad_scale = common.empty_grad(features, options, out)
@@ -83,13 +83,12 @@ class Batch:
             by_row=int(by_row),
         )
         if not (self.mean and options.need_grad):
-            factor, source = terms, FACTOR_ONE
-        elif count <= MOST_COUNTED_ROWS or target.is_floating_point():
-            factor, source = terms, FACTOR_COUNTED
+            divisor, source = terms, DIVISOR_ONE
+        elif count <= MOST_COUNTED_ROWS or given.target.is_floating_point():
+            divisor, source = terms, DIVISOR_COUNTED
         else:
-            divisor = common.mean_divisor(target, weight, options.ignore_index, torch.float32)
-            factor, source = common.grad_factor(divisor), FACTOR_GIVEN
-        self.call = make_call(given, classes, num_labels, factor, source)
+            divisor, source = common.divisor_of(given, torch.float32), DIVISOR_GIVEN
+        self.call = make_call(given, classes, num_labels, divisor, source)
 
     def result(self, logits: Tensor | None) -> LossResult:
         row_terms, loss = self.outputs.terms, self.outputs.losses

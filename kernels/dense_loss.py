@@ -21,7 +21,7 @@ from .batch import Batch, make_call
 from .launch import Block, Kernel, Pointer
 from .root import Sums, root_coefficients, store_loss
 from .rows import (
-    FACTOR_GIVEN,
+    DIVISOR_GIVEN,
     LOWEST,
     Call,
     Goal,
@@ -196,9 +196,9 @@ def dense_loss_kernel(
 
 
 def row_loss(chunk: Chunk) -> None:
-    (count, classes), dim, unused = chunk.logits.shape, chunk.features.shape[1], chunk.factor
+    (count, classes), dim, unused = chunk.logits.shape, chunk.features.shape[1], chunk.divisor
     block = (SHORT_ROWS if max(classes, dim) <= LONGEST_SHORT_ROW else LONG_ROWS).for_batch(count)
-    call = make_call(chunk.call, classes, classes, chunk.factor, FACTOR_GIVEN)
+    call = make_call(chunk.call, classes, classes, chunk.divisor, DIVISOR_GIVEN)
     outputs = Outputs(unused if chunk.grad is None else chunk.grad, unused, chunk.terms, unused, by_row=0)
     source = BY_LABEL if chunk.by_label else BY_ROW
     frame = Frame(unused, chunk.inv_norms, chunk.cosine_targets, source.value, dim)

@@ -23,8 +23,8 @@ LOWEST = tl.constexpr(-3.0e38)  # finite, so that an empty maximum can be subtra
 FLOAT32, BFLOAT16, FLOAT16 = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 TYPE_CODES = {torch.float32: FLOAT32.value, torch.bfloat16: BFLOAT16.value, torch.float16: FLOAT16.value}
 
-# Where a kernel gets the factor of the gradient.
-FACTOR_ONE, FACTOR_COUNTED, FACTOR_GIVEN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# Where a kernel gets the divisor of the gradient.
+DIVISOR_ONE, DIVISOR_COUNTED, DIVISOR_GIVEN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class Call(NamedTuple):
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     rests: Pointer  # each row's sum of the masses off the pivot, found with no subtraction
     weight: Pointer  # read only where `weighted` is set
     term_weights: Pointer  # alpha and beta
-    factor: Pointer  # read only with `FACTOR_GIVEN`
+    divisor: Pointer  # read only with `DIVISOR_GIVEN`
     rows: Int64
     classes: int
     num_labels: int  # the classes and the ancestor labels
@@ -45,7 +45,7 @@ class Call(NamedTuple):
     soft: int
     weighted: int
     need_grad: int
-    factor_source: int
+    divisor_source: int
 
 
 class Outputs(NamedTuple):
@@ -217,11 +217,10 @@ def mean_divisor(call: Call, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def grad_factor(call: Call, SIZE: tl.constexpr) -> tl.tensor:
     """1 over the mean's divisor, or 1. Each program counts a small batch itself, which saves a launch."""
-    factor = tl.load(call.factor, as_mask(call.factor_source == FACTOR_GIVEN), 1.0)
-    if call.factor_source == FACTOR_COUNTED:
+    divisor = tl.load(call.divisor, as_mask(call.divisor_source == DIVISOR_GIVEN), 1.0)
+    if call.divisor_source == DIVISOR_COUNTED:
         divisor = mean_divisor(call, SIZE)
-        factor = tl.where(divisor == 0, 0.0, 1 / divisor)
-    return factor
+    return tl.where(divisor == 0, 0.0, 1 / divisor)
 
 
 @triton.jit

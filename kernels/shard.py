@@ -179,8 +179,9 @@ def shard_kernel(
         pack += tl.num_programs(0)
 
 
-def run_shard(layout: Layout, features: Tensor, given: backend.Call, coefficients: Tensor | None) -> Tensor:
-    """The summaries, or from `coefficients` the gradient."""
+def shard_pass(
+    layout: Layout, features: Tensor, given: backend.Call, coefficients: Tensor | None = None
+) -> Tensor:
     assert layout.parts is not None
     count = features.shape[0]
     if coefficients is None:

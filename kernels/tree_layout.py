@@ -86,14 +86,14 @@ def plan(classes: int, is_shard: bool = False) -> tuple[Block, int]:
     return block, triton.cdiv(size, block.columns) * block.columns
 
 
-def arrange(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
+def prepare_tree(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
     classes, parent = tables.num_classes, tables.leaf_parent
     block, tile_size = plan(classes, isinstance(tables, ShardTables))
     is_last = (np.diff(parent, append=-1) != 0) | (np.arange(classes) % VECTOR == VECTOR - 1)
     starts, piece = np.append(0, np.flatnonzero(is_last) + 1), np.cumsum(is_last) - is_last
     owner = parent[starts[:-1]]
     wiring = _wiring(tables, owner, piece, starts[:-1] // tile_size)
-    weight, spans = tables.leaf_weight[owner], tables.positions[:, None] + [0, 1]
+    weight = tables.leaf_weight[owner]
     theta = tables.signs * np.sqrt(weight[piece])
 
     def on_device(values: np.ndarray) -> Tensor:
@@ -104,13 +104,13 @@ def arrange(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
         return on_device(np.pad(values, (0, -classes % block.columns), constant_values=padding))
 
     if isinstance(tables, TreeTables):
-        spans, norms = np.concatenate([spans, tables.ancestor_spans]), tables.similarity_norms[starts[:-1]]
+        spans, norms = tables.label_spans, tables.similarity_norms[starts[:-1]]
         total_classes, parts = classes, None
     else:
         first = piece[tables.nodes.begin[tables.parts]]
         part = np.searchsorted(first, np.arange(len(owner)), side="right") - 1
         upward = np.exp(path_sums(tables.nodes.parent, np.log(tables.rho)))[owner] / weight
-        total_classes, norms = tables.total_classes, np.zeros_like(weight)
+        total_classes, spans, norms = tables.total_classes, np.zeros((1, 2), int), np.zeros(1)  # never read
         parts = Parts(len(first), *map(on_device, (np.append(first, len(owner)), part, upward)))
     arranged = Tables(
         classes=classes,
@@ -136,6 +136,9 @@ def arrange(tables: TreeTables | ShardTables, device: torch.device) -> Layout:
         factors=on_device(wiring.factors),
     )
     return Layout(arranged, torch.ones_like(arranged.theta), block, len(spans), total_classes, parts)
+
+
+prepare_shard = prepare_tree
 
 
 def _wiring(tables: TreeTables | ShardTables, owner: Ints, piece: Ints, tiles: Ints) -> circuit.Schedule:

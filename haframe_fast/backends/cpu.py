@@ -116,7 +116,8 @@ def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
 def _dense_rows(chunk: Chunk) -> None:
     sizes = chunk.logits.dtype, *chunk.logits.shape, chunk.features.shape[1]
     given = chunk.logits, chunk.features, _objective(chunk.call), chunk.cosine_targets, chunk.by_label
-    factor, threads = chunk.factor.item(), torch.get_num_threads()
+    divisor, threads = chunk.divisor.item(), torch.get_num_threads()
+    factor = 1 / divisor if divisor else 0.0
     _kernels().dense_rows(*sizes, *given, chunk.inv_norms, factor, chunk.terms, chunk.grad, threads)
 
 

@@ -13,16 +13,27 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from ..interface.backend import Call, LossResult, TopInput
-from ..tables.dense import DenseTables
-from ..tables.shard import ShardTables
-from ..tables.tree import TreeTables
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
 STRIDED_ROWS = True
+# The file of kernels/ that holds each function of `Backend`.
+FILES = {
+    "prepare_tree": "tree_layout",
+    "prepare_shard": "tree_layout",
+    "tree_product": "tree_product",
+    "tree_loss": "tree_loss",
+    "shard_pass": "shard",
+    "shard_top": "shard_top",
+    "dense_loss": "dense_loss",
+    "scale_grad": "batch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in FILES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_kernels(FILES[name]), name)
 
 
 @functools.cache
@@ -74,35 +85,3 @@ def _why_no_compiler(device: torch.device) -> str | None:
     except Exception as error:  # its first use compiles, links and loads C code, which fails in many ways
         return f"Triton cannot start ({type(error).__name__}: {error})"
     return None
-
-
-def prepare_tree(tables: TreeTables, device: torch.device) -> Any:
-    return _kernels("tree_layout").arrange(tables, device)
-
-
-def tree_product(layout: Any, rows: Tensor, transpose: bool) -> Tensor:
-    return _kernels("tree_product").tree_product(layout, rows, transpose)
-
-
-def tree_loss(layout: Any, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
-    return _kernels("tree_loss").tree_loss(layout, features, call, out)
-
-
-def prepare_shard(shard: ShardTables, device: torch.device) -> Any:
-    return _kernels("tree_layout").arrange(shard, device)
-
-
-def shard_pass(layout: Any, features: Tensor, call: Call, coefficients: Tensor | None = None) -> Tensor:
-    return _kernels("shard").run_shard(layout, features, call, coefficients)
-
-
-def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
-    return _kernels("shard_top").shard_top(top, soft)
-
-
-def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
-    return _kernels("dense_loss").dense_loss(tables, features, call, out)
-
-
-def scale_grad(grad: Tensor, grad_scale: Tensor | None, upstream: Tensor, reuse: bool) -> Tensor:
-    return _kernels("batch").scale_grad(grad, grad_scale, upstream, reuse)

@@ -35,11 +35,9 @@ class Trial(NamedTuple):
 
 
 def trials_for(name: str, device: torch.device) -> list[Trial]:
-    return _triton_trials(device) if name == "triton" else _prebuilt_trials(name, device)
-
-
-def _prebuilt_trials(name: str, device: torch.device) -> list[Trial]:
-    """Every kernel in every type. A CUDA block holds 1, 2 or 4 rows as the batch grows, and then loops."""
+    """Each prebuilt kernel in each type. A CUDA block holds 1, 2 or 4 rows as a batch grows, then loops."""
+    if name == "triton":
+        return _triton_trials(device)
     units = multiprocessors(device)
     trials = [
         Trial("tree", classes, rows, dtype, target)

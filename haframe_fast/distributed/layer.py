@@ -16,12 +16,12 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor import Shard as Split
 
 from .. import backends
-from .._core.tensors import as_labels, no_autocast, sum_type
+from .._core.tensors import no_autocast, sum_type
 from ..errors import FrameError
 from ..frame import TreeFrame
 from ..interface.backend import Call, LossOptions
 from ..loss.linear import FrameLinear, TopK
-from ..ops.ancestors import explain_label_error, label_weights, num_labels
+from ..ops.ancestors import check_labels, label_weights
 from ..ops.chunks import Job, Linear, default_chunk_size, even_chunks
 from ..ops.dispatch import refuse_dtensors
 from .frames import require_one_frame
@@ -149,10 +149,9 @@ class ShardedFrameLinear(FrameLinear):
         if options.margin:
             raise ValueError("a sharded layer takes no margin: set layer.margin = 0")
         if not soft:
-            self._check_labels(call)
-        if options.partial_labels and call.weight is not None:
-            call = call._replace(weight=label_weights(call.weight, call.tables))
-        call = call._replace(term_weights=call.term_weights.clone())  # alpha may be assigned before backward
+            check_labels(call._replace(target=call.target.cpu()))  # on the host, to tell the other ranks
+        term_weights = call.term_weights.clone()  # alpha may be assigned before backward
+        call = call._replace(weight=label_weights(call), term_weights=term_weights)
         steps = checked_steps(shard, call, pass_type(dtype))
         settings = (
             f"{'probabilities' if soft else 'labels'}, alpha={self.alpha}, beta={self.beta}, "
@@ -161,17 +160,6 @@ class ShardedFrameLinear(FrameLinear):
         )
         linear = self._start(hidden, f"the loss ({settings})", shard, dtype)
         return linear, Job(call, dtype, self._ranks.chunk_size, Exchange(self._ranks, steps, dtype))
-
-    def _check_labels(self, call: Call) -> None:
-        """On the host, so that the other ranks can be told."""
-        labels, options = call.target.cpu(), call.options
-        count = num_labels(call.tables) if options.partial_labels else self.out_features
-        try:
-            as_labels(labels[labels != options.ignore_index], count)
-        except IndexError as error:
-            if not options.partial_labels:
-                explain_label_error(error, labels, call.tables, self.out_features)
-            raise
 
     def _top_k(self, rows: Tensor, k: int) -> TopK:
         dtype, ranks, shard = self._product_type(rows), self._ranks, self._shard(rows.device)

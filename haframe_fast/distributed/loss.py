@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.tensors import sum_type
-from ..interface.common import grad_factor, mean_divisor
+from ..interface.common import divisor_of
 from ..ops.chunks import even_chunks
 from .ranks import Ranks
 from .shard import Steps
@@ -60,18 +59,15 @@ class Exchange:
         coefficients = ranks.from_shares(coefficients, shard.top.part_counts, len(features))
         return steps.run_pass(features, target, coefficients)
 
-    def reduce(self) -> tuple[Tensor, Tensor]:
-        call, options, dtype = self.call, self.call.options, sum_type(self.dtype)
+    def totals(self) -> tuple[Tensor, Tensor]:
+        call, reduction = self.call, self.call.options.reduction
         own = torch.cat([call.term_weights.new_empty(0), *self.losses.values()])
-        if options.reduction == "none":
+        if reduction == "none":
             losses = own.new_zeros(self.rows + 1).index_put_((self.own,), own)[: self.rows]
             losses, self.team_rows = self.ranks.all_rows(self.ranks.team_sum(losses))
-            return losses.to(dtype, copy=True), losses.new_ones(())
-        divisor = mean_divisor(call.target, call.weight, options.ignore_index, torch.float64)
-        total, divisor = self.ranks.mesh_sum(torch.stack([own.sum(), divisor]))
-        if options.reduction == "sum":
-            divisor = torch.ones_like(divisor)
-        return torch.where(divisor == 0, torch.nan, total / divisor).to(dtype), grad_factor(divisor)
+            return losses, own.new_ones(())
+        total, divisor = self.ranks.mesh_sum(torch.stack([own.sum(), divisor_of(call, torch.float64)]))
+        return total, divisor if reduction == "mean" else own.new_ones(())
 
     def join_upstream(self, upstream: Tensor) -> Tensor:
         total = self.ranks.mesh_sum(upstream.clone(memory_format=torch.contiguous_format))

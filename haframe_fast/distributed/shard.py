@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,13 +33,12 @@ class Shard:
         self.key, self.size = (tables.key, *bounds, index), self.end - self.begin
         counts = self.top.part_counts
         self.parts = slice(sum(counts[:index]), sum(counts[: index + 1]))
-        spans = np.concatenate([tables.positions[:, None] + [0, 1], tables.ancestor_spans])
         self.all_labels = torch.tensor(tables.labels, device=device)  # the label at each position
         self.labels = self.all_labels[self.begin : self.end]
         missing = (len(bounds) - 1) * bounds[1] - bounds[-1]  # for runs of one length
         self.padded_labels = F.pad(self.all_labels, (0, missing))
         self.leaf_parts = torch.tensor(self.tables.leaf_parts, device=device)
-        self._spans = torch.tensor(spans.clip(self.begin, self.end) - self.begin, device=device)
+        self._spans = torch.tensor(tables.label_spans.clip(self.begin, self.end) - self.begin, device=device)
         self.norms = torch.tensor(tables.similarity_norms[tables.positions], device=device)
 
     def local_labels(self, labels: Tensor, ignore_index: int) -> Tensor:

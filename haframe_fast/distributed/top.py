@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +16,31 @@ from ..tables.tree import TreeTables
 DENSE_PARTS = 2048
 
 
-class _Matrices(NamedTuple):
-    logit_offsets: Tensor
-    downward: Tensor
-    similarities: Tensor
+class _Map:
+    """A sweep up the top, a factor for each node, and a sweep down. The parts are the last nodes.
+
+    A sweep goes by pointer jumping: each step reaches twice as far up, so a deep tree takes few of them.
+    """
+
+    def __init__(self, parent: Tensor, parts: int, up: Tensor, own: Tensor, down: Tensor) -> None:
+        self.num_cut, self.own, self.steps = len(parent) - parts, own, []
+        while up.any() or down.any():
+            self.steps.append((parent, up, down))
+            parent, up, down = parent[parent], up * up[parent], down * down[parent]
+        self.matrix: Tensor | None = None
+        if parts <= DENSE_PARTS:
+            self.matrix = self(torch.eye(parts, dtype=own.dtype, device=own.device))
+
+    def __call__(self, of_parts: Tensor) -> Tensor:
+        if self.matrix is not None:
+            return self.matrix.mm(of_parts)
+        values = torch.nn.functional.pad(of_parts, (0, 0, self.num_cut, 0))
+        for jump, up, _ in self.steps:
+            values = values.index_put((jump,), up * values, accumulate=True)
+        values = self.own * values
+        for jump, _, down in self.steps:
+            values = values + down * values[jump]
+        return values[self.num_cut :]
 
 
 class Top:
@@ -34,56 +54,18 @@ class Top:
             above.append(shard.part_above)
             sizes.append((shard.nodes.end - shard.nodes.begin)[shard.parts])
         self.part_counts = [len(each) for each in above]  # for each run
-        self.num_cut, parts = len(cut), sum(self.part_counts)
+        self.sizes = torch.tensor(np.concatenate(sizes), dtype=torch.float64, device=device)
+        parts = len(self.sizes)
 
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.tensor(values, device=device)
+        def on_nodes(of_cut: np.ndarray, of_parts: float) -> Tensor:
+            return torch.tensor(np.append(of_cut, np.full(parts, of_parts))[:, None], device=device)
 
-        self.sizes = tensor(np.concatenate(sizes).astype(np.float64))
-        self.theta, self.weight = (
-            tensor(np.append(values[cut], np.zeros(parts))[:, None])
-            for values in (tables.theta, tables.weight)
+        parent = torch.tensor(
+            np.searchsorted(cut, np.concatenate([tables.nodes.parent[cut], *above])), device=device
         )
-
-        # Pointer jumping: each step reaches twice as far up, so a deep tree takes few of them.
-        jump = np.searchsorted(cut, np.concatenate([tables.nodes.parent[cut], *above]))
-        ones, rho = np.ones(len(jump)), np.append(tables.rho[cut], np.ones(parts))
-        ones[0] = rho[0] = 0  # nothing lies above the root
-        self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
-        while ones.any():
-            self._steps.append((tensor(jump), tensor(ones[:, None]), tensor(rho[:, None])))
-            jump, ones, rho = jump[jump], ones * ones[jump], rho * rho[jump]
-
-        self._matrices: _Matrices | None = None
-        if parts <= DENSE_PARTS:
-            eye = torch.eye(parts, dtype=torch.float64, device=device)
-            self._matrices = _Matrices(self.logit_offsets(eye), self.downward(eye), self.similarities(eye))
-
-    def _up(self, of_parts: Tensor, with_rho: bool) -> Tensor:
-        values = torch.nn.functional.pad(of_parts, (0, 0, self.num_cut, 0))
-        for jump, ones, rho in self._steps:
-            values = values.index_put((jump,), (rho if with_rho else ones) * values, accumulate=True)
-        return values
-
-    def _down(self, values: Tensor, with_rho: bool) -> Tensor:
-        for jump, ones, rho in self._steps:
-            values = values + (rho if with_rho else ones) * values[jump]
-        return values[self.num_cut :]
-
-    def logit_offsets(self, upward: Tensor) -> Tensor:
-        """What the top adds to the logits of each part."""
-        if self._matrices is not None:
-            return self._matrices.logit_offsets.mm(upward)
-        return self._down(self.theta * self._up(upward, True), False)
-
-    def downward(self, gradient_sums: Tensor) -> Tensor:
-        """The transpose of `logit_offsets`."""
-        if self._matrices is not None:
-            return self._matrices.downward.mm(gradient_sums)
-        return self._down(self.theta * self._up(gradient_sums, False), True)
-
-    def similarities(self, masses: Tensor) -> Tensor:
-        """What the top adds to ``S @ (w * q)`` in each part."""
-        if self._matrices is not None:
-            return self._matrices.similarities.mm(masses)
-        return self._down(self.weight * self._up(masses, False), False)
+        below_root = cut > 0  # the root is its own parent, with factors of 0
+        ones, rho = on_nodes(below_root, 1.0), on_nodes(below_root * tables.rho[cut], 1.0)
+        theta, weight = on_nodes(tables.theta[cut], 0.0), on_nodes(tables.weight[cut], 0.0)
+        self.logit_offsets = _Map(parent, parts, rho, theta, ones)  # from `upward` to what the top adds to z
+        self.downward = _Map(parent, parts, ones, theta, rho)  # its transpose, from the sums of g
+        self.similarities = _Map(parent, parts, ones, weight, ones)  # from `mass` to what the top adds to s

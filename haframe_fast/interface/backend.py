@@ -110,7 +110,7 @@ def check_name(backend: str) -> str:
 class Call(NamedTuple):
     """The checked arguments of a loss, but for the features. No part of it gets a gradient.
 
-    A back end does not read `tables`, since it is handed its own layout of them.
+    A back end is also handed its own layout of `tables`.
     """
 
     tables: TreeTables | DenseTables

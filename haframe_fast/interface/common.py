@@ -6,40 +6,52 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import sum_type
-from .backend import Call, LossOptions
+from .backend import Call, LossOptions, LossResult
 
 
-def mean_divisor(target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype) -> Tensor:
-    """What "mean" divides by. A label out of range is left for the kernel to report."""
+class Results:
+    """Room for a batch's `LossResult`, to be filled in by chunks of rows. `dtype` is that of the sums."""
+
+    def __init__(self, features: Tensor, call: Call, dtype: torch.dtype, out: Tensor | None) -> None:
+        rows, options = features.shape[0], call.options
+        self.call, self.divisor = call, divisor_of(call, dtype)
+        self.terms = features.new_empty((rows, 2), dtype=dtype)  # cross-entropy and cosine
+        self.grad, self.grad_scale = empty_grad(features, options, out)
+        self.logits = features.new_empty(rows, call.tables.num_classes) if options.need_logits else None
+
+    def store_grad(self, rows: slice, exact: Tensor) -> None:
+        assert self.grad is not None
+        store_grad(exact, self.grad[rows], None if self.grad_scale is None else self.grad_scale[rows])
+
+    def reduced(self) -> LossResult:
+        loss, terms = reduce_terms(self.terms, self.call, self.divisor)
+        return LossResult(loss, terms, self.grad, self.grad_scale, self.logits)
+
+
+def divisor_of(call: Call, dtype: torch.dtype) -> Tensor:
+    """What "mean" divides by, and else 1. A label out of range is left for the kernel to report."""
+    _, target, weight, _, options = call
+    if options.reduction != "mean":
+        return target.new_ones((), dtype=dtype)
     if target.is_floating_point():
-        return torch.full((), len(target), dtype=dtype, device=target.device)
-    counted = target != ignore_index
+        return target.new_full((), len(target), dtype=dtype)
+    counted = target.ne(options.ignore_index)
     if weight is None:
         return counted.sum(dtype=dtype)
     return (weight[target.clamp(0, len(weight) - 1)] * counted).sum(dtype=dtype)
-
-
-def divisor_of(call: Call, dtype: torch.dtype) -> Tensor | None:
-    """None unless the reduction is "mean"."""
-    if call.options.reduction != "mean":
-        return None
-    return mean_divisor(call.target, call.weight, call.options.ignore_index, dtype)
 
 
 def grad_factor(divisor: Tensor) -> Tensor:
     return divisor.reciprocal().nan_to_num_(torch.nan, 0.0, 0.0)  # 0 where nothing counts
 
 
-def reduce_terms(
-    row_terms: Tensor, term_weights: Tensor, divisor: Tensor | None, options: LossOptions
-) -> tuple[Tensor, Tensor]:
-    """The loss and its two terms, from [2, rows] terms. `divisor` is None except for "mean"."""
-    terms = row_terms if options.reduction == "none" else row_terms.sum(1)
-    if divisor is not None:
-        terms = terms / divisor
-    alpha, beta = term_weights.to(terms.dtype).unbind()
-    cross_entropy, cosine = terms.unbind()
-    return (beta * cross_entropy).addcmul_(alpha, cosine), terms
+def reduce_terms(row_terms: Tensor, call: Call, divisor: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and the terms of a `LossResult`, from [rows, 2] terms."""
+    weights = call.term_weights.flip(0).type_as(row_terms)  # beta and alpha
+    if call.options.reduction == "none":
+        return (row_terms * weights).sum(1), row_terms.T
+    terms = row_terms.sum(0).div_(divisor)
+    return terms.dot(weights), terms
 
 
 def ancestor_cross_entropy(

@@ -23,8 +23,8 @@ class Chunk(NamedTuple):
     """One call of a row kernel. All tensors are contiguous, and all but labels of `sum_dtype`.
 
     The kernel writes `terms`. Given `grad`, it also replaces `logits` by the loss's gradient in
-    them, and fills `grad` with the part that comes through |x|, both times `factor`. It writes
-    zeros for an ignored row, and reports a label out of range.
+    them, and fills `grad` with the part that comes through |x|, both over `divisor`. It writes
+    zeros for an ignored row and where the divisor is 0, and reports a label out of range.
     """
 
     logits: Tensor  # [rows, K]
@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
     cosine_targets: Tensor  # [rows, K], or with `by_label` [K, K]
     by_label: bool
     inv_norms: Tensor  # [K]
-    factor: Tensor  # a scalar
+    divisor: Tensor  # a scalar
     terms: Tensor  # [rows, 2]; the cosine term is sum(w * q) * |cos - cosine_targets|^2
     grad: Tensor | None  # [rows, D]
 
@@ -42,13 +42,10 @@ def chunked_loss(
     row_kernel: Callable[[Chunk], None], tables: DenseTables, features: Tensor, call: Call, out: Tensor | None
 ) -> LossResult:
     _, target, weight, term_weights, options = call
-    vectors, count, device = tables.vectors, features.shape[0], features.device
-    num_classes, dtype = vectors.shape[0], vectors.dtype
-    divisor = common.divisor_of(call, dtype)
-    factor = vectors.new_ones(()) if divisor is None else common.grad_factor(divisor)
-    row_terms = vectors.new_empty(count, 2)
-    grad, grad_scale = common.empty_grad(features, options, out)
-    logits = features.new_empty(count, num_classes) if options.need_logits else None
+    vectors, device = tables.vectors, features.device
+    (classes, dim), dtype = vectors.shape, vectors.dtype
+    results = common.Results(features, call, dtype, out)
+    divisor, grad = results.divisor, results.grad
 
     with (
         no_autocast(device) if torch.is_autocast_enabled(device.type) else nullcontext(),
@@ -56,15 +53,15 @@ def chunked_loss(
     ):
         frame = products(vectors, features)
         norms = _similarity_norms(tables) if target.is_floating_point() else None
-        for rows in row_chunks(count, max(vectors.shape), CHUNK_ELEMENTS[device.type]):
-            given, labels, terms = _part(features, rows), _part(target, rows), _part(row_terms, rows)
+        for rows in row_chunks(features.shape[0], max(classes, dim), CHUNK_ELEMENTS[device.type]):
+            given, labels, terms = _part(features, rows), _part(target, rows), _part(results.terms, rows)
             x, spread, ancestors = given if given.dtype == dtype else given.to(dtype), None, None
             z = frame.logits(given, x)
-            if logits is not None:
-                logits[rows] = z
+            if results.logits is not None:
+                results.logits[rows] = z
             if options.partial_labels and norms is None:
                 ancestors = _ancestor_rows(tables, z, labels, weight, options)
-                labels = labels.masked_fill(labels >= num_classes, options.ignore_index)
+                labels = labels.masked_fill(labels >= classes, options.ignore_index)
             if norms is not None:
                 cosines, spread = _mean_targets(tables, labels, weight, norms)
             elif tables.cosine_targets is not None:
@@ -72,25 +69,25 @@ def chunked_loss(
             elif tables.similarity is not None:
                 cosines = tables.similarity
             else:
-                cosines = tables.similarity_rows(labels.clamp(0, num_classes - 1))
+                cosines = tables.similarity_rows(labels.clamp(0, classes - 1))
             dx = None
             if grad is not None:
                 dx = _part(grad, rows) if grad.dtype == dtype else torch.empty_like(x)
             by_label, of_rows = cosines is tables.similarity, call._replace(target=labels)
-            row_kernel(Chunk(z, x, of_rows, cosines, by_label, tables.inv_norms, factor, terms, dx))
+            row_kernel(Chunk(z, x, of_rows, cosines, by_label, tables.inv_norms, divisor, terms, dx))
             if spread is not None:
                 terms[:, 1] += spread
             if ancestors is not None:
                 terms[ancestors.rows, 0] += ancestors.cross_entropy
                 if dx is not None:
-                    z[ancestors.rows] += ancestors.logit_grad.mul_(term_weights[1] * factor)
+                    z[ancestors.rows] += ancestors.logit_grad.mul_(
+                        term_weights[1] * common.grad_factor(divisor)
+                    )
             if grad is not None and dx is not None:
                 frame.add_transposed(z, dx)
                 if grad.dtype != dtype:
-                    common.store_grad(dx, grad[rows], None if grad_scale is None else grad_scale[rows])
-
-    loss, terms = common.reduce_terms(row_terms.T, term_weights, divisor, options)
-    return LossResult(loss, terms, grad, grad_scale, logits)
+                    results.store_grad(rows, dx)
+    return results.reduced()
 
 
 def _part(values: Tensor, rows: slice) -> Tensor:

@@ -43,7 +43,7 @@ class Products(NamedTuple):
     vectors: Tensor
 
     def logits(self, features: Tensor, widened: Tensor) -> Tensor:
-        return widened @ self.vectors.T
+        return torch.nn.functional.linear(widened, self.vectors)
 
     def add_transposed(self, logit_grad: Tensor, total: Tensor) -> None:
         """``total += logit_grad @ vectors``"""

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.tensors import widest_float
+from .._core.tensors import check_label_range, widest_float
+from ..interface.backend import Call
 from ..tables.tree import TreeTables
 from .dispatch import Tables
 
@@ -34,14 +35,15 @@ def num_labels(tables: Tables) -> int:
     return count if tables.ancestor_runs is None else max(count, int(tables.ancestor_runs[-1, 0]) + 1)
 
 
-def label_weights(weight: Tensor, tables: Tables) -> Tensor:
-    """The K class weights, and after them for each ancestor label the mean weight of the classes below it.
+def label_weights(call: Call) -> Tensor | None:
+    """The class weights, and after them for each ancestor label the mean weight of the classes below it.
 
     Weights that already have these entries are returned as they are. It is not for compiled code.
     """
-    positions, spans, runs = ancestor_tensors(tables, weight.device)
-    if len(weight) > len(positions):
+    tables, _, weight, _, options = call
+    if weight is None or not options.partial_labels or len(weight) > tables.num_classes:
         return weight
+    positions, spans, runs = ancestor_tensors(tables, weight.device)
     totals = weight.new_zeros(len(weight) + 1, dtype=widest_float(weight.device))
     totals[1:][positions] = weight.to(totals.dtype)
     totals = totals.cumsum(0)
@@ -54,12 +56,23 @@ def label_weights(weight: Tensor, tables: Tables) -> Tensor:
     return torch.cat([weight, (sums[:, 0] / sums[:, 1]).to(weight.dtype)])
 
 
-def explain_label_error(error: IndexError, target: Tensor, tables: Tables, num_classes: int) -> None:
-    """Name the option in `error`, where `target` holds ancestor labels but they were not asked for."""
-    if tables.ancestor_spans is not None:
-        end = num_labels(tables)
-        if ((target >= num_classes) & (target < end)).any():
-            remedy = f"pass partial_labels=True if {num_classes} to {end - 1} stand for inner nodes"
+def check_labels(call: Call) -> None:
+    """For labels that no kernel checks."""
+    tables, labels, _, _, options = call
+    count = num_labels(tables) if options.partial_labels else tables.num_classes
+    try:
+        check_label_range(labels.masked_fill(labels == options.ignore_index, 0), count)
+    except IndexError as error:
+        explain_label_error(error, call)
+        raise
+
+
+def explain_label_error(error: IndexError, call: Call) -> None:
+    """Name the option in `error`, where the target holds ancestor labels but they were not asked for."""
+    if call.tables.ancestor_spans is not None and not call.options.partial_labels:
+        begin, end = call.tables.num_classes, num_labels(call.tables)
+        if ((call.target >= begin) & (call.target < end)).any():
+            remedy = f"pass partial_labels=True if {begin} to {end - 1} stand for inner nodes"
             error.args = (f"{error}; {remedy}, as from taxonomy.encode",)
 
 

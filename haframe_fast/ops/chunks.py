@@ -12,7 +12,7 @@ from .._core import private
 from .._core.tensors import no_autocast, packed, sum_type
 from ..backends import load
 from ..interface.backend import Call
-from ..interface.common import grad_factor, mean_divisor
+from ..interface.common import divisor_of, grad_factor
 from ..tables.tree import TreeTables
 from .ancestors import label_weights
 from .loss import launch, takes_padded_rows, with_sound_backend
@@ -47,8 +47,8 @@ class Team(Protocol):
     def run_chunk(self, features: Tensor, rows: slice, need_grad: bool) -> Tensor | None:
         """Note these rows' losses, and give their gradient in `features`; in float32 for float16."""
 
-    def reduce(self) -> tuple[Tensor, Tensor]:
-        """`Totals.loss` and `Totals.factor` for the rows of all ranks."""
+    def totals(self) -> tuple[Tensor, Tensor]:
+        """Over the rows of all ranks: the sum of the losses, or for "none" each one, and their divisor."""
 
     def join_upstream(self, upstream: Tensor) -> Tensor:
         """The sum over the ranks; for "none", of the rows that the loop ran on."""
@@ -110,7 +110,10 @@ def zero_gradients(linear: Linear, wanted: Wanted, dtype: torch.dtype) -> list[T
 def run_chunks(linear: Linear, job: Job, wanted: Wanted, row_factors: Tensor | None) -> Totals:
     """The loss and its gradients, without autograd. `row_factors` weigh the rows in the gradients."""
     team, need_grad, products = job.team, any(wanted), _Products(linear, job, wanted)
-    call = job.call if team is not None else _for_chunks(job.call, products, need_grad)
+    whole = call = job.call._replace(weight=label_weights(job.call))
+    if team is None:
+        call = call._replace(options=call.options._replace(reduction="none", need_grad=need_grad))
+        call = with_sound_backend(products.hidden, call, products.padding)
     padded = products.padding > 0 and takes_padded_rows(call)
     losses = products.hidden.new_empty(len(linear.hidden), dtype=sum_type(job.dtype))
     with no_autocast(losses.device):
@@ -128,23 +131,13 @@ def run_chunks(linear: Linear, job: Job, wanted: Wanted, row_factors: Tensor | N
             if grad is not None:
                 products.add_gradient(rows, grad, factors, backend)
             del grad  # before the next is made
-    loss, factor = _reduce(losses, call, job.call.options.reduction) if team is None else team.reduce()
-    return Totals(loss, factor, *products.gradients())
-
-
-def _for_chunks(call: Call, products: _Products, need_grad: bool) -> Call:
-    """The call that gives a chunk's losses, row by row."""
-    if call.weight is not None and call.options.partial_labels:
-        call = call._replace(weight=label_weights(call.weight, call.tables))
-    call = call._replace(options=call.options._replace(reduction="none", need_grad=need_grad))
-    return with_sound_backend(products.hidden, call, products.padding)
-
-
-def _reduce(losses: Tensor, call: Call, reduction: str) -> tuple[Tensor, Tensor]:
-    if reduction == "mean":
-        divisor = mean_divisor(call.target, call.weight, call.options.ignore_index, losses.dtype)
-        return torch.where(divisor == 0, torch.nan, losses.sum() / divisor), grad_factor(divisor)
-    return losses if reduction == "none" else losses.sum(), losses.new_ones(())
+    if team is not None:
+        total, divisor = team.totals()
+    else:
+        total = losses if whole.options.reduction == "none" else losses.sum()
+        divisor = divisor_of(whole, losses.dtype)
+    loss = torch.where(divisor == 0, torch.nan, total / divisor).to(losses.dtype)
+    return Totals(loss, grad_factor(divisor), *products.gradients())
 
 
 class _Products:
@@ -219,11 +212,11 @@ class _Products:
 
         if self.wanted.hidden:
             hidden_grad = self.hidden_grad[rows]
-            add_product(hidden_grad, grad, self.matrix)
+            _add_product(hidden_grad, grad, self.matrix)
             if self.scale is not None:
                 hidden_grad.div_(self.scale)
         if self.wanted.matrix:
-            add_product(self.matrix_grad, grad.T, self.inputs[rows])
+            _add_product(self.matrix_grad, grad.T, self.inputs[rows])
         if self.wanted.bias:
             self.bias_grad.add_(grad.sum(0, dtype=self.bias_grad.dtype))
 
@@ -260,17 +253,13 @@ class _Products:
         return self.hidden_grad, self.matrix_grad[: self.dim], self.bias_grad[: self.dim]
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """``total += left @ right``, where the factors may be of a half type and `total` is not."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif left.is_cuda and (left.dtype == torch.float16 or _multiplies_bfloat16(left.device)):
+    elif left.is_cuda and (
+        left.dtype == torch.float16 or torch.cuda.get_device_capability(left.device) >= (8, 0)
+    ):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    elif left.dtype == torch.bfloat16:
-        total.add_(left @ right)  # its range is that of float32
     else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
-
-
-def _multiplies_bfloat16(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+        total.add_(left @ right)  # bfloat16, whose range is that of float32

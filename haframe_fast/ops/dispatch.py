@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,21 @@ from torch import Tensor, nn
 from .._core import private
 from .._core.table_cache import keep_for_graphs
 from ..backends import choose, load
+from ..interface.backend import Call, LossOptions
 from ..tables.dense import DenseTables
 from ..tables.tree import TreeTables
 
 Tables = TreeTables | DenseTables
 
+_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", int | None: "int?", float: "float", str: "str"}
 # An operator takes no Python object, so its frame is the key of a tree's tables, or the dense tensors.
-TABLES_SCHEMA = ", ".join(["str? tree", *(f"Tensor? {name}" for name in DenseTables._fields)])
-TABLES_ARGUMENTS = 1 + len(DenseTables._fields)
+CALL_SCHEMA = ", ".join(
+    [
+        "Tensor target, Tensor? weight, Tensor term_weights, str? tree",
+        *(f"Tensor? {name}" for name in DenseTables._fields),
+        *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(LossOptions).items()),
+    ]
+)
 _PLAIN_TYPES = frozenset({Tensor, nn.Parameter, type(None)})
 
 
@@ -77,15 +84,20 @@ def tree_key(tables: TreeTables) -> str:
     return tables.key
 
 
-def tables_arguments(tables: Tables) -> tuple[Any, ...]:
-    """An operator's arguments for `TABLES_SCHEMA`."""
+def flatten_call(call: Call) -> tuple[Any, ...]:
+    """An operator's arguments for `CALL_SCHEMA`."""
+    tables, target, weight, term_weights, options = call
     if isinstance(tables, TreeTables):
-        return tree_key(tables), *(None for _ in DenseTables._fields)
-    return None, *tables
+        return target, weight, term_weights, tree_key(tables), *(None for _ in DenseTables._fields), *options
+    return target, weight, term_weights, None, *tables, *options
 
 
-def tables_from(tree: str | None, *dense: Any) -> Tables:
-    return DenseTables(*dense) if tree is None else TreeTables.find(tree)
+def unflatten_call(
+    target: Tensor, weight: Tensor | None, term_weights: Tensor, tree: str | None, *rest: Any
+) -> Call:
+    dense, options = rest[: len(DenseTables._fields)], rest[len(DenseTables._fields) :]
+    tables = DenseTables(*dense) if tree is None else TreeTables.find(tree)
+    return Call(tables, target, weight, term_weights, LossOptions(*options))
 
 
 @private.constant_while_tracing

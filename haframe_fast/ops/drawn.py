@@ -15,9 +15,10 @@ from ..tables.tree import TreeTables
 from ..taxonomy.tree import node_depths
 from . import dispatch
 from .chunks import Job, Linear, Wanted
+from .dispatch import CALL_SCHEMA, flatten_call, unflatten_call
 from .drawn_costs import draws_are_faster
 from .drawn_step import DrawnStep, Forward, Saved, Slopes
-from .loss import CALL_SCHEMA, flatten_call, frame_shape, refuse_second_derivative, unflatten_call
+from .loss import refuse_second_derivative
 
 
 def draw_keys(linear: Linear, job: Job) -> Tensor | None:
@@ -45,7 +46,7 @@ def draw_keys(linear: Linear, job: Job) -> Tensor | None:
 def drawn_loss(linear: Linear, job: Job, keys: Tensor) -> Tensor:
     """The loss of the features ``F.linear(*linear)``, with a gradient that is drawn by `keys`."""
     call, options = job.call, job.call.options
-    _check_shapes(linear, frame_shape(call.tables)[0])
+    _check_shapes(linear, call.tables.num_classes)
     backend = _backend(options.backend, keys.device, job.dtype)
     arguments = flatten_call(call._replace(options=options._replace(backend=backend)))
     losses, row_weights, *_ = torch.ops.haframe_fast.drawn_loss(*linear, keys, job.dtype, *arguments)

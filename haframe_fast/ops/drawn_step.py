@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.tensors import check_label_range, packed, sum_type
+from .._core.tensors import packed, sum_type
 from ..backends import drawn
 from ..interface.backend import Call
 from ..interface.drawn import Affine, Draws, Links
 from ..tables.dense import TINY_NORM
 from ..tables.tree import TreeTables
-from .ancestors import explain_label_error, label_weights
+from .ancestors import check_labels, label_weights
 from .drawn_trial import sound_backend
 from .tree_maps import prepare_maps
 
@@ -66,14 +66,13 @@ class DrawnStep:
 
     def forward(self, hidden: Tensor, keys: Tensor) -> tuple[Forward, Saved]:
         backend, call = self.backend, self.call
+        check_labels(call)
         is_counted = call.target != call.options.ignore_index
-        labels, counted = self._checked(call.target * is_counted), is_counted.to(self.real)
+        labels, counted = call.target * is_counted, is_counted.to(self.real)
         spans, is_class = self.maps.spans[labels], labels < self.num_classes
         positions = spans[:, 0].contiguous()  # for an ancestor label, a class that gets factors of 0
-        row_weights = counted
-        if call.weight is not None:
-            weight = label_weights(call.weight, call.tables) if call.options.partial_labels else call.weight
-            row_weights = counted * weight[labels]
+        weight = label_weights(call)
+        row_weights = counted if weight is None else counted * weight[labels]
         alpha, beta = call.term_weights.to(self.real)
         hidden = packed(torch.where(is_counted[:, None], hidden, 0).to(self.dtype))
         h = F.pad(hidden.to(self.real), (0, 1), value=1.0)
@@ -173,17 +172,6 @@ class DrawnStep:
             below = self.backend.draw(hidden[rows], folded, spans[rows], True, packed(keys[:, rows]))
             draws.log_sums[:, rows], draws.classes[:, rows] = below
         return draws
-
-    def _checked(self, labels: Tensor) -> Tensor:
-        if self.call.options.partial_labels:
-            check_label_range(labels, len(self.maps.spans))
-            return labels
-        try:
-            check_label_range(labels, self.num_classes)
-        except IndexError as error:
-            explain_label_error(error, labels, self.call.tables, self.num_classes)
-            raise
-        return labels
 
     def _gathered(self, links: Links, table: Affine) -> Tensor:
         out = table.new_empty(len(links.indices))

@@ -12,15 +12,9 @@ from .._core import private
 from .._core.tensors import sum_type
 from . import dispatch
 from .chunks import Job, Linear, Totals, Wanted, row_padding, run_chunks, zero_gradients
+from .dispatch import CALL_SCHEMA, flatten_call, unflatten_call
 from .drawn import draw_keys, drawn_loss
-from .loss import (
-    CALL_SCHEMA,
-    flatten_call,
-    fused_loss,
-    refuse_export,
-    refuse_second_derivative,
-    unflatten_call,
-)
+from .loss import fused_loss, refuse_export, refuse_second_derivative
 
 # From so many multiplications on, padded rows repay the launches of the loop for a single chunk.
 PADDING_PAYS = 2**32

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,22 +13,13 @@ from .._core import private
 from .._core.tensors import packed, sum_type
 from ..backends import load
 from ..interface import common
-from ..interface.backend import Call, LossOptions, LossResult
+from ..interface.backend import Call, LossResult
 from ..tables.dense import DenseTables
 from ..tables.tree import TreeTables
 from . import dispatch, ontology, self_check
 from .ancestors import explain_label_error, label_weights
-from .dispatch import Tables
+from .dispatch import CALL_SCHEMA, Tables, flatten_call, unflatten_call
 from .margin import loss_with_margin
-
-_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "int", int | None: "int?", float: "float", str: "str"}
-CALL_SCHEMA = ", ".join(
-    [
-        "Tensor target, Tensor? weight, Tensor term_weights",
-        dispatch.TABLES_SCHEMA,
-        *(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in get_type_hints(LossOptions).items()),
-    ]
-)
 
 
 def fused_loss(features: Tensor, call: Call) -> LossResult:
@@ -87,14 +78,14 @@ def launch(features: Tensor, call: Call, out: Tensor | None = None, padded: bool
     """
     tables, target, weight, term_weights, options = call
     if not features.shape[0]:
-        return _empty_batch(features, call)
+        return common.Results(features, call, sum_type(features.dtype), out).reduced()
     backend = load(options.backend)
     features = features if padded else packed(features)
-    if weight is not None:
-        weight = packed(label_weights(weight, tables) if options.partial_labels else weight)
+    if weight is not None and (weight := label_weights(call)) is not None:
+        weight = packed(weight)
     call = Call(tables, packed(target), weight, term_weights, options)
     if options.margin:
-        return loss_with_margin(launch, features, call, frame_shape(tables)[0], out)
+        return loss_with_margin(launch, features, call, out)
     has_runs = options.partial_labels and tables.ancestor_runs is not None
     if has_runs and len(rows := ontology.scattered_rows(call)):
         return ontology.loss_with_scattered_rows(partial(launch, padded=padded), features, call, rows, out)
@@ -105,16 +96,15 @@ def launch(features: Tensor, call: Call, out: Tensor | None = None, padded: bool
         tables = _packed_tables(tables, sum_type(features.dtype))
         return backend.dense_loss(tables, features, call, out)
     except IndexError as error:
-        if not options.partial_labels:
-            explain_label_error(error, target, tables, frame_shape(tables)[0])
+        explain_label_error(error, call)
         raise
 
 
 def with_sound_backend(features: Tensor, call: Call, padding: int = 0) -> Call:
     """`call`, with a back end whose kernel for such features has passed its self-check."""
-    device, dtype, tables, options = features.device, features.dtype, call.tables, call.options
-    if device.type not in self_check.CHECKED_DEVICES:
+    if (device := features.device).type not in self_check.CHECKED_DEVICES:
         return call
+    dtype, tables, options = features.dtype, call.tables, call.options
     if isinstance(tables, TreeTables):
         frame: Hashable = tables.key
     else:
@@ -153,27 +143,11 @@ def takes_padded_rows(call: Call) -> bool:
 
 
 def _packed_tables(tables: DenseTables, sum_dtype: torch.dtype) -> DenseTables:
-    for name, part in zip(tables._fields, tables):
-        if (
-            part is not None
-            and part.is_floating_point()
-            and (part.dtype != sum_dtype or packed(part) is not part)
-        ):
+    for name in ("vectors", "inv_norms", "similarity", "cosine_targets"):
+        part = getattr(tables, name)
+        if part is not None and (part.dtype != sum_dtype or packed(part) is not part):
             tables = tables._replace(**{name: packed(part.to(sum_dtype))})
     return tables
-
-
-def _empty_batch(features: Tensor, call: Call) -> LossResult:
-    options, sum_dtype = call.options, sum_type(features.dtype)
-    shape = (0,) if options.reduction == "none" else ()
-    value = torch.nan if options.reduction == "mean" else 0.0
-    return LossResult(
-        features.new_full(shape, value, dtype=sum_dtype),
-        features.new_full((2, *shape), value, dtype=sum_dtype),
-        features.new_empty(features.shape) if options.need_grad else None,
-        None,
-        features.new_empty(0, frame_shape(call.tables)[0]) if options.need_logits else None,
-    )
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -198,17 +172,6 @@ class _FusedLoss(torch.autograd.Function):
 
 
 _apply = private.bare_apply(_FusedLoss)
-
-
-def flatten_call(call: Call) -> tuple[Any, ...]:
-    """An operator's arguments for `CALL_SCHEMA`."""
-    tables = dispatch.tables_arguments(call.tables)
-    return (call.target, call.weight, call.term_weights, *tables, *call.options)
-
-
-def unflatten_call(target: Tensor, weight: Tensor | None, term_weights: Tensor, *rest: Any) -> Call:
-    tables, options = rest[: dispatch.TABLES_ARGUMENTS], rest[dispatch.TABLES_ARGUMENTS :]
-    return Call(dispatch.tables_from(*tables), target, weight, term_weights, LossOptions(*options))
 
 
 def _through_operator(features: Tensor, call: Call) -> LossResult:
@@ -238,7 +201,7 @@ def _fake(features: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         features.new_empty((2, *shape), dtype=sum_dtype),
         features.new_empty(features.shape if call.options.need_grad else 0),
         features.new_empty(rows if call.options.need_grad else 0, dtype=sum_dtype),
-        features.new_empty((rows, frame_shape(call.tables)[0]) if call.options.need_logits else 0),
+        features.new_empty((rows, call.tables.num_classes) if call.options.need_logits else 0),
     )
 
 

@@ -23,11 +23,7 @@ CPU_ELEMENTS, GPU_ELEMENTS = 2**19, 2**25  # of a block of rows: for the cache, 
 
 
 def loss_with_margin(
-    launch: Callable[[Tensor, Call], LossResult],
-    features: Tensor,
-    call: Call,
-    classes: int,
-    out: Tensor | None,
+    launch: Callable[[Tensor, Call], LossResult], features: Tensor, call: Call, out: Tensor | None
 ) -> LossResult:
     """What `launch` would give, if its back ends knew the option. `call` has a weight for each label."""
     options, dtype = call.options, sum_type(features.dtype)
@@ -35,32 +31,26 @@ def loss_with_margin(
     alpha_alone, beta_alone = call.term_weights.diag()
     for_cosine = call._replace(term_weights=alpha_alone, options=of_rows)
     for_entropy = call._replace(term_weights=beta_alone, options=of_rows._replace(need_logits=False))
-    divisor = common.divisor_of(call, dtype)
-
-    terms = features.new_empty(2, len(features), dtype=dtype)
-    logits = features.new_empty(len(features), classes) if options.need_logits else None
-    grad, grad_scale = common.empty_grad(features, options, out)
+    results = common.Results(features, call, dtype, out)
     elements = CPU_ELEMENTS if features.is_cpu else GPU_ELEMENTS
     for rows in row_chunks(len(features), features.shape[1], elements):
         x, target = features[rows].to(dtype), call.target[rows]
         cosine = launch(x, for_cosine._replace(target=target))
-        entropy = launch(_shift(target, call, classes, dtype).add_(x), for_entropy._replace(target=target))
-        terms[0, rows], terms[1, rows] = entropy.terms[0], cosine.terms[1]
-        if logits is not None:
-            logits[rows] = cosine.logits  # type: ignore[assignment]
-        if grad is not None:
+        entropy = launch(_shift(target, call, dtype).add_(x), for_entropy._replace(target=target))
+        results.terms[rows, 0], results.terms[rows, 1] = entropy.terms[0], cosine.terms[1]
+        if results.logits is not None:
+            results.logits[rows] = cosine.logits  # type: ignore[assignment]
+        if options.need_grad:
             exact = _whole_grad(entropy).add_(_whole_grad(cosine))
-            if divisor is not None:
-                exact.mul_(common.grad_factor(divisor))
-            common.store_grad(exact, grad[rows], None if grad_scale is None else grad_scale[rows])
-    return LossResult(
-        *common.reduce_terms(terms, call.term_weights, divisor, options), grad, grad_scale, logits
-    )
+            if options.reduction == "mean":
+                exact.mul_(common.grad_factor(results.divisor))
+            results.store_grad(rows, exact)
+    return results.reduced()
 
 
-def _shift(target: Tensor, call: Call, classes: int, dtype: torch.dtype) -> Tensor:
+def _shift(target: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
     """Minus the margin times each label's unit vector: their mean for probabilities, 0 for an ancestor."""
-    margin, tables = call.options.margin, call.tables
+    margin, tables, classes = call.options.margin, call.tables, call.tables.num_classes
     if target.is_floating_point():
         picks = -margin * target
     else:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .._core.blocks import row_chunks
-from .._core.tensors import check_label_range, no_autocast, sum_type
+from .._core.tensors import no_autocast, sum_type
 from ..interface import common
 from ..interface.backend import Call, LossResult
 from ..taxonomy.node_sums import mask_of_runs
-from .ancestors import ancestor_tensors, num_labels
+from .ancestors import ancestor_tensors, check_labels
 from .dispatch import backend_product
 
 CHUNK_ELEMENTS = 2**19  # its dozen passes then stay in a CPU's cache
@@ -28,9 +28,8 @@ def scattered_rows(call: Call) -> Tensor:
     """The indices of the rows whose label has `ancestor_runs`."""
     target, runs = call.target, ancestor_tensors(call.tables, call.target.device).runs
     assert runs is not None
-    counted = target != call.options.ignore_index
-    check_label_range(target * counted, num_labels(call.tables))
-    return (torch.isin(target, runs[:, 0]) & counted).nonzero()[:, 0]
+    check_labels(call)
+    return (torch.isin(target, runs[:, 0]) & (target != call.options.ignore_index)).nonzero()[:, 0]
 
 
 def loss_with_scattered_rows(
@@ -67,9 +66,7 @@ def loss_with_scattered_rows(
                     grad_scale[places] = 1.0 if scale is None else scale
 
     divisor = common.divisor_of(call, terms.dtype)
-    if divisor is not None and grad is not None:
+    if options.reduction == "mean" and grad is not None:
         factors = common.grad_factor(divisor).repeat(len(grad))
         grad_scale = factors if grad_scale is None else grad_scale * factors
-    return LossResult(
-        *common.reduce_terms(terms, call.term_weights, divisor, options), grad, grad_scale, logits
-    )
+    return LossResult(*common.reduce_terms(terms.T, call, divisor), grad, grad_scale, logits)

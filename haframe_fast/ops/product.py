@@ -29,7 +29,7 @@ def tree_product(tables: TreeTables, values: Tensor, transpose: bool, backend: s
             dispatch.backend_for(backend, tables, rows)  # an error comes now, and not when the graph runs
         result = _through_operator(rows, tables, transpose, backend)
     else:
-        apply = _Transformable.apply if private.under_torch_func() else _apply
+        apply = _TreeProduct.apply if private.under_torch_func() else _apply
         result = apply(rows, tables, transpose, backend)
     return result if values.dim() == 2 else result.reshape(values.shape)
 
@@ -42,7 +42,7 @@ def _plain_product(module: Any, tables: TreeTables, rows: Tensor, transpose: boo
     return module.tree_product(layout, rows, transpose)
 
 
-def run(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
+def _run(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:
     """The product of [rows, K] values without autograd."""
     if dispatch.is_direct(rows):
         return _launch(rows, tables, transpose, backend)
@@ -77,30 +77,17 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
 
 
 class _TreeProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, *product: Any) -> Tensor:
-        ctx.product = product
-        return run(rows, *product)
-
+    forward = staticmethod(_run)
     backward = staticmethod(_backward)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, *ctx.product = inputs
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *unused: None) -> Tensor:
         tables, transpose, backend = ctx.product
         return tree_product(tables, tangent, transpose, backend)
-
-
-_apply = private.bare_apply(_TreeProduct)
-
-
-class _Transformable(_TreeProduct):
-    """The same in the style that `torch.func` needs, which costs more for each call."""
-
-    forward = staticmethod(run)  # type: ignore[assignment]
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, *ctx.product = inputs
 
     @staticmethod
     def vmap(
@@ -108,6 +95,9 @@ class _Transformable(_TreeProduct):
     ) -> tuple[Tensor, int]:
         batch_dim, *_ = dims
         return tree_product(tables, rows.movedim(batch_dim, 0), transpose, backend), 0
+
+
+_apply = private.bare_apply(_TreeProduct)
 
 
 def _through_operator(rows: Tensor, tables: TreeTables, transpose: bool, backend: str) -> Tensor:

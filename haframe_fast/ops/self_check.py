@@ -85,7 +85,7 @@ def made_up_call(like: Call, rows: int, dtype: torch.dtype) -> Call:
     tables, device, options = like.tables, like.target.device, like.options._replace(ignore_index=-100)
     if isinstance(tables, DenseTables):
         tables = _made_up_frame(tables, rows, dtype)
-    classes = len(tables.vectors) if isinstance(tables, DenseTables) else tables.num_classes
+    classes = tables.num_classes
     if like.target.is_floating_point():
         target = made_up_target(rows, classes, None, device).to(dtype)
     else:

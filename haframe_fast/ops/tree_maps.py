@@ -91,11 +91,7 @@ def prepare_maps(tables: TreeTables, device: torch.device, dtype: torch.dtype) -
         fold=tree_map(rho, theta, ones),
         unfold=tree_map(ones, theta, rho),
         similarity=tree_map(ones, on_device(tables.weight, leaf_weight), ones),
-        spans=torch.tensor(
-            np.vstack([tables.positions[:, None] + [0, 1], tables.ancestor_spans]),
-            dtype=torch.int64,
-            device=device,
-        ),
+        spans=torch.tensor(tables.label_spans, dtype=torch.int64, device=device),
         labels=torch.tensor(tables.labels, dtype=torch.int64, device=device),
         similarity_norms=torch.tensor(tables.similarity_norms, dtype=dtype, device=device),
     )

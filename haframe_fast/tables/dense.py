@@ -25,6 +25,10 @@ class DenseTables(NamedTuple):
     def of(cls, vectors: Tensor) -> DenseTables:
         return cls(vectors, 1 / torch.linalg.vector_norm(vectors, dim=1).clamp_min(TINY_NORM))
 
+    @property
+    def num_classes(self) -> int:
+        return self.vectors.shape[0]
+
     def similarity_rows(self, labels: Tensor) -> Tensor:
         if self.similarity is not None:
             return self.similarity[labels]

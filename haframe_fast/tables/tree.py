@@ -162,6 +162,11 @@ class TreeTables:
         rises = squares - np.append(0, squares[nodes.parent[1:]])
         return (path_sums(nodes.parent, (nodes.end - nodes.begin) * rises) + 1 - squares)[self.leaf_parent]
 
+    @property
+    def label_spans(self) -> Ints:
+        """The positions ``begin:end`` that each label names: the classes, and then the ancestor labels."""
+        return np.concatenate([self.positions[:, None] + [0, 1], self.ancestor_spans])
+
     def layout(self, make: Callable[..., Layout], *args: Any) -> Layout:
         """``make(self, *args)``, computed once: a back end's own arrangement of these tables."""
         return self._layouts.get(make, self, *args)

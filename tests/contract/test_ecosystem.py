@@ -9,9 +9,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import haframe_fast as hf
 from haframe_fast import synthetic
-from haframe_fast.interface.backend import LossOptions
+from haframe_fast.interface.backend import Call, LossOptions
 from haframe_fast.loss.functional import term_weights_tensor
-from haframe_fast.ops.loss import Call, flatten_call
+from haframe_fast.ops.dispatch import flatten_call
 from tests.contract.cases import HALF_TYPES, above_the_back_ends
 from tests.support import (
     assert_same_results,

@@ -17,7 +17,7 @@ from haframe_fast.kernels import tree_layout
 
 def arranged(taxonomy):
     frame = hf.build_frame(taxonomy, gamma=2.0)
-    return frame, tree_layout.arrange(frame.tables, torch.device("cpu"))
+    return frame, tree_layout.prepare_tree(frame.tables, torch.device("cpu"))
 
 
 def at_parents(layout, which, values):
@@ -68,7 +68,7 @@ def test_the_circuit_of_any_shard(classes, depth_bias, seed, start, share):
     frame = hf.build_frame(synthetic.ragged_taxonomy(classes, seed=seed, depth_bias=depth_bias), gamma=2.0)
     begin, cpu = int(start * classes), torch.device("cpu")
     shard = ShardTables(frame.tables, begin, begin + max(1, int(share * (classes - begin))))
-    layout, x = tree_layout.arrange(shard, cpu), torch.randn(1, shard.num_classes, dtype=torch.float64)
+    layout, x = tree_layout.prepare_shard(shard, cpu), torch.randn(1, shard.num_classes, dtype=torch.float64)
     own = (layout.tables.theta[: shard.num_classes] * x[0]).numpy()
     expected = reference.tree_product(reference.prepare_shard(shard, cpu), x, False)[0]
     np.testing.assert_allclose(own + at_parents(layout, tree_layout.LOGITS, own), expected, atol=1e-5)

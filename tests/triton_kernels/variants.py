@@ -62,16 +62,15 @@ def layout(classes):
     return backend.prepare_tree(tables(classes), CPU)
 
 
-def loss_arguments(classes, dim, dtype, soft=False, rows=2, weight=None, **options):
-    target = torch.zeros(rows, classes) if soft else torch.zeros(rows, dtype=torch.int64)
+def loss_arguments(frame, dim, dtype, soft=False, rows=2, weight=None, **options):
+    target = torch.zeros(rows, frame.num_classes) if soft else torch.zeros(rows, dtype=torch.int64)
     options = LossOptions(**{"need_grad": True, **options})
-    return torch.zeros(rows, dim, dtype=dtype), Call(
-        None, target, weight, torch.ones(2, dtype=torch.float64), options
-    )
+    call = Call(frame, target, weight, torch.ones(2, dtype=torch.float64), options)
+    return torch.zeros(rows, dim, dtype=dtype), call
 
 
 def tree_loss(classes=10_000, dtype=torch.bfloat16, **options):
-    backend.tree_loss(layout(classes), *loss_arguments(classes, classes, dtype, **options))
+    backend.tree_loss(layout(classes), *loss_arguments(tables(classes), classes, dtype, **options))
 
 
 def tree(classes, dtype):
@@ -83,14 +82,15 @@ def tree(classes, dtype):
 
 def shard(classes, dtype, soft):
     own = backend.prepare_shard(ShardTables(tables(max(CLASS_COUNTS)), 0, classes), CPU)
-    features, call = loss_arguments(classes, classes, dtype, soft)
+    features, call = loss_arguments(tables(classes), classes, dtype, soft)
     coefficients = torch.zeros(2, own.parts.total, len(Coefficients._fields), dtype=torch.float64)
     backend.shard_pass(own, features, call)
     backend.shard_pass(own, features, call, coefficients)
 
 
 def dense(classes, dim, dtype, soft):
-    backend.dense_loss(DenseTables.of(torch.ones(classes, dim)), *loss_arguments(classes, dim, dtype, soft))
+    frame = DenseTables.of(torch.ones(classes, dim))
+    backend.dense_loss(frame, *loss_arguments(frame, dim, dtype, soft))
 
 
 def backward(dtype):

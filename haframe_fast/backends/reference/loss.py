@@ -8,26 +8,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._core.blocks import row_chunks
 from ..._core.tensors import check_label_range, no_autocast, sum_type, widest_float
 from ...interface import common
 from ...interface.backend import Call, LossResult
 from ...tables.dense import TINY_NORM, DenseTables
-from .tree import CHUNK, Levels
+from ...tables.tree import TreeTables
+from .tree import Levels
 
 
 def tree_loss(layout: Levels, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
-    def targets(share: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        return layout.times_similarity(share), share @ layout.similarity_norms
+    assert isinstance(call.tables, TreeTables)
+    norms, spans = call.tables.layout(_norms_and_spans, features.device)
 
-    frame = _Frame(
-        layout.logits,
-        layout.transpose,
-        targets,
-        torch.ones_like(layout.similarity_norms),
-        layout.positions,
-        layout.ancestor_spans,
-    )
+    def targets(share: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        return layout.times_similarity(share), share @ norms
+
+    frame = _Frame(layout.logits, layout.transpose, targets, torch.ones_like(norms), layout.positions, spans)
     return _loss(frame, features, call, out)
+
+
+def _norms_and_spans(tables: TreeTables, device: torch.device) -> tuple[Tensor, Tensor]:
+    norms = torch.tensor(tables.similarity_norms[tables.positions], dtype=widest_float(device), device=device)
+    return norms, torch.tensor(tables.ancestor_spans, device=device)
 
 
 def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
@@ -69,21 +72,15 @@ class _Frame:
 
 def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> LossResult:
     _, target, weight, term_weights, options = call
+    weight = None if weight is None else weight.to(frame.inv_norms)
     num_classes, wide = len(frame.inv_norms), frame.inv_norms.dtype
     spans = frame.ancestor_spans if options.partial_labels else None
     num_labels = num_classes + (0 if spans is None else len(spans))
-    label_weight = frame.inv_norms.new_ones(num_labels) if weight is None else weight.to(wide)
-    w = label_weight[:num_classes]
+    w = torch.ones_like(frame.inv_norms) if weight is None else weight[:num_classes]
     alpha, beta = term_weights.to(wide)
     kept, floor = options.target_shares(num_classes)
-    divisor = common.divisor_of(call, wide)
-    factor = 1.0 if divisor is None else common.grad_factor(divisor)
-    row_terms = features.new_empty(2, len(features), dtype=wide)
-    grad, grad_scale = common.empty_grad(features, options, out)
-    logits = features.new_empty(len(features), num_classes) if options.need_logits else None
-
-    step = max(1, CHUNK // max(num_classes, features.shape[1]))
-    for rows in (slice(start, start + step) for start in range(0, len(features), step)):
+    results = common.Results(features, call, wide, out)
+    for rows in row_chunks(len(features), max(num_classes, features.shape[1])):
         x = features[rows].to(wide)
         q, counted = _distribution(target[rows], num_classes, num_labels, options.ignore_index, wide)
         z = frame.logits(x)
@@ -93,9 +90,10 @@ def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> Lo
         if spans is not None and frame.positions is not None and not target.is_floating_point():
             labels = target[rows] * counted
             begin, end = spans[(labels - num_classes).clamp_min(0)].T[:, :, None]
-            own = kept * label_weight[labels] * (labels >= num_classes)
-            span_loss, span_g = _span_cross_entropy(z, (begin <= frame.positions) & (frame.positions < end))
-            cross_entropy, g = cross_entropy + own * span_loss, g + own[:, None] * span_g
+            named = (begin <= frame.positions) & (frame.positions < end)
+            span_loss, span_g = common.ancestor_cross_entropy(z, named, labels, weight, options)
+            is_span = labels >= num_classes
+            cross_entropy, g = span_loss.where(is_span, cross_entropy), span_g.where(is_span[:, None], g)
 
         norm = torch.linalg.vector_norm(x, dim=1, keepdim=True)
         inv_norm = torch.where(norm < TINY_NORM, 0, 1 / norm)
@@ -106,20 +104,18 @@ def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> Lo
         spread = (mean_norm - mean_row.square().sum(1)).clamp_min(0) if target.is_floating_point() else 0
         cosine = mass[:, 0] * (r.square().sum(1) + spread)
 
-        row_terms[:, rows] = torch.where(counted, torch.stack([cross_entropy, cosine]), 0)
-        if logits is not None:
-            logits[rows] = z
-        if grad is not None:
+        results.terms[rows] = torch.where(counted, torch.stack([cross_entropy, cosine]), 0).T
+        if results.logits is not None:
+            results.logits[rows] = z
+        if options.need_grad:
             cosine_factor = 2 * alpha * mass * inv_norm
             dx = frame.transpose(beta * g + cosine_factor * r * frame.inv_norms)
             dx = dx - cosine_factor * (r * cos).sum(1, keepdim=True) * inv_norm * x
-            dx = torch.where(counted[:, None], dx * factor, 0)
-            common.store_grad(dx, grad[rows], None if grad_scale is None else grad_scale[rows])
+            dx *= common.grad_factor(results.divisor)
+            results.store_grad(rows, torch.where(counted[:, None], dx, 0))
 
-    loss, terms = common.reduce_terms(row_terms, term_weights, divisor, options)
-    return LossResult(
-        loss.to(sum_type(features.dtype)), terms.to(sum_type(features.dtype)), grad, grad_scale, logits
-    )
+    result, dtype = results.reduced(), sum_type(features.dtype)
+    return result._replace(loss=result.loss.to(dtype), terms=result.terms.to(dtype))
 
 
 def _distribution(
@@ -143,10 +139,3 @@ def _cross_entropy(z: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
     loss = (tau * (top - z + rest.log1p())).sum(1)
     g = (total * others / (1 + rest) - tau).scatter(1, index, 0)
     return loss, g.scatter(1, index, -g.sum(1, keepdim=True))  # the gradient sums to 0
-
-
-def _span_cross_entropy(z: Tensor, named: Tensor) -> tuple[Tensor, Tensor]:
-    """Minus the log of the probability of the `named` classes together, and its gradient."""
-    inside, outside = (z.masked_fill(mask, -torch.inf).logsumexp(1, keepdim=True) for mask in (~named, named))
-    loss = torch.logaddexp(torch.zeros_like(inside), outside - inside)
-    return loss[:, 0], torch.where(named, (z - inside).exp() * torch.expm1(-loss), (z - inside - loss).exp())

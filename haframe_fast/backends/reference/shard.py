@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.blocks import row_chunks
 from ...interface.backend import CLASS, IGNORED, Call, Coefficients, RowFacts, Summary, TopInput
 from ...tables.dense import TINY_NORM
 from ...tables.shard import ShardTables
-from .tree import CHUNK, Levels, add_at, prepare_tree
+from .tree import Levels, add_at, prepare_tree
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,27 @@ def _leaves(layout: Shard, features: Tensor, target: Tensor, call: Call) -> _Lea
 
 
 def shard_pass(layout: Shard, features: Tensor, call: Call, coefficients: Tensor | None = None) -> Tensor:
-    if coefficients is None:
-        return _summaries(layout, features, call)
-    return _gradient(layout, features, call, coefficients)
+    results = []
+    for rows in row_chunks(*features.shape):
+        target = call.target[rows]
+        leaves = _leaves(layout, features[rows], target, call)
+        if coefficients is None:
+            results.append(_summaries(layout, leaves))
+        else:
+            dx = _gradient(layout, leaves, coefficients[rows]).to(features.dtype)
+            results.append(dx if target.is_floating_point() else dx.masked_fill(target[:, :1] == IGNORED, 0))
+    return torch.cat(results).contiguous()
 
 
-def _summaries(layout: Shard, features: Tensor, call: Call) -> Tensor:
+def _gradient(layout: Shard, leaves: _Leaves, coefficients: Tensor) -> Tensor:
+    x, z, named, _, s, tau = leaves
+    c = Coefficients(*coefficients[:, layout.leaf_parts].unbind(2))
+    g = torch.where(named, c.named * (z - c.named_shift).exp(), c.others * (z - c.others_shift).exp())
+    g = g + c.of_z * z + c.of_s * s + c.of_tau * tau + c.constant
+    return layout.transpose(g) + c.downward * layout.direction + c.of_x * x
+
+
+def _summaries(layout: Shard, leaves: _Leaves) -> Tensor:
     def sums(values: Tensor) -> Tensor:
         return add_at(values.new_zeros(layout.num_parts, len(values)), layout.leaf_parts, values.T).T
 
@@ -76,25 +92,22 @@ def _summaries(layout: Shard, features: Tensor, call: Call) -> Tensor:
         shift = floor.scatter_reduce(1, layout.leaf_parts.expand_as(z), z, "amax")
         return shift + sums((z - shift[:, layout.leaf_parts]).exp()).log()
 
-    results, step = [], max(1, CHUNK // features.shape[1])
-    for rows, targets in zip(features.split(step), call.target.split(step)):
-        x, z, named, weighted, s, tau = _leaves(layout, rows, targets, call)
-        summary = Summary(
-            upward=sums(layout.direction * x),
-            norm_squared=sums(x * x),
-            log_others=log_sums(z, ~named),
-            log_named=log_sums(z, named),
-            z=sums(z),
-            zz=sums(z * z),
-            s=sums(s),
-            ss=sums(s * s),
-            zs=sums(z * s),
-            mass=sums(weighted),
-            tau=sums(tau),
-            tau_z=sums(tau * z),
-        )
-        results.append(torch.stack(summary, 2))
-    return torch.cat(results)
+    x, z, named, weighted, s, tau = leaves
+    summary = Summary(
+        upward=sums(layout.direction * x),
+        norm_squared=sums(x * x),
+        log_others=log_sums(z, ~named),
+        log_named=log_sums(z, named),
+        z=sums(z),
+        zz=sums(z * z),
+        s=sums(s),
+        ss=sums(s * s),
+        zs=sums(z * s),
+        mass=sums(weighted),
+        tau=sums(tau),
+        tau_z=sums(tau * z),
+    )
+    return torch.stack(summary, 2)
 
 
 def _difference(a: Tensor, b: Tensor) -> Tensor:
@@ -143,17 +156,3 @@ def shard_top(top: TopInput, soft: bool) -> tuple[Tensor, Tensor]:
     )
     counted, stacked = row.counted != 0, torch.stack(torch.broadcast_tensors(*coefficients), 2)
     return (alpha * cosine + beta * cross_entropy).where(counted, 0), stacked.where(counted[:, None], 0)
-
-
-def _gradient(layout: Shard, features: Tensor, call: Call, coefficients: Tensor) -> Tensor:
-    grad, step = torch.empty_like(features), max(1, CHUNK // features.shape[1])
-    for rows, targets, given, out in zip(
-        *(part.split(step) for part in (features, call.target, coefficients, grad))
-    ):
-        x, z, named, _, s, tau = _leaves(layout, rows, targets, call)
-        c = Coefficients(*given[:, layout.leaf_parts].unbind(2))
-        g = torch.where(named, c.named * (z - c.named_shift).exp(), c.others * (z - c.others_shift).exp())
-        g = g + c.of_z * z + c.of_s * s + c.of_tau * tau + c.constant
-        dx = layout.transpose(g) + c.downward * layout.direction + c.of_x * x
-        out.copy_(dx if targets.is_floating_point() else torch.where(targets[:, :1] == IGNORED, 0, dx))
-    return grad

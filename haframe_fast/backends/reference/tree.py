@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._core.blocks import CHUNK_ELEMENTS
 from ..._core.tensors import widest_float
 from ...tables.shard import ShardTables
 from ...tables.tree import TreeTables
-from ...taxonomy.tree import node_depths, path_sums
-
-CHUNK = 2**21  # elements of a batch in flight at once
+from ...taxonomy.tree import node_depths
 
 
 @dataclass(frozen=True)
@@ -59,12 +58,10 @@ class Levels(Sweeps):
     theta: Tensor  # [nodes, 1]
     rho: Tensor
     weight: Tensor
-    similarity_norms: Tensor  # [K], |S[k]|^2
     signs: Tensor  # [K, 1]
     feature_nodes: Tensor  # the leaf of each feature
     class_nodes: Tensor  # the leaf of each label
     positions: Tensor  # of each label
-    ancestor_spans: Tensor | None  # None in a shard
 
     def place(self, values: Tensor, leaves: Tensor) -> Tensor:
         return values.new_zeros(len(self.theta), values.shape[1]).index_copy(0, leaves, values)
@@ -94,36 +91,26 @@ def prepare_tree(tables: TreeTables | ShardTables, device: torch.device) -> Leve
     order, sizes, parents = sort_by_depth(parent, device)
     place = np.argsort(order)
 
-    # S[k, j]^2 is the sum, over the common ancestors of k and j, of the rise in S^2 that each brings.
-    squares = path_sums(parent, np.append(tables.weight, leaf_weight)) ** 2
-    classes_below = np.append(tables.nodes.end - tables.nodes.begin, np.ones(tables.num_classes))
-    similarity_norms = path_sums(parent, classes_below * (squares - np.append(0, squares[parent[1:]])))
-
     def on_device(values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=widest_float(device), device=device)
 
     def on_nodes(of_inner: np.ndarray, of_leaves: np.ndarray) -> Tensor:
         return on_device(np.append(of_inner, of_leaves)[order, None])
 
-    with torch.inference_mode(False):
-        return Levels(
-            sizes=sizes,
-            parents=parents,
-            theta=on_nodes(tables.theta, leaf_weight**0.5),
-            rho=on_nodes(tables.rho, leaf_weight**-0.5),
-            weight=on_nodes(tables.weight, leaf_weight),
-            similarity_norms=on_device(similarity_norms[inner + tables.positions]),
-            signs=on_device(tables.signs[:, None]),
-            feature_nodes=torch.tensor(place[inner:], device=device),
-            class_nodes=torch.tensor(place[inner + tables.positions], device=device),
-            positions=torch.tensor(tables.positions, device=device),
-            ancestor_spans=torch.tensor(tables.ancestor_spans, device=device)
-            if isinstance(tables, TreeTables)
-            else None,
-        )
+    return Levels(
+        sizes=sizes,
+        parents=parents,
+        theta=on_nodes(tables.theta, leaf_weight**0.5),
+        rho=on_nodes(tables.rho, leaf_weight**-0.5),
+        weight=on_nodes(tables.weight, leaf_weight),
+        signs=on_device(tables.signs[:, None]),
+        feature_nodes=torch.tensor(place[inner:], device=device),
+        class_nodes=torch.tensor(place[inner + tables.positions], device=device),
+        positions=torch.tensor(tables.positions, device=device),
+    )
 
 
 def tree_product(layout: Levels, rows: Tensor, transpose: bool) -> Tensor:
     product = layout.transpose if transpose else layout.logits
-    chunks = [rows] if torch.compiler.is_compiling() else rows.split(max(1, CHUNK // rows.shape[1]))
+    chunks = [rows] if torch.compiler.is_compiling() else rows.split(max(1, CHUNK_ELEMENTS // rows.shape[1]))
     return torch.cat([product(chunk.to(layout.theta.dtype)).to(rows.dtype) for chunk in chunks]).contiguous()
