@@ -154,43 +154,49 @@ def linear_baselines(weight: Tensor, bias: Tensor, labels: Tensor) -> Losses:
     return losses
 
 
-def compare_layer(
-    benchmark: Any,
-    report: Report,
-    taxonomy: hf.Taxonomy,
-    rows: int,
-    width: int,
-    dtype: torch.dtype,
-    rivals: bool,
-) -> None:
-    frame = hf.build_frame(taxonomy, gamma=3.0, device=DEVICE)
-    layer = hf.FrameLinear(width, frame).to(DEVICE, dtype)
-    hidden, labels = (
-        torch.randn(rows, width).to(DEVICE, dtype),
-        torch.randint(frame.num_classes, (rows,)).to(DEVICE),
-    )
-    weight, bias = layer.parameters()
+class Problem:
+    """A layer and a batch on the GPU."""
 
-    def ours(hidden: Tensor, chunk_size: int | None) -> Tensor:
-        layer.chunk_size = chunk_size
-        return layer(hidden, labels)
+    def __init__(self, taxonomy: hf.Taxonomy, rows: int, width: int, dtype: torch.dtype) -> None:
+        frame = hf.build_frame(taxonomy, gamma=3.0, device=DEVICE)
+        self.layer = hf.FrameLinear(width, frame).to(DEVICE, dtype)
+        self.hidden = torch.randn(rows, width).to(DEVICE, dtype)
+        self.labels = torch.randint(frame.num_classes, (rows,)).to(DEVICE)
+        self.weight, self.bias = self.layer.parameters()
+        self.case = f"layer {rows:,} x {width} x {frame.num_classes:,} {str(dtype).removeprefix('torch.')}"
 
-    def step_of(loss: Callable[[Tensor], Tensor]) -> Step:
-        step = forward_backward(loss, hidden)
-        return lambda: (step(), layer.zero_grad())
+    def loss(self, hidden: Tensor, chunk_size: int | None = None, draws: int | None = None) -> Tensor:
+        self.layer.chunk_size, self.layer.draws = chunk_size, draws
+        return self.layer(hidden, self.labels)
 
-    losses: Losses = {f"chunk_size={size}": partial(ours, chunk_size=size) for size in (None, *CHUNK_SIZES)}
+    def steps(self, losses: Losses) -> dict[str, Step]:
+        """Forward and backward. A step that ran out of memory may have left a gradient."""
+
+        def step_of(loss: Callable[[Tensor], Tensor]) -> Step:
+            step = forward_backward(loss, self.hidden)
+            return lambda: (self.layer.zero_grad(), step(), self.layer.zero_grad())
+
+        return {name: step_of(loss) for name, loss in losses.items()}
+
+    def report_memory(self, report: Report, case: str, step: Step) -> None:
+        beyond = gpu_timer.peak_memory(step) - self.weight.nbytes - self.bias.nbytes
+        report.figure(case, "peak memory beyond the weights and gradient", beyond / 1e6, "MB")
+
+
+def compare_layer(benchmark: Any, report: Report, problem: Problem, rivals: bool) -> None:
+    weight, bias, labels, case = problem.weight, problem.bias, problem.labels, problem.case
+    ours: Losses = {
+        f"chunk_size={size}": partial(problem.loss, chunk_size=size) for size in (None, *CHUNK_SIZES)
+    }
     theirs: Losses = {
-        "Linear and FixedFrameLoss": lambda x: layer.criterion(F.linear(x, weight, bias), labels)
+        "Linear and FixedFrameLoss": lambda x: problem.layer.criterion(F.linear(x, weight, bias), labels)
     }
     theirs |= linear_baselines(weight, bias, labels) if rivals else {}
-    steps = {name: step_of(loss) for name, loss in (losses | theirs).items()}
+    steps = problem.steps(ours | theirs)
     seconds = timed(benchmark, steps)
-    case = f"layer {rows:,} x {width} x {frame.num_classes:,} {str(dtype).removeprefix('torch.')}"
     for name, step in steps.items():
         report.figure(f"{case}, {name}", "forward and backward", 1000 * seconds[name], "ms")
-        beyond = gpu_timer.peak_memory(step) - weight.nbytes - bias.nbytes
-        report.figure(f"{case}, {name}", "peak memory beyond the weights and gradient", beyond / 1e6, "MB")
+        problem.report_memory(report, f"{case}, {name}", step)
     for name in theirs:
         report.cost(case, name, seconds["chunk_size=None"], seconds[name])
 
@@ -202,13 +208,12 @@ def test_layer(benchmark: Any, report: Report, dtype: torch.dtype) -> None:
         taxonomy = hf.Taxonomy.read(WORDNET, format="parent-child", multiple_parents="first")
     else:
         taxonomy = synthetic.ranked_taxonomy(57_708)
-    compare_layer(benchmark, report, taxonomy, 4096, 256, dtype, rivals=True)
+    compare_layer(benchmark, report, Problem(taxonomy, 4096, 256, dtype), rivals=True)
 
 
 def test_layer_with_a_million_classes(benchmark: Any, report: Report) -> None:
-    compare_layer(
-        benchmark, report, synthetic.ranked_taxonomy(1_000_000), 1024, 128, torch.float32, rivals=False
-    )
+    problem = Problem(synthetic.ranked_taxonomy(1_000_000), 1024, 128, torch.float32)
+    compare_layer(benchmark, report, problem, rivals=False)
 
 
 @pytest.mark.parametrize("classes", [1010, 10_000])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,8 @@ import pytest
 import torch
 from torch import Tensor
 
-import haframe_fast as hf
-from bench import gpu_timer
-from bench.baselines import forward_backward
 from bench.harness import Report, Step
-from bench.test_gpu import DEVICE, Losses, linear_baselines, timed
+from bench.test_gpu import Losses, Problem, linear_baselines, timed
 from haframe_fast import synthetic
 
 pytestmark = [
@@ -61,28 +57,16 @@ def test_draws(
     dtype: torch.dtype,
     target: float | None,
 ) -> None:
-    frame = hf.build_frame(synthetic.ranked_taxonomy(classes), gamma=3.0, device=DEVICE)
-    layer = hf.FrameLinear(width, frame).to(DEVICE, dtype)
-    hidden, labels = torch.randn(rows, width).to(DEVICE, dtype), torch.randint(classes, (rows,)).to(DEVICE)
-    weight, bias = layer.parameters()
-
-    def ours(hidden: Tensor, draws: int | None) -> Tensor:
-        layer.draws = draws
-        return layer(hidden, labels)
-
-    def step_of(loss: Callable[[Tensor], Tensor]) -> Step:
-        step = forward_backward(loss, hidden)
-        return lambda: (layer.zero_grad(), step(), layer.zero_grad())
-
-    torch.testing.assert_close(ours(hidden, DRAWS), ours(hidden, None), rtol=1e-3, atol=0)
-    steps = {"drawn": step_of(partial(ours, draws=DRAWS)), "exact": step_of(partial(ours, draws=None))}
-    peers = {name: step_of(loss) for name, loss in peers_of(weight, bias, labels).items()}
+    problem = Problem(synthetic.ranked_taxonomy(classes), rows, width, dtype)
+    drawn = partial(problem.loss, draws=DRAWS)
+    torch.testing.assert_close(drawn(problem.hidden), problem.loss(problem.hidden), rtol=1e-3, atol=0)
+    steps = problem.steps({"drawn": drawn, "exact": problem.loss})
+    peers = problem.steps(peers_of(problem.weight, problem.bias, problem.labels))
     peers = {name: step for name, step in peers.items() if fits(step)}
     seconds = timed(benchmark, steps | peers)
 
-    case = f"layer {rows:,} x {width} x {classes:,} {str(dtype).removeprefix('torch.')}, {DRAWS} draws"
+    case = f"{problem.case}, {DRAWS} draws"
     best = min(peers, key=seconds.__getitem__, default=None)
     for name in ("exact", *peers):
         report.cost(case, name, seconds["drawn"], seconds[name], at_most=target if name == best else None)
-    beyond = gpu_timer.peak_memory(steps["drawn"]) - weight.nbytes - bias.nbytes
-    report.figure(case, "peak memory beyond the weights and gradient", beyond / 1e6, "MB")
+    problem.report_memory(report, case, steps["drawn"])

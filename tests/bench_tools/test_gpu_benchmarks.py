@@ -114,7 +114,8 @@ def test_the_other_benchmarks_work_out_their_ratios(recorder, monkeypatch):
     taking(monkeypatch, {"reference": 5e-4, "ours": 2.5e-4, "chunk_size=None": 8e-4})
     benchmarks.test_dense_loss(recorder, report, 8, 20, torch.bfloat16)
     benchmarks.test_eigen_frame(recorder, report, 20)
-    benchmarks.compare_layer(recorder, report, synthetic.ranked_taxonomy(50), 16, 8, torch.bfloat16, True)
+    problem = benchmarks.Problem(synthetic.ranked_taxonomy(50), 16, 8, torch.bfloat16)
+    benchmarks.compare_layer(recorder, report, problem, True)
     assert figures(report, "eigen 8 x 20 bfloat16, reference")["speed-up over dense eager"] == ("2 x", "")
     assert figures(report, "eigen frame on cuSOLVER, K = 20")["speed-up over the CPU"] == ("4 x", "")
     assert figures(report, "layer 16 x 8 x 50 bfloat16")["time over Linear and cross-entropy"] == (
@@ -125,7 +126,6 @@ def test_the_other_benchmarks_work_out_their_ratios(recorder, monkeypatch):
 
 def test_the_benchmark_of_draws_holds_them_against_the_fastest_peer(recorder, monkeypatch):
     report = Report()
-    monkeypatch.setattr(draws_benchmarks, "DEVICE", torch.device("cpu"))
     taking(monkeypatch, {"drawn": 2e-4, "Linear and cross-entropy": 5e-4})
     draws_benchmarks.test_draws(recorder, report, 16, 8, 50, torch.bfloat16, 0.35)
     found = figures(report, "layer 16 x 8 x 50 bfloat16, 32 draws")
