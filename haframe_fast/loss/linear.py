@@ -23,7 +23,6 @@ from ..ops.linear import linear_loss
 from . import class_view, state
 from .checks import default_alpha
 from .folding import class_dim_of, fold, plain_linear, unfold
-from .functional import prepare
 from .module import FixedFrameLoss, is_traced
 from .relatives import ClassChanges, Relatives
 
@@ -362,8 +361,7 @@ class FrameLinear(LeafModule):
     def _call(self, hidden: Tensor, target: Tensor) -> Call:
         """The loss's checked arguments, from a stand-in for the features that takes no memory."""
         one = hidden.new_empty((), dtype=self._product_type(hidden))
-        features = one.expand(*hidden.shape[:-1], self.frame.dim)
-        call = prepare(features, *self.criterion._given(features, target))
+        call = self.criterion._prepare(one.expand(*hidden.shape[:-1], self.frame.dim), target)
         if call.options.draws is None or self.training or torch.is_grad_enabled():
             return call
         return call._replace(options=call.options._replace(draws=None))  # evaluation takes no random numbers

@@ -20,7 +20,7 @@ from ..frame.marks import refuse_logits
 from ..frame.replicas import compare_with_other_ranks
 from ..interface.backend import Call, LossOptions
 from . import checks
-from .functional import LossDetails, evaluate, tables_of, term_weights_tensor
+from .functional import LossDetails, evaluate, prepare, tables_of, term_weights_tensor
 
 
 def _option(name: str) -> Any:
@@ -244,6 +244,10 @@ class FixedFrameLoss(LeafModule):
 
     if TYPE_CHECKING:
         __call__ = forward
+
+    def _prepare(self, features: Tensor, target: Tensor) -> Call:
+        """The checked call, for a layer that runs it. The features' width comes last; none is read."""
+        return prepare(features, *self._given(features, target))
 
     def _from_logits(self, logits: Tensor, target: Tensor, reduction: str | None) -> Tensor:
         """The loss of the features that give `logits`."""
