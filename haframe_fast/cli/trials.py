@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import synthetic
+from .._core.tensors import sum_type
 from ..distributed.trial import sharded_in_one_process
 from ..frame import Frame, TreeFrame, build_frame
 from ..interface.backend import Call, LossOptions
@@ -122,9 +123,7 @@ def _outputs(trial: Trial, name: str, device: torch.device, dtype: torch.dtype) 
     frame = _frame(trial.kind == "dense", trial.classes).to(device)
     call = _call(trial, frame, x, scores, name)
     if trial.kind == "sharded":
-        assert isinstance(frame, TreeFrame)
-        given = call.target, call.weight, call.options
-        loss, gradient = sharded_in_one_process(name, frame.tables, 3, x, *given)
+        loss, gradient = sharded_in_one_process(x, call, 3)
         return {"loss": loss.cpu(), "gradient": gradient.cpu()}
 
     result = evaluate(x.requires_grad_(), call, x.device, trial.logits)
@@ -141,10 +140,10 @@ def _outputs(trial: Trial, name: str, device: torch.device, dtype: torch.dtype) 
 
 def _call(trial: Trial, frame: Frame, features: Tensor, scores: Tensor, name: str) -> Call:
     """The trial's kind of target, made from random `scores`."""
-    tables, device = tables_of(frame, features)
+    (tables, device), dtype = tables_of(frame, features), sum_type(features.dtype)
     if trial.target == "probabilities":
-        target, smoothing = (3 * scores.float()).softmax(1), 0.1
-        weight = torch.linspace(0.5, 1.5, trial.classes, device=device)
+        target, smoothing = (3 * scores.float()).softmax(1).to(dtype), 0.1
+        weight = torch.linspace(0.5, 1.5, trial.classes, device=device).to(dtype)
     else:
         target, smoothing, weight = scores.argmax(1), 0.0, None
         target[1] = -100

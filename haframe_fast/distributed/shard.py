@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import backends
 from .._core.blocks import row_chunks
+from .._core.table_cache import TableCache
 from ..interface.backend import ANCESTOR, CLASS, IGNORED, Call, Coefficients, RowFacts, Summary, TopInput
 from ..tables.shard import ShardTables
 from ..tables.tree import TreeTables
@@ -39,6 +40,7 @@ class Shard:
         self.padded_labels = F.pad(self.all_labels, (0, missing))
         self.leaf_parts = torch.tensor(self.tables.leaf_parts, device=device)
         self._spans = torch.tensor(tables.label_spans.clip(self.begin, self.end) - self.begin, device=device)
+        self.layouts = TableCache()  # of each back end
         self.norms = torch.tensor(tables.similarity_norms[tables.positions], device=device)
 
     def local_labels(self, labels: Tensor, ignore_index: int) -> Tensor:
@@ -114,4 +116,5 @@ class Steps:
         return self.own_logits(features).add_(offsets.to(features.dtype)[:, shard.leaf_parts])
 
     def _layout(self) -> object:
-        return self.shard.tables.layout(backends.load(self.backend).prepare_shard, self.shard.device)
+        shard = self.shard
+        return shard.layouts.get(backends.load(self.backend).prepare_shard, shard.tables, shard.device)

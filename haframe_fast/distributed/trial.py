@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.tensors import sum_type
-from ..interface.backend import Call, LossOptions, Summary
+from ..interface.backend import Call, Summary
 from ..ops import self_check
 from ..tables.tree import TreeTables
 from .shard import LOG_NAMED, LOG_OTHERS, Shard, Steps, split_positions
@@ -59,24 +59,13 @@ def _trial(shard: Shard, like: Call, dtype: torch.dtype, backend: str, top_backe
     return results
 
 
-def sharded_in_one_process(
-    backend: str,
-    tables: TreeTables,
-    runs: int,
-    features: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    options: LossOptions,
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss at alpha 0.4, and the gradient."""
-    device, dtype = features.device, sum_type(features.dtype)
-    target = target.to(dtype) if target.is_floating_point() else target
-    term_weights = torch.tensor([0.4, 0.6], dtype=torch.float64, device=device)
-    weight = None if weight is None else weight.to(dtype)
-    call = Call(tables, target, weight, term_weights, options._replace(backend=backend))
+def sharded_in_one_process(features: Tensor, call: Call, runs: int) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and the gradient. `call` is as a back end takes it."""
+    tables, target, _, _, options = call
+    assert isinstance(tables, TreeTables)
     inputs = {}
     for index in range(runs):
-        shard = Shard(tables, split_positions(tables.num_classes, runs), index, device)
+        shard = Shard(tables, split_positions(tables.num_classes, runs), index, features.device)
         steps = Steps(shard, call)
         local = target[:, shard.labels] if steps.soft else shard.local_labels(target, options.ignore_index)
         inputs[steps] = features[:, shard.begin : shard.end].contiguous(), local

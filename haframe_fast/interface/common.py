@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._core.tensors import sum_type
+from ..tables.dense import DenseTables
+from ..tables.tree import TreeTables
 from .backend import Call, LossOptions, LossResult
 
 
@@ -52,6 +56,32 @@ def reduce_terms(row_terms: Tensor, call: Call, divisor: Tensor) -> tuple[Tensor
         return (row_terms * weights).sum(1), row_terms.T
     terms = row_terms.sum(0).div_(divisor)
     return terms.dot(weights), terms
+
+
+def ancestor_tensors(tables: TreeTables | DenseTables, device: torch.device) -> tuple[Any, Any, Any]:
+    """The tables' `positions`, `ancestor_spans` and `ancestor_runs`, which may be None."""
+    if isinstance(tables, TreeTables):
+        return tables.layout(_tree_tensors, device)
+    return tables.positions, tables.ancestor_spans, tables.ancestor_runs
+
+
+def _tree_tensors(tables: TreeTables, device: torch.device) -> tuple[Any, ...]:
+    arrays = tables.positions, tables.ancestor_spans, tables.ancestor_runs
+    return tuple(None if each is None else torch.tensor(each, device=device) for each in arrays)
+
+
+def num_labels(tables: TreeTables | DenseTables) -> int:
+    """The number of classes and ancestor labels, for tables that have those."""
+    assert tables.ancestor_spans is not None
+    count = tables.num_classes + len(tables.ancestor_spans)
+    return count if tables.ancestor_runs is None else max(count, int(tables.ancestor_runs[-1, 0]) + 1)
+
+
+def classes_below(tables: TreeTables | DenseTables, labels: Tensor) -> Tensor:
+    """[rows, K]: the classes in each ancestor label's span. A class label counts as the first such."""
+    positions, spans, _ = ancestor_tensors(tables, labels.device)
+    begin, end = spans[(labels - len(positions)).clamp_min(0)].T[:, :, None]
+    return (positions >= begin) & (positions < end)
 
 
 def ancestor_cross_entropy(

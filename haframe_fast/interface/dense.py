@@ -13,7 +13,7 @@ from .._core.blocks import row_chunks
 from .._core.tensors import check_label_range, no_autocast, widest_float
 from ..tables.dense import DenseTables
 from . import common
-from .backend import Call, LossOptions, LossResult
+from .backend import Call, LossResult
 from .products import full_float32, products
 
 CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}  # of each scratch matrix
@@ -60,7 +60,7 @@ def chunked_loss(
             if results.logits is not None:
                 results.logits[rows] = z
             if options.partial_labels and norms is None:
-                ancestors = _ancestor_rows(tables, z, labels, weight, options)
+                ancestors = _ancestor_rows(z, labels, call)  # the row kernel ignores them, and leaves zeros
                 labels = labels.masked_fill(labels >= classes, options.ignore_index)
             if norms is not None:
                 cosines, spread = _mean_targets(tables, labels, weight, norms)
@@ -78,11 +78,10 @@ def chunked_loss(
             if spread is not None:
                 terms[:, 1] += spread
             if ancestors is not None:
-                terms[ancestors.rows, 0] += ancestors.cross_entropy
+                places, cross_entropy, logit_grad = ancestors
+                terms[places, 0] += cross_entropy
                 if dx is not None:
-                    z[ancestors.rows] += ancestors.logit_grad.mul_(
-                        term_weights[1] * common.grad_factor(divisor)
-                    )
+                    z[places] += logit_grad.mul_(term_weights[1] * common.grad_factor(divisor))
             if grad is not None and dx is not None:
                 frame.add_transposed(z, dx)
                 if grad.dtype != dtype:
@@ -95,29 +94,18 @@ def _part(values: Tensor, rows: slice) -> Tensor:
     return values if rows.stop - rows.start == values.shape[0] else values[rows]
 
 
-class _AncestorRows(NamedTuple):
-    """What rows with an ancestor label add. The row kernel takes them as ignored, and leaves zeros."""
-
-    rows: Tensor | slice
-    cross_entropy: Tensor
-    logit_grad: Tensor
-
-
-def _ancestor_rows(
-    tables: DenseTables, z: Tensor, labels: Tensor, weight: Tensor | None, options: LossOptions
-) -> _AncestorRows:
-    assert tables.positions is not None and tables.ancestor_spans is not None
-    num_classes = z.shape[1]
+def _ancestor_rows(z: Tensor, labels: Tensor, call: Call) -> tuple[Tensor | slice, Tensor, Tensor]:
+    """The rows with an ancestor label, their cross-entropy, and its gradient in their logits."""
+    tables, _, weight, _, options = call
+    assert tables.ancestor_spans is not None
     labels = labels.masked_fill(labels == options.ignore_index, 0)
-    check_label_range(labels, num_classes + len(tables.ancestor_spans))
+    check_label_range(labels, tables.num_classes + len(tables.ancestor_spans))
     # Picking rows would make a GPU wait for the host, so there the other rows get zeros.
-    rows = (labels >= num_classes).nonzero()[:, 0] if z.is_cpu else slice(None)
-    z, labels = z[rows], labels[rows, None]
-    begin, end = tables.ancestor_spans[(labels - num_classes).clamp_min(0)].unbind(2)
-    inside = (tables.positions >= begin) & (tables.positions < end)
-    cross_entropy, grad = common.ancestor_cross_entropy(z, inside, labels[:, 0], weight, options)
-    is_class = labels < num_classes
-    return _AncestorRows(rows, cross_entropy.masked_fill_(is_class[:, 0], 0), grad.masked_fill_(is_class, 0))
+    rows = (labels >= tables.num_classes).nonzero()[:, 0] if z.is_cpu else slice(None)
+    labels = labels[rows]
+    named, is_class = common.classes_below(tables, labels), labels < tables.num_classes
+    cross_entropy, grad = common.ancestor_cross_entropy(z[rows], named, labels, weight, options)
+    return rows, cross_entropy.masked_fill_(is_class, 0), grad.masked_fill_(is_class[:, None], 0)
 
 
 def _similarity_norms(tables: DenseTables) -> Tensor:

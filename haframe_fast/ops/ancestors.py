@@ -2,37 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from .._core.tensors import check_label_range, widest_float
 from ..interface.backend import Call
-from ..tables.tree import TreeTables
-from .dispatch import Tables
-
-
-class AncestorTensors(NamedTuple):
-    """The tables' `positions`, `ancestor_spans` and `ancestor_runs`."""
-
-    positions: Tensor
-    spans: Tensor
-    runs: Tensor | None
-
-
-def ancestor_tensors(tables: Tables, device: torch.device) -> AncestorTensors:
-    if isinstance(tables, TreeTables):
-        return tables.layout(_tree_tensors, device)
-    assert tables.positions is not None and tables.ancestor_spans is not None
-    return AncestorTensors(tables.positions, tables.ancestor_spans, tables.ancestor_runs)
-
-
-def num_labels(tables: Tables) -> int:
-    """The number of classes and ancestor labels, for tables that have those."""
-    assert tables.positions is not None and tables.ancestor_spans is not None
-    count = len(tables.positions) + len(tables.ancestor_spans)
-    return count if tables.ancestor_runs is None else max(count, int(tables.ancestor_runs[-1, 0]) + 1)
+from ..interface.common import ancestor_tensors, num_labels
 
 
 def label_weights(call: Call) -> Tensor | None:
@@ -74,12 +49,3 @@ def explain_label_error(error: IndexError, call: Call) -> None:
         if ((call.target >= begin) & (call.target < end)).any():
             remedy = f"pass partial_labels=True if {begin} to {end - 1} stand for inner nodes"
             error.args = (f"{error}; {remedy}, as from taxonomy.encode",)
-
-
-def _tree_tensors(tables: TreeTables, device: torch.device) -> AncestorTensors:
-    runs = None if tables.ancestor_runs is None else torch.tensor(tables.ancestor_runs, device=device)
-    return AncestorTensors(
-        torch.tensor(tables.positions, device=device),
-        torch.tensor(tables.ancestor_spans, device=device),
-        runs,
-    )

@@ -16,7 +16,7 @@ from .._core.tensors import no_autocast, sum_type
 from ..interface import common
 from ..interface.backend import Call, LossResult
 from ..taxonomy.node_sums import mask_of_runs
-from .ancestors import ancestor_tensors, check_labels
+from .ancestors import check_labels
 from .dispatch import backend_product
 
 CHUNK_ELEMENTS = 2**19  # its dozen passes then stay in a CPU's cache
@@ -26,8 +26,8 @@ Launch = Callable[[Tensor, Call, Tensor | None], LossResult]
 
 def scattered_rows(call: Call) -> Tensor:
     """The indices of the rows whose label has `ancestor_runs`."""
-    target, runs = call.target, ancestor_tensors(call.tables, call.target.device).runs
-    assert runs is not None
+    target = call.target
+    _, _, runs = common.ancestor_tensors(call.tables, target.device)
     check_labels(call)
     return (torch.isin(target, runs[:, 0]) & (target != call.options.ignore_index)).nonzero()[:, 0]
 
@@ -37,8 +37,7 @@ def loss_with_scattered_rows(
 ) -> LossResult:
     """What `launch` would give, if its back ends knew `rows`' labels. `call` has a weight for each label."""
     options = call.options
-    positions, _, runs = ancestor_tensors(call.tables, features.device)
-    assert runs is not None
+    positions, _, runs = common.ancestor_tensors(call.tables, features.device)
     own_features = features[rows]  # `out` may be the features
     others = call._replace(
         target=call.target.index_fill(0, rows, options.ignore_index),

@@ -12,8 +12,8 @@ from .._core import private
 from .._core.tensors import no_autocast
 from ..errors import BackendError
 from ..interface.backend import Call
+from ..interface.common import num_labels
 from ..tables.dense import DenseTables
-from .ancestors import num_labels
 
 CHECKED_DEVICES = {"cuda"}
 TRIAL_ELEMENTS = 2**23

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.table_cache import TableCache
 from ..taxonomy.tree import Ints
 from .tree import Branches, TreeTables
-
-Layout = TypeVar("Layout")
 
 
 def cut_nodes(nodes: Branches, bounds: Sequence[int]) -> Ints:
@@ -71,8 +67,3 @@ class ShardTables:
         self.signs = tables.signs[begin:end]
         self.labels = self.positions = np.arange(size)
         self.begin, self.end, self.num_classes, self.total_classes = begin, end, size, tables.num_classes
-        self._layouts = TableCache()
-
-    def layout(self, make: Callable[..., Layout], *args: Any) -> Layout:
-        """As `TreeTables.layout`."""
-        return self._layouts.get(make, self, *args)

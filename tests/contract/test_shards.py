@@ -8,6 +8,7 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast import synthetic
+from haframe_fast._core.tensors import sum_type
 from haframe_fast.distributed import top
 from haframe_fast.distributed.shard import Shard, Steps, split_positions
 from haframe_fast.distributed.trial import sharded_in_one_process
@@ -36,12 +37,14 @@ def frame_and_vectors(tree):
 
 def sharded(case, frame, ranks, features, target, weight=None, smoothing=0.0, upstream=None):
     """Each row's loss at alpha 0.4, and the gradient."""
-    device, options = (
-        torch.empty(0, device=case.device).device,
-        LossOptions(-100, "none", smoothing, True, False),
+    features, dtype = features.to(case.device), sum_type(features.dtype)
+    target = target.to(case.device, dtype if target.is_floating_point() else None)
+    weight = None if weight is None else weight.to(case.device, dtype)
+    term_weights = torch.tensor([0.4, 0.6], dtype=torch.float64, device=case.device)
+    options = LossOptions(label_smoothing=smoothing, backend=case.backend)
+    loss, grad = sharded_in_one_process(
+        features, Call(frame.tables, target, weight, term_weights, options), ranks
     )
-    batch = features.to(device), target.to(device), None if weight is None else weight.to(device)
-    loss, grad = sharded_in_one_process(case.backend, frame.tables, ranks, *batch, options)
     return loss.float(), grad if upstream is None else grad * upstream.to(grad)[:, None]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,65 +17,43 @@ from ...tables.tree import TreeTables
 from .tree import Levels
 
 
+class _Frame(NamedTuple):
+    logits: Callable[[Tensor], Tensor]
+    transpose: Callable[[Tensor], Tensor]
+    times_similarity: Callable[[Tensor], Tensor]
+    inv_norms: Tensor
+    similarity_norms: Tensor | None  # |S[k]|^2, which only probabilities need
+    cosine_targets: Tensor | None = None
+
+
 def tree_loss(layout: Levels, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
     assert isinstance(call.tables, TreeTables)
-    norms, spans = call.tables.layout(_norms_and_spans, features.device)
-
-    def targets(share: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        return layout.times_similarity(share), share @ norms
-
-    frame = _Frame(layout.logits, layout.transpose, targets, torch.ones_like(norms), layout.positions, spans)
+    norms = call.tables.layout(_similarity_norms, features.device)
+    frame = _Frame(layout.logits, layout.transpose, layout.times_similarity, torch.ones_like(norms), norms)
     return _loss(frame, features, call, out)
 
 
-def _norms_and_spans(tables: TreeTables, device: torch.device) -> tuple[Tensor, Tensor]:
-    norms = torch.tensor(tables.similarity_norms[tables.positions], dtype=widest_float(device), device=device)
-    return norms, torch.tensor(tables.ancestor_spans, device=device)
+def _similarity_norms(tables: TreeTables, device: torch.device) -> Tensor:
+    return torch.tensor(tables.similarity_norms[tables.positions], dtype=widest_float(device), device=device)
 
 
 def dense_loss(tables: DenseTables, features: Tensor, call: Call, out: Tensor | None = None) -> LossResult:
     vectors = tables.vectors.to(widest_float(features.device))
     inv_norms = DenseTables.of(vectors).inv_norms
     units = vectors * inv_norms[:, None]
-
-    def targets(share: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        if tables.cosine_targets is not None:
-            mean = tables.cosine_targets[rows].to(units.dtype)
-        else:
-            mean = share @ units @ units.T
-        return mean, mean.square().sum(1) if similarity_norms is None else share @ similarity_norms
-
+    maps = (lambda x: x @ vectors.T), (lambda g: g @ vectors), (lambda q: q @ units @ units.T)
     with no_autocast(features.device):
-        soft = call.target.is_floating_point()
-        similarity_norms = (units @ (units.T @ units) * units).sum(1) if soft else None
-        frame = _Frame(
-            lambda x: x @ vectors.T,
-            lambda g: g @ vectors,
-            targets,
-            inv_norms,
-            tables.positions,
-            tables.ancestor_spans,
-        )
-        return _loss(frame, features, call, out)
-
-
-@dataclass(frozen=True)
-class _Frame:
-    logits: Callable[[Tensor], Tensor]
-    transpose: Callable[[Tensor], Tensor]
-    # The means of S[k] and of |S[k]|^2 over a distribution of k, for these rows of the batch.
-    targets: Callable[[Tensor, slice], tuple[Tensor, Tensor]]
-    inv_norms: Tensor
-    positions: Tensor | None
-    ancestor_spans: Tensor | None
+        norms = (units @ (units.T @ units) * units).sum(1) if call.target.is_floating_point() else None
+        return _loss(_Frame(*maps, inv_norms, norms, tables.cosine_targets), features, call, out)
 
 
 def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> LossResult:
-    _, target, weight, term_weights, options = call
+    tables, target, weight, term_weights, options = call
     weight = None if weight is None else weight.to(frame.inv_norms)
     num_classes, wide = len(frame.inv_norms), frame.inv_norms.dtype
-    spans = frame.ancestor_spans if options.partial_labels else None
-    num_labels = num_classes + (0 if spans is None else len(spans))
+    soft = target.is_floating_point()
+    has_ancestors = options.partial_labels and not soft
+    num_labels = common.num_labels(tables) if has_ancestors else num_classes
     w = torch.ones_like(frame.inv_norms) if weight is None else weight[:num_classes]
     alpha, beta = term_weights.to(wide)
     kept, floor = options.target_shares(num_classes)
@@ -87,10 +65,9 @@ def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> Lo
 
         tau = w * (kept * q + floor)
         cross_entropy, g = _cross_entropy(z, tau)
-        if spans is not None and frame.positions is not None and not target.is_floating_point():
+        if has_ancestors:
             labels = target[rows] * counted
-            begin, end = spans[(labels - num_classes).clamp_min(0)].T[:, :, None]
-            named = (begin <= frame.positions) & (frame.positions < end)
+            named = common.classes_below(tables, labels)
             span_loss, span_g = common.ancestor_cross_entropy(z, named, labels, weight, options)
             is_span = labels >= num_classes
             cross_entropy, g = span_loss.where(is_span, cross_entropy), span_g.where(is_span[:, None], g)
@@ -99,10 +76,15 @@ def _loss(frame: _Frame, features: Tensor, call: Call, out: Tensor | None) -> Lo
         inv_norm = torch.where(norm < TINY_NORM, 0, 1 / norm)
         cos = z * frame.inv_norms * inv_norm
         mass = (w * q).sum(1, keepdim=True)
-        mean_row, mean_norm = frame.targets(w * q / torch.where(mass == 0, 1, mass), rows)
+        share = w * q / torch.where(mass == 0, 1, mass)
+        mean_row = (
+            frame.times_similarity(share) if frame.cosine_targets is None else frame.cosine_targets[rows]
+        )
         r = cos - mean_row
-        spread = (mean_norm - mean_row.square().sum(1)).clamp_min(0) if target.is_floating_point() else 0
-        cosine = mass[:, 0] * (r.square().sum(1) + spread)
+        squares = r.square().sum(1)
+        if soft and frame.similarity_norms is not None:  # the variance of S[k] counts too
+            squares += (share @ frame.similarity_norms - mean_row.square().sum(1)).clamp_min(0)
+        cosine = mass[:, 0] * squares
 
         results.terms[rows] = torch.where(counted, torch.stack([cross_entropy, cosine]), 0).T
         if results.logits is not None:
