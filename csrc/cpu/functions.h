@@ -12,7 +12,8 @@ constexpr int kExpsAtOnce = L == 1 ? kLanes<Real> : 4;
 template <class Real, int L, int N>
 HAFRAME_INLINE void exp_in_range(Vec<Real, L> (&x)[N]) {
   if constexpr (L == 1 && N == kLanes<Real>) {
-    Vec<Real, N> all[] = {read<Vec<Real, N>>(x)};
+    // Joined in registers, since a wide read would wait for the narrow writes before it.
+    Vec<Real, N> all[] = {from_runs<Real, N, 1>([&](int i) { return x[i]; })};
     exp_in_range<Real, N, 1>(all);
     return write(x, all[0]);
   }
