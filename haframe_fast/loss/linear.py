@@ -209,10 +209,10 @@ class FrameLinear(LeafModule):
         """
         if isinstance(hidden, Proxy):
             return self._traced_call(hidden) if target is None else self._traced_call(hidden, target)
-        hidden, class_dim = self._width_last(hidden), self.criterion.class_dim
+        hidden = self._width_last(hidden)
         if target is None:
-            logits = classes_back(self._logits(hidden), class_dim)
-            if hidden.dim() != 2:  # the frame marked another view of them
+            logits = classes_back(self._logits(hidden), self.class_dim)
+            if hidden.dim() != 2 or torch.compiler.is_compiling():  # the frame marked another view of them
                 mark_logits(logits, hidden)
             return logits
         linear, job = self._job(hidden, target)

@@ -1,6 +1,7 @@
 """Logits: they are never taken for features, they give the whole loss, and FX traces them."""
 
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -56,6 +57,15 @@ def test_training_finds_logits_behind_scaling_and_averaging(step):
     layer = hf.FrameLinear(WIDTH, frame_of())
     with pytest.raises(ValueError, match=TWICE):
         hf.FixedFrameLoss(layer.frame)(step(layer(torch.randn(4, WIDTH))), LABELS)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("run", [lambda layer: layer, partial(torch.compile, backend="aot_eager")])
+def test_a_cast_of_the_logits_of_pixels_is_refused(run, mode):
+    layer, labels = hf.FrameLinear(WIDTH, frame_of(), class_dim=1), torch.zeros(2, 3, 4).long()
+    torch._dynamo.reset()
+    with mode(), pytest.raises(ValueError, match=TWICE):
+        hf.fixed_frame_loss(run(layer)(torch.randn(2, WIDTH, 3, 4)).half(), labels, layer.frame, class_dim=1)
 
 
 def test_all_that_takes_features_refuses_logits():
@@ -126,7 +136,7 @@ COMPILED = {
 def test_compiled_code_is_refused_too(name, mode):
     if (name, mode) == ("cast in one graph", torch.no_grad):
         pytest.skip("while it is traced, such a cast has neither a node nor values")
-    layer = hf.FrameLinear(WIDTH, frame_of())
+    layer = hf.FrameLinear(WIDTH, frame_of(), class_dim=-1)  # as in an adopted model
     criterion = hf.FixedFrameLoss(layer.frame)
     torch._dynamo.reset()
     with mode(), pytest.raises((ValueError, RuntimeError), match=TWICE):
