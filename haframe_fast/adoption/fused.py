@@ -48,7 +48,7 @@ def fused_loss(model: nn.Module, inputs: Any, target: Tensor) -> Tensor:
     label_shape = target.shape
     if target.is_floating_point():
         label_shape = target.movedim(layer.class_dim or -1, -1).shape[:-1]
-    calls = []
+    calls: list[None] = []
 
     def forward(hidden: Tensor) -> Tensor:
         """The loss and the marks, in the place of the logits."""

@@ -129,11 +129,15 @@ class FixedFrameLoss(LeafModule):
         self._follow_source()
         return self._modules["frame"]  # type: ignore[return-value]
 
+    @frame.setter
+    def frame(self, frame: Frame) -> None:
+        check_is_frame(frame)
+        self._modules["frame"], self._source = frame, None
+        self._set_term_weights(self._alpha, self._beta)  # a default alpha follows the classes
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "frame":
-            check_is_frame(value)
-            self._modules["frame"], self._source = value, None
-            self._set_term_weights(self._alpha, self._beta)  # a default alpha follows the classes
+        if name == "frame":  # `nn.Module` would take it past the setter
+            object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
 
