@@ -94,7 +94,7 @@ torch.library.impl("haframe_fast::mark_logits", "CompositeImplicitAutograd", _ma
 torch.library.define("haframe_fast::refuse_logits", "(str name, Tensor values) -> ()")
 torch.library.impl("haframe_fast::refuse_logits", "CompositeImplicitAutograd", _refuse)
 # At its edges, Dynamo reads an attribute from the real input, and sets one on the real result.
-setattr(Tensor, MARK, property(_are_logits, _mark))
+setattr(Tensor, MARK, property(_are_logits, private.outside_dynamo(_mark)))
 
 
 def _leads_to_logits(node: Any, output: int) -> bool:

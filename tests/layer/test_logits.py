@@ -222,6 +222,17 @@ def test_the_loss_from_logits_refuses_a_softmax_that_changes_it():
     )
 
 
+def test_the_marks_add_no_graph():
+    layer, graphs = hf.FrameLinear(WIDTH, frame_of()), []
+    criterion = hf.FixedFrameLoss(layer.frame)
+    torch._dynamo.reset()
+    for module, *inputs in [(layer, torch.randn(4, WIDTH)), (criterion, torch.randn(4, CLASSES), LABELS)]:
+        run = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
+        for _ in range(2):
+            torch.testing.assert_close(run(*inputs), module(*inputs))
+    assert len(graphs) == 2
+
+
 def test_the_loss_from_logits_compiles():
     layer, hidden = hf.FrameLinear(WIDTH, frame_of()), torch.randn(4, WIDTH)
     step = torch.compile(
