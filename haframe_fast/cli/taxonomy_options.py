@@ -35,9 +35,9 @@ def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
         "--columns",
         type=_roles,
         metavar="ROLE=A,ROLE=B",
-        help="a table's id, parent, name, label, code, path or depth column, by title or by number from 1",
+        help="a table's id, parent, name, label, code, path, depth or children column, by title or number",
     )
-    group.add_argument("--separator", metavar="TEXT", help="what separates the names of a path in a column")
+    group.add_argument("--separator", metavar="TEXT", help="what separates the names in one cell")
     group.add_argument(
         "--multiple-parents",
         choices=RULES,
@@ -49,6 +49,7 @@ def add_taxonomy_options(parser: argparse.ArgumentParser) -> None:
         "--header", action=argparse.BooleanOptionalAction, help="whether the first row is a header, not data"
     )
     group.add_argument("--skip", type=int, metavar="N", help="the lines above the header or the data")
+    group.add_argument("--skip-lines", metavar="2,80", help="the numbers of other lines that hold no data")
     group.add_argument("--delimiter", metavar="TEXT", help="what separates fields, or the names of a path")
     group.add_argument("--encoding", metavar="NAME", help="the text's encoding, such as cp1250")
     group.add_argument("--sheet", metavar="NAME", help="the sheet of a workbook")
@@ -102,7 +103,7 @@ def warnings_as_lines() -> Iterator[None]:
 def as_flags(message: str) -> str:
     """Spell the arguments that a message advises as the command line takes them."""
     text = r"""(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|\d+)"""
-    value = rf"{text}|\[(?:{text}(?:, )?)+\]|\{{(?:{text}: {text}(?:, )?)+\}}|True|False"
+    value = rf"{text}|\[(?:{text}(?:, )?)*\]|\{{(?:{text}: {text}(?:, )?)+\}}|True|False"
     names = "|".join([*OPTIONS, "classes", "multiple_parents", "method"])
     return re.sub(
         rf"(?<![^ ])({names})=(?![a-z])({value})?(?:,(?= (?:{names})=(?:{value})))?", _flag, message

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from .._core.names import clean, show
+from .._core.names import clean, is_index, show
 from ..errors import TaxonomyError
 
 EDGE_FORMATS = ("edges", "parent-child", "child-parent")
@@ -30,20 +31,22 @@ class Reading:
     delimiter: str | None = None
     header: bool | None = None
     skip: int | None = None
+    skip_lines: Any = None
     sheet: str | int | None = None
     key: str | None = None
     encoding: str | None = None
     doubt: str = field(default="", compare=False)  # why it is not taken unless the user states it
+    is_open: bool = field(default=False, compare=False)  # a less likely reading may contest it
     is_rival: bool = field(default=False, compare=False)  # it contests a likelier one, and needs it
 
     def but(self, **changes: Any) -> Reading:
         return replace(self, **changes)
 
-    def settle(self, format: str, doubt: str = "", **roles: Any) -> Reading:
+    def settle(self, format: str, doubt: str = "", is_open: bool = False, **roles: Any) -> Reading:
         """With a format, and a `Column` or None for each role. To state a format is to end its doubts."""
         columns = {role: column.key for role, column in roles.items() if column is not None}
-        doubt = "" if self.format else doubt
-        return self.but(format=format, columns={**columns, **self.columns}, doubt=self.doubt or doubt)
+        doubt = self.doubt or ("" if self.format else doubt)
+        return self.but(format=format, columns={**columns, **self.columns}, doubt=doubt, is_open=is_open)
 
     def options(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
@@ -74,6 +77,7 @@ def checked(**options: Any) -> Reading:
     given = {name: value for name, value in options.items() if value is not None}
     expected = {"header": (bool, "True or False"), "skip": (int, "a number of lines"), "key": (str, "text")}
     expected |= {"columns": (Mapping, "a mapping such as {'parent': 'up'}"), "ranks": (Iterable, "a list")}
+    expected["skip_lines"] = Iterable, "a list of line numbers"
     for name, (kind, what) in expected.items():
         if name in given and (not isinstance(given[name], kind) or (name == "skip" and given[name] < 0)):
             raise TaxonomyError(f"expected {name} to be {what}, got {show(given[name])}")
@@ -83,6 +87,11 @@ def checked(**options: Any) -> Reading:
         if not isinstance(mark := given[name], str) or mark in ("", '"', "\r", "\n"):
             raise TaxonomyError(f"expected {name} to be text such as ';', got {show(mark)}")
         given[name] = "\t" if mark in ("\\t", "tab") else mark
+    if (lines := given.get("skip_lines")) is not None:
+        lines = re.findall("[^, ]+", lines) if isinstance(lines, str) else list(map(str, lines))
+        if not all(map(is_index, lines)):
+            raise TaxonomyError(f"expected skip_lines to be a list of line numbers, got {show(lines)}")
+        given["skip_lines"] = sorted(set(map(int, lines)))
     if (missing := given.get("missing")) is not None:
         is_one = isinstance(missing, str) or not isinstance(missing, Iterable)
         given["missing"] = sorted(set(map(clean, [missing] if is_one else missing)))

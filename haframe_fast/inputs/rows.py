@@ -5,16 +5,17 @@ import csv
 import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from operator import itemgetter
 
 from ..errors import TaxonomyError
 from . import limits, words
-from .source import COMMENT, split_lines
+from .source import COMMENT, Text, split_lines
 
 FIELD_MARKS = "\t,;|"
-RULE = re.compile(r"[-=:+]{3,}|")  # under the header of a Markdown or printed table
+RULE = re.compile(r"[-=:+]{3,}|[,;]*")  # under the header of a Markdown or printed table
 HINT = re.compile(r'\s*?"?sep=([\t,;|])"? *')  # a first line that tells Excel the delimiter
 NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 TOTAL = re.compile(r"(?i)(?:grand )?totals?:?|sum|summe|gesamt")
@@ -43,6 +44,25 @@ class Rows:
 
     def after(self, count: int) -> "Rows":
         return Rows(self.cells[count:], self.lines[count:]) if count else self
+
+    def columns(self) -> list[list[str]]:
+        """Of rows that are all as long as the first."""
+        return [list(map(itemgetter(place), self.cells)) for place in range(len(self.cells[0]))]
+
+    def sample(self, start: int) -> "Rows":
+        return Rows(self.cells[start : start + 1000], self.lines[start : start + 1000])
+
+    def without(self, lines: Sequence[int]) -> "Rows":
+        if not (skipped := set(lines)):
+            return self
+        kept = [line not in skipped for line in self.lines]
+        return Rows(list(compress(self.cells, kept)), list(compress(self.lines, kept)))
+
+
+def split_each(text: Text, fields: Callable[[str], Row]) -> Rows:
+    """For formats in which a row is a line."""
+    lines = dict(text.lines())
+    return Rows(list(map(fields, lines.values())), list(lines))
 
 
 def split(text: str, delimiter: str) -> Rows:
@@ -130,10 +150,13 @@ def trim(row: Row) -> Row:
     return row[: next((len(row) - i for i, cell in enumerate(reversed(row)) if cell), 0)]
 
 
+def texts(row: Row) -> list[str]:
+    return [cell for cell in row if cell and not NUMBER.fullmatch(cell)]
+
+
 def is_total(row: Row) -> bool:
     """Whether it is the row of sums with which a spreadsheet closes a table."""
-    texts = [cell for cell in row if cell and not NUMBER.fullmatch(cell)]
-    return len(row) > 1 and len(texts) == 1 and bool(TOTAL.fullmatch(texts[0]))
+    return len(row) > 1 and len(texts(row)) == 1 and bool(TOTAL.fullmatch(texts(row)[0]))
 
 
 def unquote(line: str) -> str:

@@ -19,7 +19,7 @@ from ..errors import TaxonomyError, TaxonomyWarning
 from . import limits
 
 PACKED = {gzip: rb"\x1f\x8b", lzma: rb"\xfd7zXZ\x00", bz2: rb"BZh[1-9]1AY&SY"}
-COMMENT = r"[ \t]*(?:#(?!\d)|// |% )"
+COMMENT = r"[ \t]*(?:#(?!\d|[\da-fA-F]{6}\b)|// |% )"  # but no number or colour
 CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1f]")
 INVISIBLE = re.compile("[\ufeff\u200b]")
 FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
@@ -31,10 +31,15 @@ class Text:
     def __init__(self, text: str) -> None:
         self.text = text
 
-    def lines(self, skip: int | None = None) -> Iterator[tuple[int, str]]:
-        """The numbered lines after the first `skip` that hold more than separators and are no comments."""
+    def after(self, count: int) -> "Text":
+        """With the first lines blank, so that the others keep their numbers."""
+        *skipped, rest = (self.text + "\n").split("\n", count)
+        return Text("\n" * len(skipped) + rest)
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """The numbered lines that hold more than separators and are no comments."""
         is_comment = re.compile(COMMENT).match
-        for number, line in islice(enumerate(split_lines(self.text), 1), skip, None):
+        for number, line in enumerate(split_lines(self.text), 1):
             if line.strip(" \t\n,;") and not is_comment(line):
                 yield number, line.rstrip("\n")
 

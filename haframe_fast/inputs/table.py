@@ -16,7 +16,7 @@ from ..errors import TaxonomyError
 from . import limits, words
 from .forest import Ints, number_names
 from .reading import Reading
-from .rows import NUMBER, Rows, is_total, trim
+from .rows import NUMBER, Rows, trim
 
 FILES = "jpe?g|png|gif|tiff?|bmp|webp|wav|mp[34]|flac|txt|npy"
 FOREIGN = re.compile(
@@ -70,11 +70,16 @@ class Column:
     def is_unique(self) -> bool:
         return len(self.values) == len(self.cells)
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it holds numbers, colours, addresses, files or dates."""
+        return self.is_numeric or all(map(FOREIGN.fullmatch, self.sample))
+
     @cached_property
     def is_text(self) -> bool:
-        """Whether it could hold names, as numbers, lists, colours, addresses, files and prose do not."""
+        """Whether it could hold names, as lists and prose do not."""
         is_prose = "".join(self.sample).count(" ") > 9 * len(self.sample)
-        return not (self.is_numeric or self.is_list or is_prose or all(map(FOREIGN.fullmatch, self.sample)))
+        return not (self.is_foreign or self.is_list or is_prose)
 
 
 class Table:
@@ -106,15 +111,13 @@ class Table:
 
     @classmethod
     def from_rows(cls, rows: Rows, has_header: bool, delimiter: str | None = None) -> Table:
-        """Without repeats of the header and a closing row of totals."""
+        """Without repeats of the header."""
         header = rows.cells[0] if has_header else None
         first = 1 if has_header else 0
         cells, lines = rows.cells[first:], rows.lines[first:]
         if header and header in cells and sum(header[0] in row for row in cells) == cells.count(header):
             is_data = [row != header for row in cells]  # files that were joined
             cells, lines = list(compress(cells, is_data)), list(compress(lines, is_data))
-        if len(cells) > 2 and is_total(cells[-1]) and sum(map(_is_word, cells[-2])) > 1:
-            cells, lines = cells[:-1], lines[:-1]
         widths = Counter(map(len, cells))
         width = max([*widths, len(header or ())])
         limits.check_cells(width * len(cells), sum(size * count for size, count in widths.items()))
@@ -148,14 +151,29 @@ class Table:
 
     @classmethod
     def from_records(cls, records: Sequence[Mapping[Any, Any]]) -> Table:
-        """A record with a list of parents becomes one row for each."""
         keys = list(dict.fromkeys(key for record in records for key in record))
         limits.check_cells(len(records) * len(keys), sum(map(len, records)))
-        key = next((key for key in keys if words.is_parent(str(key))), None)
-        if key is not None and any(isinstance(record.get(key), list) for record in records):
-            lists = [r[key] if isinstance(r.get(key), list) else [r.get(key)] for r in records]
-            records = [{**record, key: up} for record, ups in zip(records, lists) for up in ups or [None]]
         return cls.from_columns([(key, [record.get(key) for record in records]) for key in keys])
+
+    def with_columns(self, columns: Sequence[Sequence[str]], lines: Sequence[int] | None = None) -> Table:
+        table = Table(self.titles, columns, lines or self.lines)
+        table.has_header = self.has_header
+        return table
+
+    def take(self, rows: Sequence[int]) -> Table:
+        columns = [[column.cells[row] for row in rows] for column in self.columns]
+        return self.with_columns(columns, self.lines and [self.lines[row] for row in rows])
+
+    def spread(self, key: str | int, separator: str) -> Table:
+        """With a row for each name that a cell of one column lists."""
+        lists = [list(filter(None, map(str.strip, cell.split(separator)))) for cell in self.find(key).cells]
+        table = self.take([row for row, names in enumerate(lists) for _ in names or [""]])
+        table.find(key).cells = [name for names in lists for name in names or [""]]
+        return table
+
+    def blank_out(self, marks: Sequence[str] | None) -> None:
+        for column in self.used if marks else ():
+            column.cells = ["" if cell in (marks or ()) else cell for cell in column.cells]
 
     def check_width(self, width: int) -> None:
         if extra := next((column for column in self.used if column.number > width), None):
@@ -210,7 +228,3 @@ def as_cell(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return " > ".join(as_cell(item) if type(item) is dict else as_text(item) for item in value)
     return as_text(value.get("id", value.get("name")) if isinstance(value, dict) else value)
-
-
-def _is_word(cell: str) -> bool:
-    return bool(cell) and not NUMBER.fullmatch(cell)

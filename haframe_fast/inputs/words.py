@@ -19,22 +19,28 @@ DEPTHS = {"level", "lvl", "tier", "depth", "ebene", "niveau", "nivel"}
 LEVEL_STEMS = {*DEPTHS, "l", "rank", "category", "cat", "col", "column", "v", "child"}
 # In falling order of preference.
 NAMES = ("name", "scientificname", "classname", "displayname", "title", "label", "preflabel", "leaf", "text")
+CAPTIONS = {"description", "titel", "bezeichnung", "libellé", "nom", "nombre"}  # name a code
 LABELS = {"label", "labelid", "labelindex", "classid", "classindex", "classidx", "target", "index", "idx"}
 PARENTS = {"parent", "parents", "parentid", "parentname", "pid", "hypernym", "hypernyms", "broader"}
-PARENTS |= {"isa", "subclassof", "childof", "partof"}
+PARENTS |= {"isa", "subclassof", "childof", "partof", "belongsto", "oberbegriff", "oberkategorie"}
+LINKS = {
+    "up",
+    "of",
+    "under",
+    "above",
+    "super",
+    "upper",
+    "father",
+    "mother",
+    "padre",
+    "eltern",
+    "ref",
+    "subof",
+}
 CHILDREN = {"child", "children", "childid", "childname", "hyponym", "narrower"}
-ENDS = {
-    "source",
-    "target",
-    "from",
-    "to",
-    "src",
-    "dst",
-    "head",
-    "tail",
-    "subject",
-    "object",
-}  # either may be the parent
+MEMBERS = {"children", "childids", "members", "subcategories", "subclasses", "hyponyms", "narrower", "items"}
+# Either end may be the parent.
+ENDS = {"source", "target", "from", "to", "src", "dst", "head", "tail", "subject", "object"}
 IDS = {"id", "ids", "uid", "uuid", "code", "key", "wnid", "taxid", "index", "idx", "accession", "sku"}
 IDS |= {"uri", "iri"}
 PATHS = {"path", "paths", "lineage", "taxon", "taxonomy", "hierarchy", "breadcrumb", "breadcrumbs"}
@@ -47,19 +53,39 @@ REMARKS = {
     *("curator", "collector", "observer", "reviewer", "contributor", "uploader", "labeler", "labeller"),
     *("supplier", "vendor", "username", "email", "timestamp", "caption", "sentence", "abstract"),
 }
-FLAGS = {"true", "false", "yes", "no"}
+# Mostly facts about an example, but ranks in some taxonomies.
+FACTS = {"example", "synonym", "keyword", "keywords", "location", "site", "owner", "user", "sample", "camera"}
+FLAGS = {"true", "false", "yes", "no", "y", "n"}
 GROUPINGS = {
     *("department", "section", "segment", "sector", "division", "type", "subtype", "kind", "topic", "genre"),
     *("item", "product", "brand", "manufacturer", "maker", "make", "model", "variant", "concept", "term"),
+    *("commodity", "theme", "scenario", "intent", "begriff", "obergruppe", "untergruppe"),
     *("breed", "clade", "kategorie", "gruppe", "familie", "gattung", "catégorie", "famille", "categoría"),
     *(word for ladder in LADDERS for word in ladder),
 }
 LEAVES = {"class", "item", "product", "variant", "breed", "fine", "child", "leaf"}
-VOCABULARY = {*GROUPINGS, *NAMES, *PARENTS, *CHILDREN, *ENDS, *IDS, *PATHS, *REMARKS, "node", "rank"}
+SUBJECTS = {
+    *("system", "subsystem", "component", "defect", "area", "field", "discipline", "industry", "occupation"),
+    *("aisle", "bereich", "warengruppe", "artikel", "hauptkategorie", "unterkategorie", "grupo", "categoria"),
+    *("schlüssel", "nummer", "titel", "bezeichnung", "string", "classes", "names", "labels", "categories"),
+}
+VOCABULARY = {
+    *SUBJECTS,
+    *GROUPINGS,
+    *NAMES,
+    *PARENTS,
+    *CHILDREN,
+    *ENDS,
+    *IDS,
+    *PATHS,
+    *REMARKS,
+    "node",
+    "rank",
+}
 EVERYDAY = {"family", "order", "class", "kingdom", "domain", "tribe", "child", "children", "fine", "medium"}
-EVERYDAY |= {"key", "leaf", "text", "model", "product", "item", "type", "kind", *ENDS, *REMARKS}
+EVERYDAY |= {"key", "leaf", "text", "model", "product", "item", "type", "kind", *ENDS, *REMARKS, *SUBJECTS}
 HEADING = re.compile(
-    r"(?i)taxonom|hierarch|tree of|categories|classes|classification|export|version|\b20\d\d\b"
+    r"(?i)taxonom|hierarch|tree of|categories|classes|classification|export|version|\blist\b|\b20\d\d\b"
 )
 
 
@@ -69,7 +95,7 @@ def tokens(title: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title[:200]).lower()
     parts = re.findall(r"[^\W\d_]+|\d+", re.sub(r"\b(sub|super|infra|grand)[-_ ]", r"\1", spaced))
     whole = "".join(parts)
-    return (whole,) if whole in {"isa", "subclassof", "childof", "partof"} else tuple(parts)
+    return (whole,) if whole in PARENTS and parts[0] != "parent" else tuple(parts)
 
 
 def joined(title: str) -> str:
@@ -115,6 +141,10 @@ def name_order(title: str) -> int:
 
 def is_name(title: str) -> bool:
     return name_order(title) <= len(NAMES)
+
+
+def is_translation(title: str) -> bool:
+    return bool(re.fullmatch(r"(?i)(?:name|label|title)[_ ][a-z]{2}", title))
 
 
 def is_plain(title: str) -> bool:

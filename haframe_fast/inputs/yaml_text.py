@@ -10,16 +10,16 @@ from . import limits
 from .json_text import as_object, is_json
 from .source import Text
 
-KEY = r"""(?:"[^"]*"|'[^']*'|[^\s"'][^\t]*?) ?:(?:\s|$)"""
+KEY = r"""(?:"[^"]*"|'[^']*'|[^\s"'][^\t]*?(?<!:)) ?:(?:\s|$)"""
 TOP_LINE = re.compile(rf"\s|- |-$|---|\.\.\.|%YAML|[\]}}]|{KEY}")
 # YAML would join these lines into one name, where an outline means children.
-OUTLINE = re.compile(r"(?m)^( *)- [^:\n|>\[{'\"]*\n+\1 +- |:[ \t]*\n+\s+(?:\*|[^\s\-\[{'\"#][^:\n]*$)")
+OUTLINE = re.compile(r"(?m)^( *)- (?!- )[^:\n|>\[{'\"]*\n+\1 +- |:[ \t]*\n+\s+(?:\*|[^\s\-\[{'\"#][^:\n]*$)")
 
 
 def is_yaml(text: Text) -> bool:
     head = textwrap.dedent("\n".join(line[:300] for line in text.sample))
     lines = head.split("\n")
-    has_keys = head[:3] == "---" or any(re.match(rf"\s*(?:- +)*{KEY}", line) for line in lines)
+    has_keys = head.startswith(("---", "- - ")) or any(re.match(rf"\s*(?:- +)*{KEY}", line) for line in lines)
     if not has_keys or not all(map(TOP_LINE.match, lines)) or OUTLINE.search(head) or is_json(text):
         return False
     is_flat = not re.search(r"(?m)^[ \t-]|: *(?:[\[{&]|$)", head)

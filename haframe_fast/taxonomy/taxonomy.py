@@ -73,6 +73,7 @@ class Taxonomy:
         multiple_parents: str = "all",
         header: bool | None = None,
         skip: int | None = None,
+        skip_lines: Iterable[int] | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
         sheet: str | int | None = None,
@@ -92,13 +93,14 @@ class Taxonomy:
                 "paths", "outline", "ranks", "parents", "parent-rows", "codes", "darwin-core", "nested",
                 "yaml", "obo", "newick", "ncbi", "distances", "pickle" and "saved".
             ranks: a table's rank columns from the root down, by title or by number from 1.
-            columns: the column for each of the roles "id", "parent", "name", "label", "code", "path" and
-                "depth", by title or by number from 1. In nested JSON, "children" is the key that holds them.
-            separator: what separates the names on a path in a column.
+            columns: the column for each of the roles "id", "parent", "name", "label", "code", "path",
+                "depth" and "children", by title or by number from 1. The last may be a key of nested JSON.
+            separator: what separates the names in one cell: a path, or several parents or children.
             multiple_parents: for a node with several parents, keep "all" of them, only the "first" in
                 the file or the "deepest", or raise an "error".
             header: whether the first row or line is a header, and not data.
             skip: how many lines stand above the header or the data.
+            skip_lines: the numbers, from 1, of other lines that hold no data, such as units or a footer.
             delimiter: what separates the fields of a row, or the names on a line of paths.
             encoding: the text's encoding, such as "cp1250". Unicode needs none.
             sheet: a workbook's sheet, by name or by index from 0.
@@ -119,7 +121,7 @@ class Taxonomy:
         """
         table = {"ranks": ranks, "columns": columns, "separator": separator, "missing": missing}
         text = {"header": header, "skip": skip, "delimiter": delimiter, "encoding": encoding}
-        given = checked(format=format, sheet=sheet, key=key, **table, **text)
+        given = checked(format=format, skip_lines=skip_lines, sheet=sheet, key=key, **table, **text)
         return loading.load(cls, path, classes, multiple_parents, given)[0]
 
     @classmethod

@@ -22,7 +22,13 @@ def table(header, row, rows=PAIRS):
     return "\n".join([header, *body] if header else body) + "\n"
 
 
+def coded(codes):
+    names = ["bird", "owl", "wren", "fish", "carp", "pike"]
+    return "code,title\n" + "".join(f"{code},{name}\n" for code, name in zip(codes.split(), names))
+
+
 SAMPLES = PAIRS * 2
+OUTLINE = "bird\n  owl\n  wren\nfish\n  carp\n  pike\n"
 ORDINARY = [
     # Ranks beside columns that are none
     (table("class_id,class_name,superclass_id,superclass_name", "{n},{1},{half},{0}"), AB),
@@ -79,6 +85,23 @@ ORDINARY = [
         ),
         AB,
     ),
+    (table("system,component,defect", "{0},{1},{2}", TRIPLES), DEEP),
+    (table("group,item,name_de", "{0},{1},das {1}"), AB),
+    (table("colour,group,name", "#c0ffe{n},{0},{1}"), AB),
+    (table("id,department,product,priority", "{m},{0},{1},{half}"), AB),
+    ("order,family,species\n7,71,711\n7,71,712\n8,81,811\n", "7/71/711 7/71/712 8/81/811"),
+    ("Level 1,Level 2\nbird,(blank)\nfish,(blank)\n" + table(None, "{0},{1}"), AB),
+    (table("Category,Animal", "{0},{1}", PAIRS[:2]) + table("Category,Animal", "{0},{1}", PAIRS[2:]), AB),
+    ("L1,L2\nbird,-\nfish,-\n" + table(None, "{0},{1}"), AB),
+    ("7a2;bird;;flier\ne1f;bird;owl;hoot\n3c9;fish;pike;jack\n", "bird/flier bird/owl/hoot fish/pike/jack"),
+    # Rows that hold no data
+    (table("group,name", "{0},{1}") + ",\nSource:,Field guide\n", AB),
+    (table("group,name", "{0},{1}") + "Notes:,\nOwls are nocturnal.,\nPike bite.,\n", AB),
+    (table("group,name", "{0},{1}") + "End of list,\n", AB),
+    ("group,name,n\nbird,owl,1\nbird,wren,2\nbird Total,,3\nfish,carp,3\nfish,pike,4\nGrand Total,,10\n", AB),
+    (table(" group | name\n-------+-----", " {0}  | {1}") + "(4 rows)\n", AB),
+    (OUTLINE + "\nLast updated 2024-01-05\n", AB),
+    ("Our classes, 2024\n\nBreadcrumb\n" + table(None, "{0}/{1}"), AB),
     # Line breaks in cells
     (table("group,name,notes", '{0},{1},"Seen:\n  - twice\n  - at dusk"'), AB),
     (table("parent\tchild\tdefinition", '{0}\t{1}\t"1. first\n2. second\n\n# third"'), AB),
@@ -102,7 +125,27 @@ ORDINARY = [
     ("subject,predicate,object\nbird,is_a,life\nfish,is_a,life\n" + table(None, "{1},is_a,{0}"), AB),
     ("id,parent_id,name\n7.0,,bird\n8.0,,fish\n1.0,7.0,owl\n2.0,7.0,wren\n3.0,8.0,carp\n4.0,8.0,pike\n", AB),
     (table("ID,Name,Category ID", "{n},{1},{half}"), "0/owl 0/wren 1/carp 1/pike"),
+    ("name,parent\nbird,\nowl,0\nwren,0\nfish,\ncarp,3\npike,3\n", AB),
+    ("concept,broader,prefLabel\n7,,bird\n8,,fish\n1,7,owl\n2,7,wren\n3,8,carp\n4,8,pike\n", AB),
+    (table("class,belongs_to", "{1},{0}"), AB),
+    # Children
+    ('group,members\nbird,"owl, wren"\nfish,"carp, pike"\n', AB),
+    ("id,name,child_ids\n1,bird,2|3\n2,owl,\n3,wren,\n4,fish,5|6\n5,carp,\n6,pike,\n", AB),
+    ("bird: owl; wren\nfish: carp; pike\n", AB),
     # Codes
+    (coded("A 01 02 B 03 04"), AB),
+    (coded("31-33 311 321 44-45 441 452"), AB),
+    (coded("A00-A09 A00 A01 B00-B09 B00 B05"), AB),
+    (coded("I A00 A01 II C00 I10") + "III,bug\nD50,ant\n", "bird/owl bird/wren bug/ant fish/carp fish/pike"),
+    (coded("01 01-02 01-03 02 02-03 02-04"), AB),
+    (coded("A A.1 A.2 B B.1 B.2"), AB),
+    (coded("03000000-1 03100000-2 03200000-3 09000000-3 09100000-0 09200000-1"), AB),
+    (coded("10100000 10101000 10101100 10110000 10111500 10111600"), AB),
+    (coded("11-1000 11-1010 11-1020 11-2000 11-2010 11-2020"), AB),
+    (
+        "code,origin,description\n1,Peru,bird\n11,Peru,owl\n12,Mali,wren\n2,Mali,fish\n21,Peru,carp\n22,Mali,pike\n",
+        AB,
+    ),
     ("code,title\n01   ,bird\n011  ,owl\n012  ,wren\n02   ,fish\n021  ,carp\n022  ,pike\n", AB),
     (" 1    bird\n 1.1  owl\n 1.2  wren\n10    fish\n10.1  carp\n10.2  pike\n", AB),
     (
@@ -132,7 +175,22 @@ ORDINARY = [
     ("Section,Topic\nbird,\n,owl\n,wren\nfish,\n,carp\n,pike\n", AB),
     ("rank,name\norder,bird\nfamily,owl\nfamily,wren\norder,fish\nfamily,carp\nfamily,pike\n", AB),
     ("Major,Minor,Title\nA,,bird\n,A-a,owl\n,A-b,wren\nB,,fish\n,B-a,carp\n,B-b,pike\n", AB),
+    (
+        "status,L1,L2,L3\nnew,animal,bird,owl\nold,,,wren\nnew,,fish,pike\nold,plant,tree,fir\nnew,,,oak\n",
+        DEEP,
+    ),
+    ("L1,L2,L3\nanimal,bird,\n,,owl\n,,wren\n,fish,\n,,pike\nplant,tree,\n,,fir\n,,oak\n", DEEP),
     # Levels joined by keys
+    (
+        "fine: {owl: bird, wren: bird, pike: fish, fir: tree, oak: tree}\n"
+        "top: {bird: animal, fish: animal, tree: plant}",
+        DEEP,
+    ),
+    (
+        json.dumps({"classes": ["owl", "wren", "carp", "pike"], "parents": ["bird", "bird", "fish", "fish"]}),
+        AB,
+    ),
+    (json.dumps({"meta": {"by": "us"}, "classes": {"bird": ["owl", "wren"], "fish": ["carp", "pike"]}}), AB),
     (
         json.dumps(
             {
@@ -146,14 +204,35 @@ ORDINARY = [
     ("coarse: {0: bird, 1: fish}\nfine: {0: [owl, wren], 1: [carp, pike]}\n", AB),
     # Paths
     (table(None, "{0}___{1}"), AB),
+    (table(None, "{0} :: {1}"), AB),
+    (table(None, "- - {0}\n  - {1}"), AB),
+    (table(None, "C00{n} - {0};{1}"), AB),
+    (table(None, "X:00{n}: {0}::{1}"), AB),
+    (table("name,category,stocked", "{1},{0}|{1},{odd}"), AB),
     (table(None, "{0}.{1}"), AB),
     (table("label,category_path", "{n},{0}|{1}"), AB),
     ("Product categories 2024\n" + table(None, "{0} > {1}"), AB),
 ]
 OPEN = [
+    (table("group,name,weight\ntext,text,kg", "{0},{1},{m}"), AB),
+    (table("group,name\n(required),(unique)", "{0},{1}"), AB),
+    (table("Category,Name\nKategorie,Bezeichnung", "{0},{1}"), AB),
+    (table("group,name\nThe broad kind of the animal,What it is called in English", "{0},{1}"), AB),
+    (table("group,name", "{0},{1}") + "* Names follow the checklist of the society for birds\n", AB),
+    (OUTLINE + "\nthat is all\n", AB),
+    (
+        "group,name,n\nbird,owl,1\nbird,wren,2\nbird,Subtotal,3\nfish,carp,3\nfish,pike,4\nfish,Subtotal,7\n",
+        AB,
+    ),
+    (table("category,subcategory,example", "{0},{1},the {n}", SAMPLES), AB),
+    ("subclass,superclass\nbird,life\nfish,life\n" + table(None, "{1},{0}"), AB),
+    ("name,parent\nbird,0\nowl,1\nwren,1\nfish,0\ncarp,4\npike,4\n", AB),
+    ("id,name,over\n1,bird,0\n2,fish,0\n3,owl,1\n4,wren,1\n5,carp,2\n6,pike,2\n", AB),
+    ("bird\towl, wren\nfish\tcarp, pike\n", AB),
+    ("L1,L2,L3\nanimal,bird,owl\nanimal,,wren\nanimal,fish,pike\nplant,tree,fir\nplant,,oak\n", DEEP),
     (table("Family,Family Name,Class,Class Name,Commodity Name", "x{g},{0},y{1},{1},{2}", TRIPLES), DEEP),
     (table("category,animal,shot_by", "{0},{1},p{n:02}", SAMPLES), AB),
-    (table("category,animal,owner", "{0},{1},keeper {odd}", PAIRS + PAIRS[::-1]), AB),
+    (table("category,animal,keeper", "{0},{1},keeper {odd}", PAIRS + PAIRS[::-1]), AB),
     (table("region,category,name", "zone {odd},{0},{1}"), AB),
     (table(None, "{n},{half},{1}"), "0/owl 0/wren 1/carp 1/pike"),
     (table("label,parent_label", "{n},{half}"), "0/0 0/1 1/2 1/3"),
@@ -162,7 +241,7 @@ OPEN = [
     ("Art,Sorte\n" + table(None, "{0},{1}").title(), AB.title()),
     ("family,species\nbird,owl\n,wren\nfish,carp\n,pike\n", AB),
     ("bird,owl\n,wren\nfish,carp\n,pike\n", AB),
-    (table("Domain,area,keywords,topic", '{0},{1},"{2}, study, field",{2}', TRIPLES), DEEP),
+    (table("Domain,area,terms,topic", '{0},{1},"{2}, study, field",{2}', TRIPLES), DEEP),
     (table("group,item,holder", "{0},{1},firm {n}", SAMPLES), AB),
     ("category,subcategory,extra\nbird,owl,\nbird,wren,old\nfish,carp,\nfish,pike,new\nfish,pike,\n", AB),
     ("id,name,group,rank\n1,owl,bird,0\n2,wren,bird,1\n3,carp,fish,1\n4,pike,fish,2\n", AB),
@@ -174,6 +253,9 @@ OPEN = [
     ("other\nbird\n  owl\n  wren\nfish\n  carp\n  pike\n", "other " + AB),
 ]
 FOREIGN = [
+    ("".join(f'10.0.0.1 [01/Mar/2024:10:0{n}:00] "GET /shop/{n}"\n' for n in range(4)), "log"),
+    ("9,4,a,b\n" + "".join(f"5.{n},3.{n % 4},1.{n % 3},0.{n % 2}\n" for n in range(1, 10)), "measurements"),
+    ("section,name\nI,bird\nII,fish\nIII,bug\nIV,tree\n", "no column groups"),
     ("PREFIX skos: <http://x.test/>\n:owl a skos:Concept ;\n    skos:broader :bird .\n", "Turtle"),
     ("<http://x.test/owl> <http://x.test/broader> <http://x.test/bird> .\n" * 2, "N-Triples"),
     ('{"@context": {}, "@graph": [{"@id": "owl", "broader": "bird"}]}', "JSON-LD"),

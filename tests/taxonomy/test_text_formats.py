@@ -202,8 +202,6 @@ def test_a_file_with_no_sound_reading_names_the_option_that_reads_it(read, text,
         ("parent,child\na,x\n,y\nb,z\n", "line 3.*merged cells"),
         ("id,parent_id,name\n1,,g\n2,1,x\n2,1,y\n", "line 4 names the id '2'"),
         ("1 - a > x\n2 - a > y\n3 - a > w\nb > z\n", "start with an id.*'b > z'"),
-        ("id,is_a\nr,\ng,r\nh,r\nx,g|h\n", "lists several parents"),
-        ('parent,children\nr,"a, b"\n', "list of children"),
         ("<?xml version='1.0'?><a/>", "XML"),
         (b"PK\x03\x04\x00\x00", "spreadsheet"),
         (BODY * 9 + "g,w\x00\n", "line 37 has the control character"),
@@ -233,15 +231,21 @@ def test_refusals_name_the_cause(read, text, message):
         ("line,zone,name\na,NA,x\na,EU,w\nb,NA,y\n", "readings", ["a/EU/w a/NA/x b/NA/y", "a/EU/w a/x b/y"]),
         ("2 wheels > x\n4 wheels > y\n6 legs > z\n", "2 readings", ["wheels/x wheels/y legs/z"]),
         ("id,name\n7,x\n8,y\n", "no column groups the rows", []),
-        ("a > x\na > y\nb > z\n\nSource: a book\n", "'Source: a book' is taken for a class", []),
+        ("a > x\na > y\nb > z\n\nthe rest\n", "line 5, 'the rest', may be a note", [TWO_GROUPS]),
         ("id,name\n1,a\n11,x\n12,y\n2,b\n25,z\n", "by chance", [TWO_GROUPS]),
         ("section,division,title\na,,p\na,x,q\na,y,r\nb,,s\nb,z,t\n", "readings", [TWO_GROUPS]),
         (BODY + "#g,w\n", "line 5 is taken for a comment", [XYZ]),
         (BODY + "G,w\n", "'G' and 'g' are two nodes", ["G/w r/g/x r/g/y r/z"]),
         ("genus,species\na,x\nA,y\n", "'a' and 'A'", ["a/x A/y"]),
         ("r\n    g\n        x\n        y\n  z\n", "line 5 lines up with no line", [XYZ]),
-        ("code,name\n31-33,g\n311,x\n3111,v\n42,h\n421,y\n422,z\n", "span of codes", []),
-        ("code,name\nA,g\n01,x\n01.1,v\n01.2,w\n02,y\n02.1,z\n", "codes of several forms", []),
+        ("code,name\n01,x\n01.1,v\n01.2,w\n02,y\n02.1,z\nA,g\n", "codes of several forms", []),
+        ("level,name\n1,r\n2,a\n2,b\n3,x\n3,y\n", "'level' may not place the rows", []),
+        ("id,name,shelf\n1,w,\n2,x,1\n3,y,1\n4,z,2\n", "nothing shows that column 'shelf' holds parents", []),
+        ("x > a > r\ny > a > r\nz > b > s\n", "from the class upwards", []),
+        ("a/x/1.jpg\na/x/2.jpg\na/y/3.jpg\n", "end in files", []),
+        ("r: a (x, y), b\ns: c, d\n", "parts of one name", []),
+        ("x: a, b\ny: a, b\nz: c\n", "format='yaml'", []),
+        ("Dear all,\n  The labels are ready.\n  Do check them today.\nBest\n  Ana\n", "prose", []),
         ("from,link,to\nx,is_a,g\ny,part_of,g\ng,is_a,r\nz,is_a,r\n", "other relations", [XYZ]),
     ],
 )
@@ -278,6 +282,10 @@ def test_classes_settle_a_file_where_one_reading_has_them(read):
         ("u,g+x\nv,g+y\nt,z\n", {"columns": {"path": 2}, "separator": "+"}, XYZ),
         ("id,n,genus,species\n0,2,a,x\n1,1,a,y\n2,0,b,z\n", {"columns": {"label": "n"}}, "b/z a/y a/x"),
         ("p,q\nr,s\n" + BODY, {"skip": 2}, XYZ),
+        ('a "banner\n{"g": ["x", "y"], "z": []}', {"skip": 1}, XYZ),
+        ("r,g\nr,old\ng,x\ng,y\nr,z\nr,end\n", {"skip_lines": [2, 6]}, XYZ),
+        ("a > x\na > y\nNote: z\n", {"skip_lines": []}, ["Note: z", "a/x", "a/y"]),
+        ("up,down\nr,g+z\ng,x+y\n", {"columns": {"id": "up", "children": "down"}, "separator": "+"}, XYZ),
         ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", {"ranks": [1, 2, 3]}, "a/p/x a/q/y b/s/z"),
         ("genre,author,title\nF,a,x\nF,a,y\nG,c,z\n", {"ranks": "genre,title"}, "F/x F/y G/z"),
         ("family,genus\nF,x\nF,NA\nG,NA\n", {"missing": ""}, ["F/F > NA", "G/G > NA", "F/x"]),
@@ -314,6 +322,8 @@ def test_options_state_any_reading(read, text, options, expected):
         ({"columns": {"mother": 1}}, "keys of columns"),
         ({"columns": {"label": "genus"}}, "does not number the classes"),
         ({"skip": -1}, "number of lines"),
+        ({"skip_lines": 2}, "list of line numbers"),
+        ({"skip_lines": [2.5]}, "list of line numbers"),
         ({"ranks": []}, "list of column names"),
         ({"ranks": ["genus"], "format": "edges"}, "does not go with"),
     ],
@@ -327,3 +337,10 @@ def test_lines_keep_their_numbers_past_comments_and_cells_of_several_lines(read)
     rows = "".join(f'r,c{number},"two\n# lines"\n# a comment\n\n' for number in range(700))
     with pytest.raises(TaxonomyError, match="line 2802 has 4 fields"):
         read(f"parent,child,note\n{rows}r,big, red,x\n")
+
+
+@pytest.mark.parametrize("cell", ["a|b", '"a, b"', "a; b"])
+def test_a_cell_may_list_several_parents(read, cell):
+    taxonomy = read(f"id,is_a\nr,\na,r\nb,r\nx,{cell}\ny,a\nz,b\n")
+    assert taxonomy == read("id,is_a\nr,\na,r\nb,r\nx,a\nx,b\ny,a\nz,b\n")
+    assert taxonomy.num_extra_parents == 1

@@ -70,3 +70,9 @@ def test_limits_and_the_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     with pytest.raises(TaxonomyError, match=r"haframe-fast\[excel\]"):
         read(data)
+
+
+def test_sheets_that_ids_join_are_levels(read):
+    groups = [("id", "name"), (1, "a"), (2, "b")]
+    kinds = [("id", "name", "group_id"), (1, "x", 1), (2, "y", 1), (3, "z", 2)]
+    assert lineages(read(workbook(groups=groups, kinds=kinds))) == ["a/x", "a/y", "b/z"]

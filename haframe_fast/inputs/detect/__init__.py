@@ -12,35 +12,15 @@ from ..reading import EDGE_FORMATS, Proposal, Reading, sound
 from ..rows import delimiters, sample_rows, split
 from ..source import Text, decode, read_bytes
 from ..table import Table
-from . import documents, doubts, layout, lines, paths, tables
+from . import documents, doubts, foreign, layout, lines, outlines, paths, records, tables
 
 Result = tuple[Reading, Forest | Matrix]
-FOREIGN = {
-    rb"\APAR1[\x00-\x1f]": "Parquet: load it as a data frame and call Taxonomy.from_table",
-    rb"(?s)\A.{257}ustar[\x00 ]": "a tar archive: unpack it",
-    rb"(?s)\A.{8}\{\"__metadata__\"": "safetensors: load_frame opens a frame, which holds its taxonomy",
-    rb"\Aversion https://git-lfs": "a Git LFS pointer: fetch the file itself with git lfs pull",
-}
-NOT_READ = {
-    r"\A\W{0,9}#NEXUS": "NEXUS",
-    r"\A\s*<(?i:\?xml|!doctype|html|[\w:]+(?:\s[^<>]*)?>\s*<)": "XML or HTML",
-    r"(?im)^@?(?:prefix +\S*:|base) +<|^<\w+:\S+> +<\w+:\S+> .*\.\s*$": "RDF as Turtle or N-Triples",
-    r"(?m)(?:^| )(?:a (?:skos|owl|rdfs):\w+|(?:skos|rdfs):\w+ +\S+) *[;.]$": "RDF as Turtle",
-    r"(?m)^\w+\(.*\)\.$": "Prolog",
-    r"(?m)^\s+[BN]T:? +\S": "a thesaurus with BT and NT lines",
-    r'"@(?:graph|context)"\s*:': "RDF as JSON-LD",
-    r"(?m)^(?:Prefix[(:] ?\w*:=? ?<|Ontology[(:] ?<|\s+SubClassOf: )": "OWL",
-    r"(?m)^(?:strict )?(?:di)?graph\b[^,\n]*[{\[]\s*$": "a Graphviz or GML graph",
-    r"(?m)^(?:(?:graph|flowchart) (?:T[DB]|LR|BT|RL);?|mindmap)\s*$": "a Mermaid graph",
-    r"(?im)^(?:create table|insert into) \S+\s*(?:\(|values|if )": "SQL",
-    r'(?m)^\[\[?[^\]\n]+\]\]?\s*\n\s*[\w"-]+ *=|^\w+ *= *[\[{(]': "TOML, INI or source code",
-}
 BY_LINES = (
     (lines.ncbi, ("ncbi",)),
     (lines.codes, ("codes",)),
-    (lines.outline, ("outline",)),
-    (lines.children, ("children",)),
+    (outlines.propose, ("outline",)),
     (paths.propose, ("paths", *EDGE_FORMATS)),
+    (lines.children, ("children",)),
 )
 
 
@@ -57,9 +37,7 @@ def readings(source: Any, given: Reading) -> list[Result]:
         return _followed([(given.settle("pickle"), data)], given)
     if data.startswith(matrix.NPY):
         return _followed([(given.settle("distances"), data)], given)
-    for signature, kind in FOREIGN.items():
-        if not given.format and re.search(signature, data[:10_000]):
-            raise TaxonomyError(f"this file is {kind}")
+    foreign.refuse_binary(data)
     text = decode(data, given.encoding)
     del data
     return _followed(_of_text(text, given), given)
@@ -67,34 +45,41 @@ def readings(source: Any, given: Reading) -> list[Result]:
 
 def _of_text(text: Text, given: Reading) -> list[Proposal]:
     limits.check_nodes(text.text.count("\n"), "lines")
+    text = text.after(given.skip) if given.skip else text
     is_open = given.format is None and given.delimiter is None
-    for signature, kind in NOT_READ.items():
-        if is_open and re.search(signature, text.text[:10_000]):
-            advice = "convert it to a table of parents and children, JSON or OBO. If it is none, pass format="
-            raise TaxonomyError(f"this file is {kind}, which is not read: {advice}")
-    if given.format == "obo" or (is_open and obo.is_obo(text)):
-        return [(given.settle("obo"), text)]
-    if given.format == "newick" or (is_open and newick.is_newick(text)):
-        return [(given.settle("newick"), text)]
-    if given.delimiter is None and (given.format not in ("outline", "ncbi") or given.columns or given.ranks):
-        if given.format == "yaml" or yaml_text.is_yaml(text):
-            given = given.but(format=None) if given.format == "yaml" else given
+    if is_open:
+        foreign.refuse_text(text.text)
+    for format, has_signature in (("obo", obo.is_obo), ("newick", newick.is_newick)):
+        if given.format == format or (is_open and has_signature(text)):
+            return [(given.settle(format), text)]
+    if given.delimiter is None and (given.format != "outline" or given.columns or given.ranks):
+        if given.format == "yaml":
+            return documents.propose(yaml_text.parse(text), given.but(format=None))
+        if yaml_text.is_yaml(text):
             return documents.propose(yaml_text.parse(text), given)
         if given.format == "nested" or json_text.is_json(text):
             return documents.propose(json_text.parse(text), given)
+    found = _of_lines_or_rows(text, given)
+    return found if given.format else [(doubts.of_comments(reading, text), rest) for reading, rest in found]
+
+
+def _of_lines_or_rows(text: Text, given: Reading) -> list[Proposal]:
     marks = [given.delimiter] if given.delimiter else delimiters(text.sample) or [","]
     # A quoted cell that runs over lines is one cell, before anything looks at lines.
-    is_table = any("\n" in "".join(row) for row in sample_rows(text.sample, marks[0][0])) and not given.format
-    for detect, formats in () if is_table or given.ranks or given.columns else BY_LINES:
-        is_open = given.format in (None, *formats) and (not given.delimiter or "paths" in formats)
-        if is_open and (found := detect(text, given)):
-            return found
-    found = sound(marks, lambda mark: layout.propose(split(text.text, mark), given.but(delimiter=mark)))
-    return doubts.of_comments(found, text, given, marks[0])
+    is_table = not given.format and any("\n" in "".join(row) for row in sample_rows(text.sample, marks[0][0]))
+    if not (is_table or given.ranks or given.columns):
+        for detect, formats in BY_LINES:
+            is_wanted = given.format in (None, *formats) and (not given.delimiter or "paths" in formats)
+            if is_wanted and (found := detect(text, given)):
+                return found
+    return sound(marks, lambda mark: layout.propose(split(text.text, mark), given.but(delimiter=mark)))
 
 
 def _of_sheets(sheets: dict[str, Text], given: Reading) -> list[Result]:
-    """The longest sheet must hold a taxonomy. Another one competes only if it plainly holds one too."""
+    """Unless ids join the sheets, the longest must hold a taxonomy. Another competes if it plainly does."""
+    levels = {name: _as_records(text) for name, text in sheets.items() if len(sheets) > 1}
+    if rows := records.joined_levels(levels):
+        return _followed(tables.propose(Table.from_records(rows), given), given)
     longest, *others = sorted(sheets, key=lambda name: -len(sheets[name].sample))
     found = _followed(_of_text(sheets[longest], given.but(sheet=longest)), given)
     for name in others:
@@ -102,6 +87,11 @@ def _of_sheets(sheets: dict[str, Text], given: Reading) -> list[Result]:
             rivals = _followed(_of_text(sheets[name], given.but(sheet=name)), given)
             found += [rival for rival in rivals if not rival[0].doubt]
     return found
+
+
+def _as_records(sheet: Text) -> list[dict[str, str]]:
+    header, *rows = split(sheet.text, "\t").cells if sheet.sample else [()]
+    return [dict(zip(header, row)) for row in rows]
 
 
 def _followed(proposals: list[Proposal], given: Reading) -> list[Result]:

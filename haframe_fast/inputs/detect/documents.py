@@ -30,7 +30,7 @@ def propose(data: Any, given: Reading) -> list[Proposal]:
 def _of_value(data: Any, given: Reading) -> list[Proposal]:
     if not data or not isinstance(data, (list, dict)):
         raise TaxonomyError(f"the file holds no hierarchy: {show(data)}")
-    if given.format == "nested" or "children" in given.columns:
+    if given.format == "nested" or (not given.format and "children" in given.columns):
         return [(given.settle("nested"), data)]
     if rows := records.with_parents(data) or records.joined_levels(data):
         return tables.propose(Table.from_records(rows), given)
@@ -50,7 +50,7 @@ def _of_value(data: Any, given: Reading) -> list[Proposal]:
 def _of_list(items: list[Any], given: Reading) -> list[Proposal]:
     if all(type(row) is list and all(is_flat(v) for v in row if type(v) is list) for row in items):
         cells = [tuple(map(as_cell, row)) for row in items]
-        return layout.propose(Rows(cells, range(1, len(items) + 1)), given)
+        return layout.of_rows(Rows(cells, range(1, len(items) + 1)), given.but(skip=0))
     if is_flat(items):
         return tables.propose(Table(None, [list(map(as_text, items))]), given)
     rows = records.of_list(items)
@@ -63,6 +63,8 @@ def _of_object(data: dict[str, Any], given: Reading) -> list[Proposal]:
         return found
     if is_node(data) and child_keys(data):
         return []
+    if pairs := records.chained_maps(values):
+        return tables.propose(Table(["child", "parent"], list(zip(*pairs))), given)
     if rows := records.by_key(data):
         return tables.propose(Table.from_records(rows), given)
     if is_flat(values) and any(values):  # child: parent, or class: path
@@ -118,14 +120,13 @@ def _wrapped(data: Any) -> str | None:
         return None
     held = [key for key, value in data.items() if isinstance(value, (list, dict))]
     known = [key for word in WRAPPERS for key in held if key.lower() == word]
-    has_remarks = any(type(value) in (str, float) for value in data.values())
-    if (is_node(data) and not known) or (None in data.values() and not has_remarks):
+    if not known and (is_node(data) or len(held) != 1):
         return None
-    if known and (
-        len(held) == 1 or has_remarks or records.holds_records(data[known[0]]) or is_node(data[known[0]])
-    ):
-        return known[0]
-    return held[0] if len(held) == 1 and (has_remarks or records.holds_records(data[held[0]])) else None
+    key = (known or held)[0]
+    has_remarks = any(type(value) in (str, float) for value in data.values())
+    is_alone = known and not any(_could_be_node(data[other]) for other in data if other != key)
+    is_content = records.holds_records(data[key]) or (known and is_node(data[key]))
+    return key if has_remarks or is_alone or is_content else None
 
 
 def _could_be_node(value: Any) -> bool:

@@ -5,14 +5,13 @@ from itertools import combinations, product
 
 import numpy as np
 
-from ..._core.names import show
-from ...errors import TaxonomyError
+from ..._core.names import PATH_JOINER, show
 from .. import words
 from ..formats.edges import NO_PARENT, occurs
 from ..reading import EDGE_FORMATS, Reading
 from ..table import Column, Table
-from . import ranks
-from .roles import MOST, name_column, or_ranks, stated
+from . import codes, ranks
+from .roles import MOST, name_column, stated
 
 IS_A = re.compile(r"(?i)is.?a|subclass.?of")
 
@@ -25,10 +24,9 @@ def titled(table: Table, given: Reading) -> list[Reading]:
         return []
     pairs = list(product(keys, parents[:8]))
     key, parent = pairs[0] if len(pairs) == 1 else max(pairs, key=lambda pair: _merit(*pair))
-    if words.joined(key.title) == "children" and re.search("[,;|]", "".join(key.sample)):
-        raise TaxonomyError("a cell could be a list of children: give each a cell or a row of its own")
-    needs_names = key.is_id or key.is_coded or given.columns
-    name = name_column(table, given, key, *parents, is_titled=True) if needs_names else None
+    if not given.format and _could_be_rows(key, parent):
+        return [given.settle("parent-rows", is_open=all(parent.cells), parent=parent, name=key)]
+    name = _names(table, given, key, *parents)
     above = next((c for c in parents if c is not parent and words.has(c.title, {"name"})), None)
     if name and above:  # the names show whether classes and groups are numbered separately
         names = dict(zip(key.cells, name.cells))
@@ -36,53 +34,109 @@ def titled(table: Table, given: Reading) -> list[Reading]:
         if 2 * sum(agree) <= len(agree):
             key, parent, name = name, above, None
     has_ids = words.is_id(key.title) and not words.has(key.title, words.CHILDREN)
-    format = "parents" if given.format == "parents" or (has_ids and not given.format) else "edges"
-    found = [given.settle(format, _other_relations(table), id=key, parent=parent, name=name)]
+    format = given.format or ("parents" if has_ids else "edges")
+    has_groups = any(ranks.is_level(column) for column in table.used if column not in (key, name, *parents))
+    is_open = has_groups and not chaining(table, key, parent)
+    listed = given.but(separator=given.separator or _list_separator(parent, key))
+    found = [listed.settle(format, _other_relations(table), is_open, id=key, parent=parent, name=name)]
     if not given.format and _could_number_groups(key, parent):
         found.append(_as_ranks(given, parent, name or key))
-    has_groups = any(ranks.is_level(column) for column in table.used if column not in (key, name, *parents))
-    return or_ranks(found, table, given) if has_groups and not chaining(table, key, parent) else found
+    return found
+
+
+def _names(table: Table, given: Reading, key: Column, *parents: Column) -> Column | None:
+    is_needed = key.is_id or key.is_coded or "name" in given.columns
+    return name_column(table, given, key, *parents, is_titled=True) if is_needed else None
 
 
 def _merit(key: Column, parent: Column) -> tuple[float, ...]:
     """How surely `parent` refers to `key`. Counts and depths hold the parents' ids too, by chance."""
     is_id, is_child = words.is_id(key.title), words.has(key.title, {*words.CHILDREN, "node"} - {"children"})
+    is_akin = set(words.tokens(key.title)) <= {*words.tokens(parent.title), "id"}
     values = {value if value in key.values else value.removesuffix(".0") for value in parent.values}
-    is_key = is_id or is_child or words.is_name(key.title) or not key.is_numeric
+    is_key = is_id or is_child or key.is_unique or not key.is_numeric or words.is_name(key.title)
     found = len(values & key.values) / max(1, len(values)) if is_key else 0
-    return (
-        found > 0,
-        is_child and is_id == words.is_id(parent.title),
-        found >= 0.5 and is_id and all(key.cells),
-        found >= 0.5 and set(words.tokens(key.title)) <= {*words.tokens(parent.title), "id"},
-        found,
-        words.is_name(key.title) and key.is_text,
-        not words.is_remark(key.title),
-        len(key.values),
+    hints = (is_child, is_id and all(key.cells), is_akin) if found >= 0.5 else (False, False, False)
+    is_named = key.is_text and (is_child or words.is_name(key.title))
+    return found > 0, *hints, found, is_named, key.is_text and not words.is_remark(key.title), len(key.values)
+
+
+def _could_be_rows(key: Column, parent: Column) -> bool:
+    """Numbers that name no node are rows if they mark a root, or start at 0 and leave gaps."""
+    if not (
+        parent.is_integer and key.is_text and all(value.lstrip("-").isdigit() for value in parent.values)
+    ):
+        return False
+    least, most = min(map(int, parent.values)), max(map(int, parent.values))
+    has_root = "" in parent.cells or least == -1 or (least == 0 and most >= len(parent.values))
+    return has_root and most <= len(key.cells) and parent.values.isdisjoint(key.values)
+
+
+def _list_separator(parent: Column, key: Column) -> str | None:
+    """The mark that parts a cell which names no node into names of nodes."""
+    if parent.is_list:
+        return PATH_JOINER
+    unknown, known = parent.values - key.values, parent.values | key.values
+    for mark in "|;, " if key.is_coded else "|;,":
+        if any(mark in cell and known.issuperset(map(str.strip, cell.split(mark))) for cell in unknown):
+            return mark
+    return None
+
+
+def by_ids(table: Table, given: Reading) -> list[Reading]:
+    """A column of ids, one whose values are among them, and names."""
+    keys = [c for c in table.used[:MOST] if len(table.used) > 2 and c.is_coded and c.is_unique]
+    for key, parent in product(keys, table.used[:MOST]):
+        if parent.is_unique or words.is_remark(parent.title) or words.is_aside(parent.title):
+            continue
+        unknown = {value.removesuffix(".0").lower() for value in parent.values - key.values} - key.values
+        if len(unknown) > 1 or len(parent.values) - len(unknown) < (1 if "" in parent.cells else 2):
+            continue
+        if name := name_column(table, given, key, parent):
+            found = given.settle("parents", id=key, parent=parent, name=name)
+            if given.format or not parent.is_integer:
+                return [found]
+            if readings := _of_integers(table, found, _as_ranks(given, parent, name), unknown):
+                return readings
+    return []
+
+
+def _of_integers(table: Table, found: Reading, as_groups: Reading, unknown: set[str]) -> list[Reading]:
+    """They may be among the ids by chance: as counts or grades, or as the numbers of groups."""
+    key, parent = (table.find(found.columns[role]) for role in ("id", "parent"))
+    likely = ranks.likely(table)
+    has_root = "" in parent.cells or not unknown.isdisjoint(
+        NO_PARENT - {"0"} if table.has_header else NO_PARENT
     )
+    has_twin = any(np.array_equal(parent.codes, column.codes) for column in likely)
+    if not has_root and (has_twin or (ranks.is_level(parent) and not unknown)):
+        return []
+    if not table.has_header or words.has(parent.title, words.LINKS | words.IDS):
+        return [found.but(is_open=len(likely) > 1)] if has_root else [found, as_groups.but(is_open=True)]
+    is_small = not has_root and max(map(len, parent.values)) == 1
+    if (len(likely) > 1 or codes.are_codes(key)) and (is_small or _has_cycle(table, key, parent)):
+        return []
+    return [found.but(doubt=f"nothing shows that column {show(parent.key)} holds parents")]
+
+
+def _has_cycle(table: Table, key: Column, parent: Column) -> bool:
+    names, below, above = table.numbered(key, parent)
+    ancestors = np.full(len(names) + 1, -1)
+    ancestors[below] = np.where(above == below, -1, above)
+    for _ in range(len(names).bit_length()):
+        ancestors = ancestors[ancestors]
+    return bool((ancestors >= 0).any())
 
 
 def untitled(table: Table, given: Reading) -> list[Reading]:
-    """Two columns that share their values."""
+    """Two columns that share their names."""
     if len(table.used) == 2:
         return _of_two(table, given, *table.used)
-    columns = [c for c in table.used[:MOST] if not words.is_remark(c.title) or c.title.lower() in words.ENDS]
     likely = ranks.likely(table)
-    for pair in combinations(columns, 2):
-        if pair[0].values.isdisjoint(pair[1].values) or chaining(table, *pair) < 0.5:
-            continue
-        key, parent = sorted(pair, key=lambda column: -len(column.values))
-        unknown = {value.removesuffix(".0").lower() for value in parent.values - key.values} - key.values
-        name = name_column(table, given, key, parent)
-        if name and key.is_unique and key.is_coded and len(unknown) < 2:
-            found = [given.settle("parents", id=key, parent=parent, name=name)]
-            marks = NO_PARENT - {"0"} if table.has_header else NO_PARENT
-            if given.format or not key.is_integer or not all(parent.cells) or unknown & marks:
-                return or_ranks(found, table, given) if key.is_integer and len(likely) > 1 else found
-            # With no plain root, integers may overlap by chance, and number groups of their own.
-            if not (ranks.is_level(parent) or any(np.array_equal(parent.codes, c.codes) for c in likely)):
-                return or_ranks([*found, _as_ranks(given, parent, name)], table, given)
-        elif not key.is_numeric or len(likely) < 2:
+    has_names = len(likely) > 1 or (likely and any(c.is_numeric and c.is_unique for c in table.used))
+    columns = [c for c in table.used[:MOST] if not words.is_remark(c.title) or c.title.lower() in words.ENDS]
+    for pair in combinations([column for column in columns if not (column.is_numeric and has_names)], 2):
+        if not pair[0].values.isdisjoint(pair[1].values) and chaining(table, *pair) >= 0.5:
             if not table.has_header and not all(table.used[-1].cells) and table.used[-1] not in pair:
                 table.check_width(2)
             return edges(table, given, *pair)
@@ -97,11 +151,10 @@ def _of_two(table: Table, given: Reading, first: Column, second: Column) -> list
     share = chaining(table, first, second)
     if table.has_header and not (share or given.format or words.joined(first.title) in words.ENDS):
         return []
-    found = edges(table, given, first, second)
     has_gaps = not all(first.cells) or any(map(str.__eq__, first.cells, second.cells))
     is_numbered = _could_number_groups(first, second) or _could_number_groups(second, first)
-    is_open = 0 < share < 0.5 or (not share and (has_gaps or found[0].doubt))
-    return or_ranks(found, table, given) if is_open or is_numbered else found
+    is_open = is_numbered or (share < 0.5 and (share > 0 or has_gaps))
+    return [reading.but(is_open=is_open) for reading in edges(table, given, first, second)]
 
 
 def _as_ranks(given: Reading, groups: Column, classes: Column) -> Reading:
@@ -148,6 +201,9 @@ def edges(table: Table, given: Reading, first: Column, second: Column) -> list[R
         formats, doubt = list(sides), "neither column plainly holds the parents"
     if given.delimiter == " " and not (is_deep or table.has_header or first.is_coded or second.is_coded):
         doubt = "each line is split at its space, though it could be one name"
-    if len(table.used) == 2:
+    if table.used == [first, second]:
         return [given.settle(format, doubt) for format in formats]
-    return [given.settle("edges", doubt, parent=sides[side][0], id=sides[side][1]) for side in formats]
+    return [
+        given.settle("edges", doubt, parent=parent, id=key, name=_names(table, given, key, parent))
+        for parent, key in map(sides.__getitem__, formats)
+    ]

@@ -4,10 +4,11 @@ One column *nests* in another if each of its values comes with one value of the 
 ranks one by one, those with the most telling titles first. Each that may be a rank or not adds readings.
 """
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
+from ..._core.names import show
 from ...errors import TaxonomyError
 from .. import words
 from ..forest import Ints
@@ -38,17 +39,12 @@ VERDICTS = {
 
 def propose(table: Table, given: Reading) -> list[Reading]:
     ladder, kinds = titled(table), _kinds(table)
-    steps = [column for column in kinds if kinds[column] != "remark" and not all(column.cells)]
-    levels = steps if _are_stairs(steps) else [column for column in kinds if kinds[column] in KINDS[:3]]
-    found = _filled_down(table, given, ladder or levels)
-    if given.format == "outline" or (found and _are_stairs([table.find(key) for key in found[0].ranks])):
-        return found
     others = [column for column in kinds if column not in ladder]
     others.sort(key=lambda c: (c.is_constant, KINDS.index(kinds[c]), words.name_order(c.title), c.is_coded))
     if sum(kinds[column] == "text" for column in others) > MOST_COLUMNS or not (ladder or others):
         raise TaxonomyError(f"no columns stand out as ranks: pass ranks= from the top; {table.listing()}")
     chains = [ladder or [others.pop(0)]]
-    if ladder and all(_is_upside_down(*pair) for pair in pairwise(ladder)):
+    if ladder and all(starmap(_is_upside_down, pairwise(ladder))):
         chains.append(ladder[::-1])
     for column in others:
         chains = [each for ranks in chains for each in _joined(column, kinds, ranks, ladder)][:MOST_READINGS]
@@ -56,15 +52,19 @@ def propose(table: Table, given: Reading) -> list[Reading]:
     has_gaps = upper and kinds.get(last) == "name" and not all(upper[-1].cells)
     if has_gaps and _count(_levels(upper)[-1]) == len(table):
         chains.append(upper)  # groups have rows too, whose names may be their titles and no classes
+    in_order = sorted(chains[0], key=lambda column: column.number)
+    if not table.has_header and chains[0] not in (in_order, in_order[::-1]):
+        chains.append(in_order)
     deep = [ranks for ranks in chains if ladder or _count(ranks[0].codes + 1) < _count(_levels(ranks)[-1])]
-    for ranks in deep or [max(chains, key=len)]:
-        doubt = "" if deep else "no column groups the rows, so all classes are equally far apart"
-        is_number = table.has_header and not ladder and ranks[0].is_numeric and not is_level(ranks[0])
-        if len(deep) == 1 and (len(chains) > 1 or is_number):
+    doubt = "" if deep else "no column groups the rows, so all classes are equally far apart"
+    if len(deep) == 1:
+        top = deep[0][0]
+        if len(chains) > 1 or (table.has_header and not ladder and top.is_numeric and not is_level(top)):
             doubt = "nothing shows that the columns are ranks"
-        missing = [""] if found and found[0].format == "outline" else given.missing
-        found.append(given.but(ranks=[rank.key for rank in ranks], missing=missing).settle("ranks", doubt))
-    return found
+        elif 2 * top.cells.count("") > len(table):
+            doubt = f"most rows have no {show(top.key)}"
+    keys = [[rank.key for rank in ranks] for ranks in deep or [max(chains, key=len)]]
+    return [given.but(ranks=each).settle("ranks", doubt) for each in keys]
 
 
 def titled(table: Table) -> Ranks:
@@ -73,9 +73,10 @@ def titled(table: Table) -> Ranks:
     for ladder in words.ladders([column.title for column in table.used]):
         steps = [[table.used[place] for place in step] for step in ladder]
         best = [min(step, key=lambda c: (c.is_id, len(words.tokens(c.title)))) for step in steps]
-        # Numbers under the titles "order" and "class" are seldom those ranks.
+        # Numbers under the titles "order" and "class" are seldom those ranks, unless all ranks are numbers.
         kept = [c for c in best if not (c.is_id and words.has(c.title, {"order", "class", *words.IDS}))]
-        best = kept if len(kept) > 1 else best
+        if len(kept) > 1 and not all(column.is_id for column in kept):
+            best = kept
         if len(best) == 2 and words.has(best[0].title, words.BIOLOGICAL) and _is_upside_down(*best):
             continue  # in a catalogue of products, a family holds classes
         codes = [] if all(words.is_plain(c.title) for c in best) else [column.codes for column in best]
@@ -96,45 +97,51 @@ def is_level(column: Column) -> bool:
 def _kinds(table: Table) -> dict[Column, str]:
     """Of each column that could be a rank. Ids count as text where there is no hierarchy without them."""
     columns = [c for c in table.used[:200] if c.is_text or c.is_integer or (c.is_id and len(table.used) == 2)]
-    columns = [column for column in columns if not words.is_aside(column.title)]
-    has_words = sum(not column.is_coded for column in columns) > 1
-    kinds = {}
-    for column in columns:
-        is_inside = not table.has_header and column not in (table.used[0], table.used[-1])
-        is_sparse = column.cells.count("") > len(table) * (0.5 if table.has_header else 0.75)
-        if column.is_constant and not is_inside:
-            continue
-        if words.is_remark(column.title) or _holds_examples(column):
-            kinds[column] = "remark"
-        elif table.has_header and {cell.lower() for cell in column.sample} <= words.FLAGS:
-            kinds[column] = "number"
-        elif words.is_id(column.title) or (column.is_integer and words.has(column.title, {"order"})):
-            kinds[column] = "number" if is_level(column) else "id"
-        elif words.is_name(column.title) and column.is_text:  # "genus_name" may be the title of a group
-            is_finest = all(len(c.values) <= len(column.values) for c in columns if c.is_text and not c.is_id)
-            kinds[column] = "name" if is_finest or words.joined(column.title) in words.NAMES else "level"
-        elif is_level(column) or is_inside:
-            kinds[column] = "level"
-        elif column.is_numeric or is_sparse or (has_words and column.is_coded and column.is_unique):
-            kinds[column] = "number"
-        else:
-            kinds[column] = "text" if table.has_header else "level"
+    columns = [column for column in columns if not (words.is_aside(column.title) or _holds_ranks(column))]
+    kinds = {column: _kind(column, columns, table) for column in columns}
     for column in sorted(kinds, key=lambda column: (kinds[column] == "id", not column.is_text)):
         if kinds[column] in ("id", "number") and sum(kind in KINDS[:3] for kind in kinds.values()) < 2:
             kinds[column] = "text"
-    return {column: kind for column, kind in kinds.items() if kind != "id"}
+    return {column: kind for column, kind in kinds.items() if kind in KINDS}
+
+
+def _kind(column: Column, columns: list[Column], table: Table) -> str:
+    is_inside = not table.has_header and column not in (table.used[0], table.used[-1])
+    if column.is_constant and not is_inside:
+        return "constant"
+    if words.is_remark(column.title) or _holds_examples(column):
+        return "remark"
+    if table.has_header and set(map(str.lower, column.sample)) <= words.FLAGS:
+        return "id"
+    if words.is_id(column.title) or (column.is_integer and words.has(column.title, {"order"})):
+        return "number" if is_level(column) else "id"
+    if words.is_name(column.title) and column.is_text and not words.is_translation(column.title):
+        # "genus_name" may be the title of a group.
+        is_finest = all(len(c.values) <= len(column.values) for c in columns if c.is_text and not c.is_id)
+        return "name" if is_finest or words.joined(column.title) in words.NAMES else "level"
+    if is_level(column) or is_inside:
+        return "level"
+    is_sparse = column.cells.count("") > len(table) * (0.5 if table.has_header else 0.75)
+    is_key = column.is_coded and column.is_unique and sum(not other.is_coded for other in columns) > 1
+    if column.is_numeric or is_sparse or is_key or words.joined(column.title) in words.FACTS:
+        return "number"
+    return "text" if table.has_header else "level"
+
+
+def _holds_ranks(column: Column) -> bool:
+    return words.has(column.title, {"rank"}) and set(map(str.lower, column.sample)) <= set(words.BIOLOGICAL)
 
 
 def _holds_examples(column: Column) -> bool:
     """Whether its title is "text" and it holds sentences, as in a data set of labelled texts."""
-    sentences = [cell for cell in column.sample if cell.count(" ") > 5 or cell.endswith((".", "!", "?"))]
-    return words.joined(column.title) == "text" and 2 * len(sentences) > len(column.sample)
+    sentences = (cell.count(" ") > 5 or cell.endswith((".", "!", "?")) for cell in column.sample)
+    return words.joined(column.title) == "text" and 2 * sum(sentences) > len(column.sample)
 
 
 def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Ranks) -> list[Ranks]:
     """The ranks with the column or without it. Where that is open, also with it in the place of others."""
-    kind, last = kinds[column], ranks[-1]
-    relation, place = _relation(column, ranks, LIKELY if kind in KINDS[:2] else SURE)
+    last = ranks[-1]
+    relation, place = _relation(column, ranks, LIKELY if kinds[column] in KINDS[:2] else SURE)
     if relation == "twin":
         twin = ranks[place]
         place += 1 if twin.number < column.number else 0
@@ -142,20 +149,7 @@ def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Rank
             return [ranks]
         if twin is last and all(len(c.values) <= len(column.values) for c in kinds if kinds[c] in KINDS[:3]):
             relation = "name of a genus" if words.has(last.title, {"family", "genus"}) else "twin of the last"
-    plain, by_titles, by_classes = VERDICTS[relation]
-    has_classes = words.has(last.title, {"species", "subspecies"}) or kinds.get(last) == "name"
-    verdicts = by_classes if has_classes and by_classes else by_titles if ladder else plain
-    verdict = verdicts[KINDS.index(kind)]
-    if place == len(ranks) and words.joined(last.title) == "label" and len(ranks) > 1:
-        verdict = "?" if kind == "level" else "-"
-    elif relation == "below" and kind == "text" and len(ranks) > 1 and words.has(last.title, words.LEAVES):
-        verdict = "?"
-    elif relation == "below" and kind == kinds.get(last) == "name":
-        verdict = "?"  # as "class name" above "commodity name"
-    elif relation == "below" and kind == "number" and nesting(_levels(ranks)[-1], column.codes) == 1:
-        verdict = "-"  # a note on some classes
-    elif len(ladder) > 3 and relation in ("moved up", "across"):  # so long a ladder is whole
-        verdict = "-"
+    verdict = _verdict(column, relation, kinds, ranks, ladder)
     joined = [*ranks[:place], column, *ranks[place:]]
     if verdict != "?":
         return [joined if verdict == "+" else ranks]
@@ -164,16 +158,44 @@ def _joined(column: Column, kinds: dict[Column, str], ranks: Ranks, ladder: Rank
     return [ranks, joined] if ladder or rival == joined else [ranks, joined, rival]
 
 
+def _verdict(column: Column, relation: str, kinds: dict[Column, str], ranks: Ranks, ladder: Ranks) -> str:
+    kind, last = kinds[column], ranks[-1]
+    is_last = relation in ("below", "moved down", "beside", "splits", "twin of the last")
+    if is_last and words.joined(last.title) == "label" and len(ranks) > 1:
+        return "?" if kind == "level" else "-"
+    if relation == "twin of the last" and not column.title and all(column.cells) and not all(last.cells):
+        # With ids, each row is a class, and some are known only to a higher rank. Or each row is a node.
+        has_ids = any(other.number == 1 and other.is_coded and other.is_unique for other in kinds)
+        nodes = sum(_count(level[rank.codes > 0]) for rank, level in zip(ranks, _levels(ranks)))
+        return "+" if has_ids and nodes > len(column.cells) else "?"
+    if relation == "below" and kind == "text" and len(ranks) > 1 and words.has(last.title, words.LEAVES):
+        return "?"
+    if relation == "below" and kind == kinds.get(last) == "name":
+        return "?"  # as "class name" above "commodity name"
+    if relation == "below" and kind in KINDS[2:4] and nesting(_levels(ranks)[-1], column.codes) == 1:
+        return "-" if kind == "number" else "?"  # a note on some classes
+    if relation == "beside" and kind == "text" and not ladder and "text" in map(kinds.get, ranks[:-1]):
+        return "?"  # what it cuts is no likelier
+    if relation in ("moved up", "across") and len(ladder) > 3:
+        return "-"  # so long a ladder is whole
+    plain, by_titles, by_classes = VERDICTS[relation]
+    if by_classes and (words.has(last.title, {"species", "subspecies"}) or kinds.get(last) == "name"):
+        return by_classes[KINDS.index(kind)]
+    return (by_titles if ladder else plain)[KINDS.index(kind)]
+
+
 def _is_alias(column: Column, twin: Column) -> bool:
-    """Whether it holds codes for its twin, repeats its names, or has a word of its title."""
+    """Whether it holds codes for its twin, translates or repeats its names, or has a word of its title."""
     is_akin = not set(words.tokens(column.title)).isdisjoint(words.tokens(twin.title))
-    return is_akin or (column.is_coded and not twin.is_coded) or column.values >= twin.values
+    has_codes = column.is_coded and not twin.is_coded
+    return is_akin or has_codes or words.is_translation(column.title) or column.values >= twin.values
 
 
 def _relation(column: Column, ranks: Ranks, least: float) -> tuple[str, int]:
     """How a column stands to the ranks, and its place among them. `least` must nest where it stands."""
-    values, levels, numbers = column.codes, _levels(ranks), [rank.number for rank in ranks]
-    spot = sum(number < column.number for number in numbers)
+    sign = -1 if ranks[0].number > ranks[-1].number else 1  # the classes may stand first
+    values, levels, numbers = column.codes, _levels(ranks), [sign * rank.number for rank in ranks]
+    spot = sum(number < sign * column.number for number in numbers)
     if column.is_constant:
         return "across" if 0 < spot < len(ranks) else "outside", spot
     for place, level in enumerate(levels):
@@ -184,38 +206,14 @@ def _relation(column: Column, ranks: Ranks, least: float) -> tuple[str, int]:
         chain = [*ranks[:place], column, *ranks[place:]][max(0, place - 1) : place + 2]
         down = nesting(values, levels[place - 1]) if place else 1
         up = nesting(ranks[place].codes, values) if place < len(ranks) else 1
-        if min(down, up) >= (least if is_there else SURE) and not any(
-            _is_upside_down(*p) for p in pairwise(chain)
-        ):
-            if is_there:
-                return "below" if place == len(ranks) else "between" if place else "above", place
-            return "moved down" if place == len(ranks) else "moved up", place
+        if min(down, up) < (least if is_there else SURE) or any(starmap(_is_upside_down, pairwise(chain))):
+            continue
+        if place == len(ranks):
+            return "below" if is_there else "moved down", place
+        return ("between" if place else "above") if is_there else "moved up", place
     if spot < len(ranks):
         return "across", spot
     return "splits" if nesting(levels[-1], values) < 1 else "beside", spot
-
-
-def _filled_down(table: Table, given: Reading, columns: Ranks) -> list[Reading]:
-    """A sheet may name each group once, and leave the cells below it blank to mean "the same"."""
-    if (
-        len(columns) < 2
-        or given.missing is not None
-        or given.format == "ranks"
-        or all(top := columns[0].cells)
-    ):
-        return []
-    is_once = top[0] and len(columns[0].values) == len(top) - top.count("")
-    if not (is_once or given.format) or not any(
-        any(row) for row in zip(*(c.cells for c in columns)) if not row[0]
-    ):
-        return []
-    name = next((c for c in table.used if c not in columns and words.is_name(c.title)), None)
-    return [given.but(ranks=[column.key for column in columns]).settle("outline", name=name)]
-
-
-def _are_stairs(columns: Ranks) -> bool:
-    """Whether each row fills one of them."""
-    return bool(columns) and all(sum(map(bool, row)) == 1 for row in zip(*(c.cells for c in columns)))
 
 
 def nesting(lower: Ints, upper: Ints) -> float:

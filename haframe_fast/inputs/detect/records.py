@@ -1,21 +1,20 @@
 """The records that JSON or YAML holds, where each stands for a row of a table."""
 
-from collections import defaultdict
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 from ..._core.names import as_text
 from .. import words
 from ..formats.nested import CHILD_KEYS, child_keys
 from ..table import Column
-from .tables import are_codes
+from .codes import are_codes
 
 SCALARS = {str, int, float}
 Link = tuple[str, str, Any]  # the parent's id, the id and the name
 
 
 def of_list(items: list[Any]) -> list[dict[str, Any]]:
-    return _with_child_ids(items) or (items if _are_records(items) or _name_parents(items) else [])
+    return items if _are_records(items) or _name_parents(items) or _name_children(items) else []
 
 
 def by_key(data: dict[str, Any]) -> list[dict[str, Any]]:
@@ -34,9 +33,8 @@ def by_key(data: dict[str, Any]) -> list[dict[str, Any]]:
 
 def joined_levels(data: Any) -> list[dict[str, Any]]:
     """A row for each leaf, where each level has a key of its own and refers to the one before by ids."""
-    levels = (
-        [value for value in data.values() if isinstance(value, (list, dict))] if type(data) is dict else []
-    )
+    values = data.values() if isinstance(data, dict) else ()
+    levels = [value for value in values if isinstance(value, (list, dict))]
     rows: dict[Any, dict[str, Any]] = {}
     for depth, level in enumerate(levels):
         links = _keyed_links(level, depth) if isinstance(level, dict) else _listed_links(level, rows)
@@ -46,6 +44,15 @@ def joined_levels(data: Any) -> list[dict[str, Any]]:
         childless = {(depth, key): row for key, row in rows.items() if key not in parents}
         rows = childless | {key: {**rows.get(up, {}), f"level {depth + 1}": name} for up, key, name in links}
     return list(rows.values()) if len(levels) > 1 else []
+
+
+def chained_maps(maps: list[Any]) -> list[tuple[str, str]]:
+    """Children and parents, where each level maps its names to those of the next."""
+    are_maps = all(type(each) is dict and set(map(type, each.values())) == {str} for each in maps)
+    for order in (maps, maps[::-1]) if are_maps and len(maps) > 1 else ():
+        if all(set(lower.values()) == upper.keys() for lower, upper in pairwise(order)):
+            return [(as_text(child), as_text(parent)) for each in maps for child, parent in each.items()]
+    return []
 
 
 def _keyed_links(level: dict[str, Any], depth: int) -> list[Link]:
@@ -74,7 +81,7 @@ def _are_records(values: list[Any]) -> bool:
         return True
     if not all(isinstance(v, dict) and CHILD_KEYS.isdisjoint(map(words.joined, v)) for v in values):
         return False
-    ids = filter(words.is_id, values[0])
+    ids = (key for key in values[0] if words.is_id(key) and words.joined(key) != "id")
     return any(are_codes(Column(1, key, [as_text(value.get(key)) for value in values])) for key in ids)
 
 
@@ -105,27 +112,14 @@ def with_parents(data: Any) -> list[dict[str, Any]]:
     return records if any(v in keys for r in records for k, v in r.items() if _is_link(k, v)) else []
 
 
-def _with_child_ids(items: list[Any]) -> list[dict[str, Any]]:
-    """Records that list other records as their children, rewritten to name their parents."""
-    if not all(isinstance(item, dict) for item in items) or _name_parents(items):
-        return []
-    fields = dict.fromkeys(field for item in items for field in item if isinstance(item[field], list))
-    field = next((f for f in fields if words.has(f, words.CHILDREN) or words.joined(f) in CHILD_KEYS), None)
-    ids = ["id", *filter(words.is_id, items[0]), "name"]
-    key = next((key for key in ids if all(type(item.get(key)) in SCALARS for item in items)), None)
-    if key is None or field is None:
-        return []
-    lists = [item.get(field) or [] for item in items]
-    if not all(isinstance(children, list) and is_flat(children) for children in lists):
-        return []
-    own = [as_text(item[key]) for item in items]
-    parents: dict[str, list[str]] = defaultdict(list)
-    for name, child in ((name, as_text(child)) for name, children in zip(own, lists) for child in children):
-        parents[child] += [name] if child != name else []
-    if not any(map(parents.get, own)):
-        return []
-    listed = dict(zip(own, items))
-    return [{**listed.get(n, {key: n}), field: None, "parent": parents[n]} for n in {**listed, **parents}]
+def _name_children(items: list[Any]) -> bool:
+    """Records that list other records as their children."""
+    if not all(isinstance(item, dict) for item in items):
+        return False
+    fields = [pair for item in items for pair in item.items() if type(pair[1]) is list]
+    lists = [value for key, value in fields if words.joined(key) in words.MEMBERS]
+    keys = {value for item in items for value in item.values() if type(value) in SCALARS}
+    return all(map(is_flat, lists)) and not keys.isdisjoint(chain(*lists))
 
 
 def _name_parents(items: list[Any]) -> bool:

@@ -1,12 +1,8 @@
 """What the detectors of tables share."""
 
-import contextlib
-
-from ...errors import TaxonomyError
 from .. import words
 from ..reading import Reading
 from ..table import Column, Table
-from . import ranks
 
 MOST = 40  # columns that are tried for a role
 
@@ -18,16 +14,15 @@ def stated(table: Table, given: Reading, role: str, others: list[Column]) -> lis
 
 def name_column(table: Table, given: Reading, *taken: Column, is_titled: bool = False) -> Column | None:
     """The likeliest column of names but those `taken`. With `is_titled`, its title must say so."""
+
+    def doubts(column: Column) -> tuple[int, ...]:
+        title = column.title
+        repeats = 2 * len(set(column.sample)) <= min(len(table), 1000)
+        order = min(
+            words.name_order(title), len(words.NAMES) - 1 if words.joined(title) in words.CAPTIONS else 99
+        )
+        return repeats, order, column.is_id, words.is_remark(title) or words.is_aside(title), column.is_coded
+
     texts = [c for c in table.used if c not in taken and (c.is_text or c.title.lower() in ("name", "title"))]
-    texts = [column for column in texts if words.is_name(column.title) or not is_titled]
-    texts.sort(key=lambda column: (column.is_id, words.is_remark(column.title), column.is_coded))
-    texts.sort(key=lambda column: words.name_order(column.title))
+    texts = sorted((column for column in texts if words.is_name(column.title) or not is_titled), key=doubts)
     return next(iter(stated(table, given, "name", texts)), None)
-
-
-def or_ranks(found: list[Reading], table: Table, given: Reading) -> list[Reading]:
-    """These readings, and as their rivals those in which the columns are ranks."""
-    with contextlib.suppress(TaxonomyError):
-        rivals = [] if given.format else ranks.propose(table, given)
-        return found + [rival.but(is_rival=True) for rival in rivals if not rival.doubt]
-    return found

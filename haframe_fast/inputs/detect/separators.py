@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 RANKED = re.compile(r"\w__[^;|]{0,200}([;|])\s*\w{0,4}__")
-ARROWS = (" >> ", " -> ", " > ", " \u203a ", " \u2192 ", " \u00bb ")
+ARROWS = (" >> ", " -> ", " :: ", " > ", " \u203a ", " \u2192 ", " \u00bb ")
 WEAK = (">", "::", "/", "\\", "--", "|", ";")  # also found inside names, or between fields
 
 
@@ -22,7 +22,11 @@ def likeliest_separator(values: Sequence[str]) -> str:
     return strong_separator(sample) or max(WEAK, key=lambda mark: sum(mark in value for value in sample))
 
 
+def tops(paths: Sequence[str], separator: str) -> set[str]:
+    return {path.lstrip(separator).partition(separator)[0].strip() for path in paths}
+
+
 def branches(values: Sequence[str], separator: str) -> bool:
     """Whether half of `values` hold the separator, and different ones start alike."""
-    tops = {value.lstrip(separator).partition(separator)[0].strip() for value in values}
-    return 2 * sum(separator in value for value in values) >= len(values) and len(tops) < len(set(values))
+    is_common = 2 * sum(separator in value for value in values) >= len(values)
+    return is_common and len(tops(values, separator)) < len(set(values))

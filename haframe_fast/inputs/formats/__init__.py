@@ -4,7 +4,7 @@ from typing import Any
 
 from ..forest import Forest, Matrix
 from ..reading import EDGE_FORMATS, Reading
-from . import darwin_core, edges, matrix, nested, newick, obo, outline, paths, pickles, saved
+from . import codes, darwin_core, edges, matrix, nested, newick, obo, outline, paths, pickles, saved
 
 READERS: dict[Any, Any] = {
     **dict.fromkeys([*EDGE_FORMATS, "parents", "ncbi"], edges.read),
@@ -13,7 +13,7 @@ READERS: dict[Any, Any] = {
     "paths": paths.read,
     "ranks": paths.read_ranks,
     "outline": outline.read,
-    "codes": outline.read_codes,
+    "codes": codes.read,
     "darwin-core": darwin_core.read,
     "nested": nested.read,
     "obo": obo.read,

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
 
 from .. import words
 from ..forest import Forest, number_names
@@ -33,11 +32,8 @@ def cells(table: Table, *terms: str) -> Sequence[str]:
 def without_synonyms(table: Table) -> Table:
     keys, accepted = cells(table, "taxonid", "id"), cells(table, "acceptednameusageid")
     rows = zip(keys, accepted, cells(table, "taxonomicstatus", "status"))
-    kept = [
-        not (key and other not in ("", key)) and not SYNONYM.search(status) for key, other, status in rows
-    ]
-    lines = table.lines and list(compress(table.lines, kept))
-    return Table(table.titles, [list(compress(column.cells, kept)) for column in table.columns], lines)
+    is_synonym = [(key and other not in ("", key)) or SYNONYM.search(status) for key, other, status in rows]
+    return table.take([row for row in range(len(table)) if not is_synonym[row]])
 
 
 def read(table: Table, reading: Reading) -> Forest:

@@ -7,7 +7,7 @@ import numpy as np
 from ..._core.names import join_some, show
 from ...errors import TaxonomyError
 from .. import words
-from ..forest import Forest, Ints, number_names
+from ..forest import Forest, Ints
 from ..reading import Reading
 from ..rows import Rows
 from ..table import Column, Table
@@ -17,6 +17,8 @@ NO_PARENT = {"0", "-1", "-", "null", "none", "nil", "na", "n/a", "nan", "\\n", "
 
 
 def read(table: Table, reading: Reading) -> Forest:
+    if reading.separator and "parent" in reading.columns:
+        table = table.spread(reading.columns["parent"], reading.separator)
     parent, key = table.role(reading, "parent"), table.role(reading, "id")
     if parent is None or key is None:
         parent, key = table.used[:2] if reading.format == "parent-child" else table.used[1::-1]
@@ -40,9 +42,6 @@ def read(table: Table, reading: Reading) -> Forest:
 def _as_ids(table: Table, parent: Column, key: Column, needs_rows: bool) -> Column:
     """Without the marks of a root, and the ".0" with which a data frame writes integers beside blanks."""
     ids = {value: re.sub(r"^(-?\d+)\.0$", r"\1", value) for value in parent.values - key.values}
-    for value in ids if needs_rows else ():
-        if key.values.issuperset(re.split(r" *[|;,] *| +", value)):
-            raise TaxonomyError(f"{show(value)} lists several parents: give each a row of its own")
     if needs_rows:
         unknown = {value for value in ids if ids[value] not in key.values}
         ids |= {value: "" for value in unknown if ids[value].lower() in NO_PARENT}
@@ -81,25 +80,33 @@ def occurs(nodes: Ints, count: int) -> np.ndarray:
     return np.bincount(nodes + 1, minlength=count + 1)[1:] > 0
 
 
-def read_children(rows: Rows, reading: Reading) -> Forest:
-    blank = {"", *(reading.missing or ())}
-    pairs = [(row[0], name) for row in rows.cells for name in row[1:] if name not in blank and name != row[0]]
-    pairs += [("", row[0]) for row in rows.cells if row[0]]
-    names, (above, below) = number_names([pair[0] for pair in pairs], [pair[1] for pair in pairs])
-    return Forest.from_edges(names, above, below)
+def read_children(content: Rows | Table, reading: Reading) -> Forest:
+    """A row has a parent and then its children, each in a cell or all in one."""
+    if isinstance(content, Rows):
+        rows = [(row[0], name) for row in content.cells for name in row[1:] or [""]]
+        table = Table(None, list(zip(*rows)), roles=["id", "children"])
+        table.blank_out(reading.missing)
+        key, members = table.columns
+    else:
+        table = content.spread(reading.columns["children"], reading.separator or ",")
+        key, members = table.find(reading.columns["id"]), table.find(reading.columns["children"])
+    names, above, below = table.numbered(key, members)
+    forest = Forest.from_edges(names, np.where((below < 0) | (below == above), -1, above), below)
+    if name := table.role(reading, "name"):
+        take_names(forest, table, name, above.tolist())
+        take_ids(forest, table, reading, [key], above.tolist())
+    return forest
 
 
 def read_parent_rows(table: Table, reading: Reading) -> Forest:
-    """A name and the row of its parent, counted from 0, with -1 for a root, as in Darknet's files."""
-    rows = {str(row): row for row in range(-1, len(table))}
-    parent, name = (
-        table.role(reading, "parent") or table.used[-1],
-        table.role(reading, "name") or table.used[0],
-    )
-    if not rows.keys() >= set(parent.cells):
-        raise TaxonomyError(
-            f"expected column {show(parent.key)} to hold the rows of parents; {table.listing()}"
-        )
+    """A name and the row of its parent. Rows count from 0 where -1 or a blank marks a root, else from 1."""
+    parent = table.role(reading, "parent") or table.used[-1]
+    name = table.role(reading, "name") or table.role(reading, "id") or table.used[0]
+    first = 0 if "0" in parent.values and ("-1" in parent.values or "" in parent.cells) else 1
+    ids = [str(first + row) for row in range(len(table))]
+    rows = {"": -1, "-1": -1, "0": -1} | dict(zip(ids, range(len(table))))
+    if not rows.keys() >= parent.values:
+        raise TaxonomyError(f"expected column {show(parent.key)} to hold rows of parents; {table.listing()}")
     forest = Forest.from_parents(list(table.names(name)), [rows[cell] for cell in parent.cells])
-    forest.ids.append((list(rows)[1:], range(len(table))))
+    forest.ids.append((ids, range(len(table))))
     return forest
