@@ -20,6 +20,7 @@ from tqdm import tqdm
 from . import metrics
 from .classifier import Classifier, logits_in_chunks
 from .frame.build import DEFAULT_GAMMA, build_frame
+from .heads import Head
 from .inputs.labels import Labels, as_labels
 from .inputs.reading import Reading
 from .taxonomy import Taxonomy
@@ -48,6 +49,7 @@ _SCORES = {
     "precision": metrics.hierarchical_precision,
     "recall": metrics.hierarchical_recall,
 }
+_LEAST_SPREAD = 0.01  # of a column, or the epsilon of the head's BatchNorm would drown it
 _RENUMBERED = (
     "cross_val_predict with probabilities, voting, stacking and bagging replace the labels by their places "
     "in sorted order, which hides the classes. Give y as names, and a taxonomy that was read with "
@@ -147,6 +149,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         "verbose": ["verbose"],
     }
 
+    @torch.inference_mode(False)
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> HAFrameClassifier:
         """Train on `X`, (rows, features), and `y`: names or paths, (rows,), or ranks, (rows, ranks).
 
@@ -166,7 +169,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         if len(targets.names) < 2:
             raise ValueError("training needs at least 2 classes, but y has 1 class")
         taxonomy, labels = self._encode(targets, num_places)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             self.classifier_ = self._train(Examples(features, torch.from_numpy(labels), weights), taxonomy)
 
         rows = np.unique(targets.places, return_index=True)[1]
@@ -183,6 +186,9 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         frame = build_frame(taxonomy, gamma=self.gamma, method=self.method, seed=seed, device=self.device)
         if self.calibration is not None:
             examples, calibration = examples.split(self.calibration)
+        spread = examples.features.std(0)
+        scale = torch.where(spread > 0, _LEAST_SPREAD / spread, 1).clamp(min=1)
+        examples.features.mul_(scale)
         recipe = Recipe.suited_to(examples, count, **{name: getattr(self, name) for name in OPTIONS})
 
         def trained(rows: Examples) -> Classifier:
@@ -194,6 +200,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
             temperature = temperature_of(trained(kept), kept, held, taxonomy)
         model = trained(examples)
         apply_temperature(model, temperature or 1.0)
+        _take_in_scale(model.body, scale)
         if self.calibration is not None:
             model.calibrate(calibration.features, calibration.labels)
         return model.cpu()
@@ -206,7 +213,7 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
                 if num_places is not None:
                     raise ValueError(_RENUMBERED)
                 warnings.warn(
-                    "no taxonomy is given, and y shows none: all mistakes count alike", stacklevel=3
+                    "no taxonomy is given, and y shows none: all mistakes count alike", stacklevel=4
                 )
             return taxonomy, labels
         labelling = Labelling(_as_taxonomy(self.taxonomy), self.partial_labels)
@@ -306,6 +313,17 @@ def _score(taxonomy: Taxonomy | None, metric: str, estimator: Any, X: Any, y: An
         return _SCORES[metric](found, true, taxonomy)
     known = true < taxonomy.num_classes
     return -metrics.distance_at_k(found[known], true[known], taxonomy)
+
+
+@torch.no_grad()
+def _take_in_scale(head: Head, scale: torch.Tensor) -> None:
+    """Make a head that was trained on ``inputs * scale`` give the same from the inputs."""
+    scale = scale.to(head.norm.weight)
+    if isinstance(head.projection, torch.nn.Linear):
+        head.projection.weight.mul_(scale)
+    else:
+        head.norm.weight.mul_(scale)
+        head.norm.get_buffer("running_mean").div_(scale)
 
 
 def _is_renumbered() -> bool:

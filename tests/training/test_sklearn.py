@@ -206,6 +206,13 @@ def test_renumbered_labels_train_the_model_that_their_names_train(names):
     np.testing.assert_array_equal(voting.predict_proba(X), model.fit(X, y).predict_proba(X))
 
 
+@pytest.mark.parametrize("options", [{}, {"width": 16}])
+def test_features_in_small_units_train_as_well(options):
+    plain, small = (HAFrameClassifier(TAXONOMY, **options).fit(X * unit, NAMES) for unit in (1, 1e-6))
+    assert small.score(X * 1e-6, NAMES) == pytest.approx(plain.score(X, NAMES), abs=0.02)
+    assert plain.score(X, NAMES) > 0.9
+
+
 def test_it_trains_in_inference_mode():
     with torch.inference_mode():
         assert HAFrameClassifier(TAXONOMY).fit(X, NAMES).score(X, NAMES) > 0.9
