@@ -31,11 +31,12 @@ def output_of(module, *arguments):
                 "tree_product_kernel float32 ALIGNED=0 4x256",
             ],
         ),
+        (80, ["tree_loss_kernel bfloat16 GATHER=0 ALIGNED=0 4x2048"]),
         (90, ["dense_loss_kernel float16 SMALL=1 *", "dense_loss_kernel float32 SMALL=0 1x1024"]),
         (90, ["draw_kernel bfloat16 WIDTH=512 *", "gather_kernel *", "scatter_kernel *"]),
         (80, ["draw_kernel float16 WIDTH=512 *", "draw_kernel float32 WIDTH=512 SPLIT=1 *"]),
     ],
-    ids=["labels", "probabilities", "shard-and-product", "dense", "drawn", "drawn-sm80"],
+    ids=["labels", "probabilities", "shard-and-product", "unaligned", "dense", "drawn", "drawn-sm80"],
 )
 def test_compiles_and_fits_the_device(capability, patterns):
     lines = output_of("compile_kernels", capability, *patterns)

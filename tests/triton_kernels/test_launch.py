@@ -62,7 +62,7 @@ def test_check_compiles_twelve_binaries(monkeypatch):
         for each in trials.trials_for("triton", device)
     ]
     found = variants.variants_of(*calls)
-    assert len(found) <= 12, "\n".join(map(str, found))
+    assert len(found) == 12, "\n".join(map(str, found))
     assert kernel_names() - {variant.kernel.name for variant in found} == {"gather_kernel", "scatter_kernel"}
 
 
