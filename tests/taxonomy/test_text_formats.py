@@ -289,6 +289,7 @@ def test_classes_settle_a_file_where_one_reading_has_them(read):
         ("group,latin,name\na,p,x\na,q,y\nb,s,z\n", {"ranks": [1, 2, 3]}, "a/p/x a/q/y b/s/z"),
         ("genre,author,title\nF,a,x\nF,a,y\nG,c,z\n", {"ranks": "genre,title"}, "F/x F/y G/z"),
         ("family,genus\nF,x\nF,NA\nG,NA\n", {"missing": ""}, ["F/F > NA", "G/G > NA", "F/x"]),
+        ("id~parent~name\n1~~g\n2~1~x\n3~1~y\n4~~z\n", {"delimiter": "~"}, XYZ),
         ("a.x\na.y\nb.z\n", {"delimiter": ">"}, "a.x a.y b.z"),
         ("a -1\nx 0\ny 0\nz -1\n", {"format": "child-parent"}, "-1/a 0/x 0/y -1/z"),
         ("My tree\n\na > x\na > y\n", {"header": False}, ["My tree", "a/x", "a/y"]),

@@ -32,9 +32,8 @@ def is_header(rows: Rows, given: Reading) -> list[bool]:
     is_alike = len(odd) < len(row) - row.count("")
     plain = sum(words.is_plain(cell) for cell, _ in odd if cell not in recurring)
     has_form = re.compile(rf"\d|{PATH.pattern}").search if known else NUMBER.fullmatch
-    is_typed = any(
-        len(column) > 1 and all(map(has_form, column)) and not has_form(cell) for cell, column in odd
-    )
+    above_forms = [cell for cell, column in odd if len(column) > 1 and all(map(has_form, column))]
+    is_typed = not all(map(has_form, above_forms))  # a word above numbers, codes or paths
     if plain and (words.are_roles(row) or len(row) == 1):
         return OPEN if row[0] in recurring and row[0] in columns[0] else YES
     if recurring and plain < 2 and all(map(words.is_plain, row)) and row[0] not in columns[0]:
@@ -44,15 +43,8 @@ def is_header(rows: Rows, given: Reading) -> list[bool]:
     if known == len(row) > plain and all(words.count_titles(other) >= known for other in below[:3]):
         return NO  # as "group A,item X" above "group B,item Y"
     is_capitalised = all(cell[0].isupper() and all(name[0].islower() for name in c) for cell, c in odd)
-    if (
-        is_typed
-        or is_capitalised
-        or plain > 1
-        or any(map(words.is_title, row))
-        or (len(row) > 2 and known > 1)
-    ):
-        return YES
-    if _is_alone(below, columns):
+    has_titles = plain > 1 or any(map(words.is_title, row)) or (len(row) > 2 and known > 1)
+    if has_titles or is_typed or is_capitalised or _is_alone(below, columns):
         return YES
     return NO if given.format in ("parent-child", "child-parent", "paths") or len(row) == 1 else OPEN
 

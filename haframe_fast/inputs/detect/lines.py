@@ -49,10 +49,9 @@ def codes(text: Text, given: Reading) -> list[Proposal]:
         stray = [line for line, row in zip(rows.lines, rows.cells) if len(row) == 1]
         rows = rows.without(stray)
         table = Table(None, rows.columns(), rows.lines, ["code", "name"])
-        if given.format or are_codes(table.columns[0]):
-            doubt = (
-                f"line {stray[0]} has no code, and is left out" if stray else stray_codes(table.columns[0])
-            )
+        column = table.columns[0]
+        if given.format or are_codes(column):
+            doubt = f"line {stray[0]} has no code, and is left out" if stray else stray_codes(column)
             proposals.append((reading.settle("codes", doubt), table))
     return proposals
 

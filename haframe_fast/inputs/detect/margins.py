@@ -6,7 +6,7 @@ loose too. So a loose row is left out only on further evidence, and else the fil
 
 import re
 from collections import Counter
-from itertools import chain
+from itertools import chain, compress
 
 from ..._core.names import show
 from .. import words
@@ -43,11 +43,9 @@ class End:
 
 
 def _names(row: Row, separator: str | None) -> Row:
-    return (
-        tuple(map(str.strip, row[0].lstrip(separator).split(separator, 100)))
-        if separator
-        else trim(row)[:100]
-    )
+    if separator is None:
+        return trim(row)[:100]
+    return tuple(map(str.strip, row[0].lstrip(separator).split(separator, 100)))
 
 
 def _forms(names: Row) -> set[str]:
@@ -81,16 +79,15 @@ def without_footers(rows: Rows, given: Reading, separator: str | None = None) ->
     end = End(rows, slice(-1, -1000, -1), separator)
     last = [" ".join(filter(None, row)) for row in rows.cells[: -MOST - 2 : -1]]
     noted = next((i + 1 for i in reversed(range(end.loose)) if FOOTER.search(last[i])), 0)
-    is_sentence = end.narrow and last[0].count(" ") > 6 + last[end.narrow].count(" ")
     count = max(noted, end.apart) if noted or end.narrow else 0
-    if not (count := count or (end.narrow if is_sentence else 0)):
+    if not count and end.narrow and last[0].count(" ") > 6 + last[end.narrow].count(" "):
+        count = end.narrow  # a sentence below names
+    if not count:
         return [(given, rows)]
     lines = list(rows.lines[-count:])
     if is_total(rows.cells[-count]):
-        sums = [
-            n for n, row in zip(rows.lines, rows.cells) if "" in row and any(map(SUBTOTAL.fullmatch, row))
-        ]
-        lines = sorted({*sums, *lines})
+        is_sum = ("" in row and any(map(SUBTOTAL.fullmatch, row)) for row in rows.cells)
+        lines = sorted({*compress(rows.lines, is_sum), *lines})
     elif not 0 < noted <= max(end.narrow, end.apart):
         doubt = f"line {lines[0]}, {show(last[count - 1])}, may be a note and no class"
         return [(given.but(skip_lines=each, doubt=doubt), rows.without(each)) for each in (lines, [])]
@@ -102,10 +99,12 @@ def of_lines(rows: Rows, given: Reading, separator: str | None = None) -> list[B
     found = []
     for reading, upper in without_footers(rows, given, separator):
         for titled, body in [(reading, upper)] if given.header else without_titles(upper, reading, separator):
-            is_plain = all(map(words.is_title, _names(body.cells[0], separator)))
-            if given.header or (
-                given.header is None and is_plain and End(body, slice(1000), separator).loose
-            ):
+            if given.header or (given.header is None and _has_header(body, separator)):
                 titled, body = titled.but(header=True), body.after(1)
             found.append((titled, body))
     return found
+
+
+def _has_header(rows: Rows, separator: str | None) -> bool:
+    is_plain = all(map(words.is_title, _names(rows.cells[0], separator)))
+    return is_plain and End(rows, slice(1000), separator).loose > 0

@@ -63,9 +63,7 @@ def _merit(key: Column, parent: Column) -> tuple[float, ...]:
 
 def _could_be_rows(key: Column, parent: Column) -> bool:
     """Numbers that name no node are rows if they mark a root, or start at 0 and leave gaps."""
-    if not (
-        parent.is_integer and key.is_text and all(value.lstrip("-").isdigit() for value in parent.values)
-    ):
+    if not (key.is_text and all(re.fullmatch(r"-?[0-9]{1,9}", value) for value in parent.values)):
         return False
     least, most = min(map(int, parent.values)), max(map(int, parent.values))
     has_root = "" in parent.cells or least == -1 or (least == 0 and most >= len(parent.values))
@@ -105,9 +103,8 @@ def _of_integers(table: Table, found: Reading, as_groups: Reading, unknown: set[
     """They may be among the ids by chance: as counts or grades, or as the numbers of groups."""
     key, parent = (table.find(found.columns[role]) for role in ("id", "parent"))
     likely = ranks.likely(table)
-    has_root = "" in parent.cells or not unknown.isdisjoint(
-        NO_PARENT - {"0"} if table.has_header else NO_PARENT
-    )
+    marks = NO_PARENT - {"0"} if table.has_header else NO_PARENT  # groups are often numbered from 0
+    has_root = "" in parent.cells or not unknown.isdisjoint(marks)
     has_twin = any(np.array_equal(parent.codes, column.codes) for column in likely)
     if not has_root and (has_twin or (ranks.is_level(parent) and not unknown)):
         return []

@@ -27,18 +27,23 @@ def propose(text: Text, given: Reading) -> list[Proposal]:
 
 
 def _separators(sample: list[str], given: Reading) -> list[str]:
-    """`delimiter=" "` sets an id off from the path. Any other that no table would have is the separator."""
+    """`delimiter=" "` sets an id off from the path. One that no table would have is the separator."""
     mark, strong = given.delimiter or " ", strong_separator(sample)
     if mark != " ":
-        return [mark] if mark not in FIELD_MARKS or mark == given.separator else []
+        is_stated = given.format == "paths" and (mark not in FIELD_MARKS or mark == given.separator)
+        return [mark] if is_stated or len(mark) > 1 or mark in ">/\\.:" else []
     if given.separator and (given.delimiter or not _is_table(sample, given.separator)):
         return [given.separator]
     if strong or given.format in EDGE_FORMATS:
         return [strong] if strong and not _is_table(sample, strong) else []
+    return _weak_separators(sample, given)
+
+
+def _weak_separators(sample: list[str], given: Reading) -> list[str]:
     after_ids = {m[1]: m[3] for m in map(LEADING_ID.fullmatch, sample) if m and set(m[2]).isdisjoint(",\t")}
-    rests = list(after_ids.values())
-    if 5 * len(rests) > 4 * len(sample) and branches(rests, likeliest_separator(rests)):
-        return [likeliest_separator(rests)]
+    paths = list(after_ids.values())
+    if 5 * len(paths) > 4 * len(sample) and branches(paths, likeliest_separator(paths)):
+        return [likeliest_separator(paths)]
     mark = likeliest_separator(sample)
     if mark in FIELD_MARKS:  # a table, unless a spreadsheet has quoted whole lines
         is_quoted = any(mark in line and unquote(line) != line for line in sample)
@@ -48,27 +53,25 @@ def _separators(sample: list[str], given: Reading) -> list[str]:
     if given.delimiter or delimiters(sample) not in ([], [" "]):
         return []
     rare = [" - "] if any(line.count(" - ") > 1 for line in sample) else []
-    rare += (
-        ["___", ":", "."] if given.format or not delimiters(sample) else []
-    )  # one column, of names or paths
+    if given.format or not delimiters(sample):  # one column, of names or paths
+        rare += ["___", ":", "."]
     return [mark for mark in rare if branches(sample, mark)] or ([">"] if given.format else [])
 
 
 def _is_table(sample: Sequence[str], separator: str) -> bool:
-    """Whether the lines are rows of fields, of which one may be a path."""
+    """Whether the lines are rows of fields, of which one may be a path. A name has a space after a comma."""
     for delimiter in FIELD_MARKS.replace(separator, ""):
         rows = sample_rows(sample, delimiter) or [()]
-        width, count = Counter(map(len, rows)).most_common(1)[0]
-        is_tight = delimiter == "\t" or not all(
-            f"{delimiter} " in line for line in sample if delimiter in line
-        )
-        is_keyed = len({row[0] for row in rows if row and separator not in row[0]}) == len(rows)
+        if len(rows[0]) > 2 and words.count_titles(rows[0]) > 1:
+            return True
+        is_spaced = all(f"{delimiter} " in line for line in sample if delimiter in line)
+        is_tight = delimiter == "\t" or not is_spaced
         if is_tight and separator in WEAK[2:] and min(map(len, rows)) > 1:
             return True
-        is_even = width > 1 and all(len(row) <= width for row in rows[3:]) and 3 * count > 2 * len(rows)
-        if (is_even and (is_tight or is_keyed)) or any(
-            len(r) > 2 and words.count_titles(r) > 1 for r in rows[:1]
-        ):
+        width, count = Counter(map(len, rows)).most_common(1)[0]
+        is_even = width > 1 and 3 * count > 2 * len(rows) and all(len(row) <= width for row in rows[3:])
+        has_keys = len({row[0] for row in rows if row and separator not in row[0]}) == len(rows)
+        if is_even and (is_tight or has_keys):
             return True
     pairs = [line.split() for line in sample]  # edges between names such as /m/0bl9f
     return set(map(len, pairs)) == {2} and not {a for a, _ in pairs}.isdisjoint(b for _, b in pairs)
@@ -76,12 +79,12 @@ def _is_table(sample: Sequence[str], separator: str) -> bool:
 
 def _split_at(separator: str, given: Reading, rows: Rows) -> list[Proposal]:
     paths, proposals = [row[0] for row in rows.cells], []
-    if given.delimiter in (None, " ") and (
-        found := _ids(paths, rows, separator) or _labels(paths, separator)
-    ):
+    may_have_ids = given.delimiter in (None, " ")
+    if may_have_ids and (found := _ids(paths, rows, separator) or _labels(paths, separator)):
+        columns, is_sure = found
         reading = given.but(delimiter=" ", separator=separator).settle("paths")
-        proposals.append((reading, Table(None, found[0], rows.lines, ["path"])))
-        if found[1] or given.delimiter:
+        proposals.append((reading, Table(None, columns, rows.lines, ["path"])))
+        if is_sure or given.delimiter:
             return proposals
     reading = given.but(delimiter=separator, separator=separator if separator in FIELD_MARKS else None)
     if given.format != "paths" and all(path.count(separator) == 1 for path in paths):
@@ -104,11 +107,8 @@ def _ids(lines: list[str], rows: Rows, separator: str) -> tuple[list[Sequence[st
     """The paths and ids, and whether those are sure. Ids, unlike the first words of paths, do not repeat."""
     if not any(map(LEADING_ID.fullmatch, lines[:20])):
         return None
-    mark = separator.strip()
-    matches = [
-        m if m and mark not in m[1] and not m[3].startswith(f"{mark} ") else None
-        for m in map(LEADING_ID.fullmatch, lines)
-    ]
+    mark, every = separator.strip(), map(LEADING_ID.fullmatch, lines)
+    matches = [m if m and mark not in m[1] and not m[3].startswith(f"{mark} ") else None for m in every]
     ids, gaps, paths = ([match[group] for match in matches if match] for group in (1, 2, 3))
     is_marked = all(gap.strip(" ") for gap in set(gaps))
     is_sure = len(ids) >= 8 or is_marked or " " not in "".join(paths)

@@ -18,9 +18,7 @@ def name_column(table: Table, given: Reading, *taken: Column, is_titled: bool = 
     def doubts(column: Column) -> tuple[int, ...]:
         title = column.title
         repeats = 2 * len(set(column.sample)) <= min(len(table), 1000)
-        order = min(
-            words.name_order(title), len(words.NAMES) - 1 if words.joined(title) in words.CAPTIONS else 99
-        )
+        order = len(words.NAMES) - 1 if words.joined(title) in words.CAPTIONS else words.name_order(title)
         return repeats, order, column.is_id, words.is_remark(title) or words.is_aside(title), column.is_coded
 
     texts = [c for c in table.used if c not in taken and (c.is_text or c.title.lower() in ("name", "title"))]
