@@ -20,7 +20,6 @@ from tqdm import tqdm
 from . import metrics
 from .classifier import Classifier, logits_in_chunks
 from .frame.build import DEFAULT_GAMMA, build_frame
-from .heads import Head
 from .inputs.labels import Labels, as_labels
 from .inputs.reading import Reading
 from .taxonomy import Taxonomy
@@ -49,7 +48,6 @@ _SCORES = {
     "precision": metrics.hierarchical_precision,
     "recall": metrics.hierarchical_recall,
 }
-_LEAST_SPREAD = 0.01  # of a column, or the epsilon of the head's BatchNorm would drown it
 _RENUMBERED = (
     "cross_val_predict with probabilities, voting, stacking and bagging replace the labels by their places "
     "in sorted order, which hides the classes. Give y as names, and a taxonomy that was read with "
@@ -186,9 +184,6 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
         frame = build_frame(taxonomy, gamma=self.gamma, method=self.method, seed=seed, device=self.device)
         if self.calibration is not None:
             examples, calibration = examples.split(self.calibration)
-        spread = examples.features.std(0)
-        scale = torch.where(spread > 0, _LEAST_SPREAD / spread, 1).clamp(min=1)
-        examples.features.mul_(scale)
         recipe = Recipe.suited_to(examples, count, **{name: getattr(self, name) for name in OPTIONS})
 
         def trained(rows: Examples) -> Classifier:
@@ -200,7 +195,6 @@ class HAFrameClassifier(ClassifierMixin, BaseEstimator):
             temperature = temperature_of(trained(kept), kept, held, taxonomy)
         model = trained(examples)
         apply_temperature(model, temperature or 1.0)
-        _take_in_scale(model.body, scale)
         if self.calibration is not None:
             model.calibrate(calibration.features, calibration.labels)
         return model.cpu()
@@ -316,16 +310,6 @@ def _score(taxonomy: Taxonomy | None, metric: str, estimator: Any, X: Any, y: An
 
 
 @torch.no_grad()
-def _take_in_scale(head: Head, scale: torch.Tensor) -> None:
-    """Make a head that was trained on ``inputs * scale`` give the same from the inputs."""
-    scale = scale.to(head.norm.weight)
-    if isinstance(head.projection, torch.nn.Linear):
-        head.projection.weight.mul_(scale)
-    else:
-        head.norm.weight.mul_(scale)
-        head.norm.get_buffer("running_mean").div_(scale)
-
-
 def _is_renumbered() -> bool:
     """Whether `fit` is called by a part of scikit-learn that hands on numbers of its own for the labels."""
     for call, _ in traceback.walk_stack(inspect.currentframe()):

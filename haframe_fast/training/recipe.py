@@ -6,11 +6,11 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..classifier import Classifier
@@ -20,7 +20,8 @@ from ..frame.memory import free_memory
 from ..heads import DEFAULT_WIDTH, NarrowHead, PaperHead
 from ..taxonomy import Taxonomy
 from .examples import Examples
-from .start import discriminant_is_better, start_from_means
+from .start import discriminant_is_better, normalized, start_from_means
+from .units import input_scale, take_in_scale
 
 History = list[dict[str, float]]  # the collapse diagnostics of each epoch
 
@@ -47,6 +48,7 @@ class Recipe:
     width: int
     blocks: int
     learning_rate: float
+    scale: Tensor = field(compare=False)  # of the inputs, while training
     epochs: int = 8
     batch_size: int = 256
     weight_decay: float = 0.05
@@ -61,7 +63,9 @@ class Recipe:
         rows, in_features = examples.features.shape
         if rows < 2:
             raise ValueError("training needs at least 2 rows")
-        recipe = cls("narrow", "means", min(in_features, DEFAULT_WIDTH), 1, 2e-3)
+        recipe = cls(
+            "narrow", "means", min(in_features, DEFAULT_WIDTH), 1, 2e-3, input_scale(examples.features)
+        )
         if given.get("head") == "paper":
             if {"width", "blocks"} & set(given) or given.get("start") == "means":
                 raise ValueError("width, blocks and a start from the means do not go with the paper's head")
@@ -83,7 +87,8 @@ class Recipe:
         # Chosen once, since a temperature carries over only between models that start alike.
         with _seeded(0, "cpu"):
             trial = NarrowHead(in_features, 1, width=recipe.width, blocks=0)
-        return replace(recipe, discriminant=discriminant_is_better(trial, examples, num_classes))
+        discriminant = discriminant_is_better(trial, examples, recipe.scale, num_classes)
+        return replace(recipe, discriminant=discriminant)
 
     def _check_memory(self, in_features: int, num_classes: int) -> None:
         """A weight, its gradient and AdamW's state take 16 bytes, as does an entry of the start's system."""
@@ -97,11 +102,15 @@ class Recipe:
 
     def make_head(self, examples: Examples, num_classes: int, frame: Frame | None) -> NarrowHead | PaperHead:
         in_features = examples.features.shape[1]
+        head: NarrowHead | PaperHead
         if self.head == "paper":
-            return PaperHead(in_features, num_classes).to(self.device)
-        head = NarrowHead(in_features, num_classes, width=self.width, blocks=self.blocks)
-        if self.start == "means":
-            start_from_means(head, examples, frame, self.discriminant)
+            head = PaperHead(in_features, num_classes)
+        else:
+            head = NarrowHead(in_features, num_classes, width=self.width, blocks=self.blocks)
+        if isinstance(head, NarrowHead) and self.start == "means":
+            start_from_means(head, examples, self.scale, frame, self.discriminant)
+        else:  # a few steps do not take BatchNorm's running variance from 1 to a small one
+            normalized(head, examples.take(slice(0, None, 1 + len(examples.labels) // 1024)), self.scale)
         return head.to(self.device)
 
     def steps(self, examples: Examples) -> int:
@@ -110,7 +119,8 @@ class Recipe:
         return self.epochs * min(math.ceil(rows / self.batch_size), rows // 2)
 
 
-OPTIONS = tuple(field.name for field in fields(Recipe) if field.name != "discriminant")  # which users set
+# Those that users set.
+OPTIONS = tuple(each.name for each in fields(Recipe) if each.name not in ("scale", "discriminant"))
 
 
 def train_frame(
@@ -171,7 +181,7 @@ def _train(
 ) -> None:
     """Train a `body` and a `layer`, whose call with labels gives their loss, or that of each weighted row."""
     stats = None if collapse is None else CollapseStats(model.frame)
-    device, shares = torch.device(recipe.device), examples.shares()
+    device, shares, scale = torch.device(recipe.device), examples.shares(), recipe.scale.to(recipe.device)
     steps, shuffler = recipe.steps(examples) // recipe.epochs, torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(
         model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
@@ -180,7 +190,7 @@ def _train(
     for epoch in range(1, recipe.epochs + 1):
         total = torch.zeros((), device=device)
         for rows in torch.randperm(len(shares), generator=shuffler).tensor_split(steps):
-            inputs = examples.features[rows].to(device, torch.float32)
+            inputs = examples.features[rows].to(device, torch.float32) * scale
             labels = examples.labels[rows].to(device)
             with torch.autocast(device.type, torch.bfloat16, enabled=recipe.precision == "bfloat16"):
                 hidden = model.body(inputs)
@@ -203,3 +213,4 @@ def _train(
         if collapse is not None and stats is not None:
             collapse.append(stats.compute())
             stats.reset()
+    take_in_scale(model.body, scale)

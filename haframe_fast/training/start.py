@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.blocks import row_chunks
 from ..frame import Frame
-from ..heads import NarrowHead
+from ..heads import Head, NarrowHead
 from .examples import Examples
 
 PRIOR_ROWS = 2  # a dimension: the covariance is pooled with so many rows of an isotropic one
@@ -25,10 +25,12 @@ class Forms(NamedTuple):
 
 
 @torch.no_grad()
-def start_from_means(head: NarrowHead, examples: Examples, frame: Frame | None, discriminant: bool) -> None:
+def start_from_means(
+    head: NarrowHead, examples: Examples, scale: Tensor, frame: Frame | None, discriminant: bool
+) -> None:
     """Make `head` classify by whitened class means: through `frame`, or with none, by its own output."""
     count = head.out_features if frame is None else frame.num_classes
-    rows = _normalized(head, examples).of_classes(count)
+    rows = normalized(head, examples, scale).of_classes(count)
     for block in head.blocks:  # with its last BatchNorm's scale at 0, a block passes its input on
         block.get_parameter("4.weight").zero_()
     forms = _forms(rows, count)
@@ -39,9 +41,9 @@ def start_from_means(head: NarrowHead, examples: Examples, frame: Frame | None, 
 
 
 @torch.no_grad()
-def discriminant_is_better(head: NarrowHead, examples: Examples, count: int) -> bool:
+def discriminant_is_better(head: NarrowHead, examples: Examples, scale: Tensor, count: int) -> bool:
     """Whether that one of the `Forms` has less cross-entropy, on rows that it has not seen."""
-    rows = _normalized(head, examples).of_classes(count)
+    rows = normalized(head, examples, scale).of_classes(count)
     if len(rows.labels) < 5:
         return False
     kept, held = rows.split(min(0.2, TRIAL_ROWS / len(rows.labels)))
@@ -58,11 +60,12 @@ def discriminant_is_better(head: NarrowHead, examples: Examples, count: int) -> 
     return loss(forms.discriminant) < loss(forms.direction)
 
 
-def _normalized(head: NarrowHead, examples: Examples) -> Examples:
+@torch.no_grad()
+def normalized(head: Head, examples: Examples, scale: Tensor) -> Examples:
     """Set the head's BatchNorm to the rows' statistics, and give the rows as it then leaves them."""
     hidden = torch.empty(len(examples.features), head.width)
     for chunk in row_chunks(*examples.features.shape):
-        hidden[chunk] = head.projection(examples.features[chunk].float())
+        hidden[chunk] = head.projection(examples.features[chunk].float() * scale)
     variance, mean = torch.var_mean(hidden, 0, correction=0)
     if not variance.isfinite().all():
         raise ValueError("the features' variance is not finite in float32: scale them down")

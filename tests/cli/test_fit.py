@@ -8,6 +8,7 @@ import torch
 
 import haframe_fast as hf
 from haframe_fast.cli import main
+from haframe_fast.training.units import input_scale
 from tests.cli.fitting import CLASSES, QUICK, arrays, error_of, fit_json, write_files
 from tests.support import shared_file
 
@@ -272,3 +273,26 @@ def test_the_defaults_on_cifar100(capsys):
     assert main(["fit", str(shared_file("taxonomies/cifar100.csv")), train, "--test", test, "--json"]) == 0
     frame = json.loads(capsys.readouterr().out)["frame"]
     assert frame["top1"] >= 65 and frame["severity"] <= 2.34
+
+
+@pytest.mark.parametrize(
+    "options", [["--compare"], ["--width", "16", "--start", "random"], ["--head", "paper"]]
+)
+def test_features_in_small_units_train_as_well(capsys, options):
+    plain = fit_json(capsys, "--test", "test.npz", *options)
+    for name in ("train.npz", "test.npz"):
+        stored = dict(np.load(name))
+        np.savez(name, **stored | {"features": stored["features"].astype(np.float32) * 1e-6})
+    small = fit_json(capsys, "--test", "test.npz", *options)
+    for name in plain["confidence"]:
+        assert plain[name]["top1"] > 75
+        assert small[name]["top1"] == pytest.approx(plain[name]["top1"], abs=4)
+
+
+def test_only_small_columns_are_raised_and_no_dead_ones():
+    embedding = 0.05 * torch.randn(200, 384)
+    embedding[:, :3] *= torch.tensor([0, 1e-32, 1e-7])
+    assert input_scale(embedding).eq(1).all()
+    table = torch.randn(200, 4) * torch.tensor([0, 1e-9, 1, 1e3])
+    spread = (table * input_scale(table)).std(0)
+    torch.testing.assert_close(spread, table.std(0).index_fill(0, torch.tensor(1), 0.01))
