@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.blocks import row_chunks
 from .._core.checks import check_rows, classes_last
 from .._core.scores import Array, as_tensor, clamp_k, integer_target
 from .._core.tensors import as_labels, widest_float
@@ -86,10 +87,7 @@ def ranked(batch: Batch, k: int, num_labels: int | None = None) -> tuple[Tensor,
     k, kept = clamp_k(k, num_classes), labels != ignore_index
     if are_scores:
         check_rows("scores", values, num_classes, values.device)
-        best, ranking = values.topk(k)
-        if best[kept].isnan().any():  # which would rank as the greatest score
-            raise ValueError("expected scores without NaN, since a row with one predicts no class")
-        ranking = ranking[kept]
+        ranking = _best_labels(values, kept, k)
     elif values.shape[-1] < k:
         raise ValueError(f"expected scores, or at least {k} ranked labels a row, got {values.shape[-1]}")
     else:
@@ -101,6 +99,24 @@ def ranked(batch: Batch, k: int, num_labels: int | None = None) -> tuple[Tensor,
             )
     limit = num_labels or num_classes
     return as_labels(ranking, limit), as_labels(labels[kept], limit)
+
+
+def _best_labels(scores: Tensor, kept: Tensor, k: int) -> Tensor:
+    """Of the `kept` rows. Equal scores rank by label, since `topk`'s order among them varies with k."""
+    scores, kept, count = scores[None], kept[None], scores.shape[-1]  # a single row needs an index too
+    best, labels = (each[kept] for each in scores.topk(min(k + 1, count)))
+    if best.isnan().any():  # which would rank as the greatest score
+        raise ValueError("expected scores without NaN, since a row with one predicts no class")
+    tied = (best[:, 1:] == best[:, :-1]).any(1).nonzero()[:, 0]
+    places, countdown = kept.nonzero()[tied], torch.arange(count, 0, -1, device=scores.device)
+    for chunk in row_chunks(len(tied), count):
+        rows, least = scores[places[chunk].unbind(1)], best[tied[chunk], k - 1, None]
+        chosen = (
+            torch.where(rows > least, countdown + count, countdown.where(rows == least, 0)).topk(k).indices
+        )
+        order = rows.gather(1, chosen).argsort(dim=1, descending=True, stable=True)
+        labels[tied[chunk], :k] = chosen.gather(1, order)
+    return labels[:, :k]
 
 
 def _refuse_indicators(

@@ -343,3 +343,17 @@ def test_an_ignore_index_that_is_a_groups_label_is_refused():
     for metric in (metrics.hierarchical_f1, metrics.back_off_curve):
         with pytest.raises(ValueError, match="ignore_index=6 is also the label of a group"):
             metric(logits, target, small_tree(), ignore_index=6)
+
+
+@pytest.mark.parametrize("shape", [(), (200,), (4, 50)])
+def test_equal_scores_rank_by_label_whatever_the_k(shape):
+    tree = synthetic.ranked_taxonomy(30)
+    scores, target = torch.randint(6, (*shape, 30)).bfloat16(), torch.randint(30, shape)
+    if shape:
+        target.view(-1)[::7] = -100
+    order = scores.argsort(dim=-1, descending=True, stable=True)
+    table = metrics.summary(scores, target, tree)
+    assert table == metrics.summary(order, target, tree)
+    assert table["top1"] == metrics.top_k_accuracy(scores, target)
+    for k in (1, 5, 30):
+        assert metrics.distance_at_k(scores, target, tree, k) == metrics.distance_at_k(order, target, tree, k)
