@@ -98,14 +98,14 @@ def of_classes(
 ) -> Prediction:
     nodes = labels
     if taxonomy.is_tree:
-        nodes = torch.where(labels < 0, -1, taxonomy._node_tables(labels.device).class_nodes[labels])
+        nodes = torch.where(labels < 0, -1, taxonomy._node_labels(labels.device).class_nodes[labels])
     return Prediction(nodes, labels, probabilities, taxonomy, set_dim)
 
 
 def _encode(nodes: Tensor, taxonomy: Taxonomy) -> Tensor:
     if not taxonomy.is_tree:
         return nodes
-    return torch.where(nodes < 0, -1, taxonomy._node_tables(nodes.device).labels[nodes])
+    return torch.where(nodes < 0, -1, taxonomy._node_labels(nodes.device).labels[nodes])
 
 
 def in_chunks(
@@ -114,7 +114,7 @@ def in_chunks(
     """Join what `apply` gives for each chunk of rows. Floats come back in float32, or float64 for float64."""
     logits = class_scores("logits", logits, taxonomy.num_classes, class_dim)
     rows = logits.reshape(-1, taxonomy.num_classes)
-    width = taxonomy._node_tables(rows.device).width if taxonomy.is_tree else taxonomy.num_classes
+    width = taxonomy._node_labels(rows.device).width if taxonomy.is_tree else taxonomy.num_classes
     with no_autocast(rows.device):
         results = [
             [each.to(sum_type(rows.dtype)) if each.is_floating_point() else each for each in apply(chunk)]

@@ -36,18 +36,28 @@ def mask_of_runs(runs: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
     return (changes.cumsum(1, dtype=torch.int32) > 0).gather(1, positions.expand(len(owners), -1))
 
 
-class NodeTables:
+class NodeLabels:
+    """The few tables that a ranking of classes needs. The others take a second for a million classes."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self.num_classes, self.num_nodes = len(tree.class_nodes), len(tree.all_names)
+        self.class_nodes = torch.tensor(tree.class_nodes, device=device)
+        self.label_nodes = torch.tensor(tree.label_nodes, device=device)  # of each of `Taxonomy.encode`'s
+        self.labels = torch.empty_like(self.label_nodes)  # of each node: K and upwards for a group
+        self.labels[self.label_nodes] = torch.arange(self.num_nodes, device=device)
+        # About how many values a row takes, by which to cut rows into chunks.
+        self.width = self.num_classes + (0 if tree.extra is None else len(tree.extra.parts))
+
+
+class NodeTables(NodeLabels):
     """Values for the sums lie as [nodes, rows], so that each step moves whole lines of memory."""
 
     def __init__(self, tree: Tree, device: torch.device, dtype: torch.dtype) -> None:
         def tensor(values: np.ndarray) -> Tensor:
             return torch.tensor(values, dtype=dtype if values.dtype.kind == "f" else None, device=device)
 
+        super().__init__(tree, device)
         self.extra, self.dtype = tree.extra, dtype
-        self.num_classes, self.num_nodes = len(tree.class_nodes), len(tree.all_names)
-        self.class_nodes = tensor(tree.class_nodes)
-        self.label_nodes = tensor(tree.label_nodes)  # of each label that `Taxonomy.encode` gives
-        self.labels = tensor(np.argsort(tree.label_nodes))  # of each node: K and upwards for a group
 
         # Of the tree alone.
         self.depths, self.depth = tensor(tree.depths), int(tree.depths.max())
@@ -68,10 +78,8 @@ class NodeTables:
         last_leaves = np.sort(tree.class_nodes)[tree.ends - 1]
         self._last = tensor(np.append(last_leaves, np.arange(tree.num_nodes, self.num_nodes)))
 
-        self.width = self.num_classes  # about how many values a row takes, by which to cut rows into chunks
         if tree.extra is not None:
             self._owners, self._parts = tensor(tree.extra.parts.T.copy())
-            self.width += len(self._parts)
             # Where each part begins and ends in the rising order of (node, descendant), after a -1.
             keys = self._owners * self.num_nodes + torch.stack([self._parts, self._last[self._parts]])
             self._first_keys, self._last_keys = F.pad(keys, (1, 0), value=-1)

@@ -26,7 +26,7 @@ from .arrays import Arrays, json_array, names_from, needs_ontology_format, tree_
 from .assemble import Choices, assemble_matrix, assemble_tree
 from .codes import Codes
 from .distances import MatrixDistances, TreeDistances
-from .node_sums import NodeTables
+from .node_sums import NodeLabels, NodeTables
 from .parents import check_rule
 from .tree import Floats, Ints, Name, Tree, pick
 
@@ -348,6 +348,9 @@ class Taxonomy:
     def _lookup(self, device: torch.device) -> TreeDistances | MatrixDistances:
         kind = TreeDistances if isinstance(self._source, Tree) else MatrixDistances
         return self._distances.get(kind, self._source, device, widest_float(device))  # type: ignore[return-value]
+
+    def _node_labels(self, device: torch.device) -> NodeLabels:
+        return self._distances.get(NodeLabels, self.tree, device)
 
     def _node_tables(self, device: torch.device) -> NodeTables:
         return self._distances.get(NodeTables, self.tree, device, widest_float(device))
