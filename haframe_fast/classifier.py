@@ -120,9 +120,12 @@ class Classifier(nn.Module):
         scores: dict[int | None, list[Tensor]] = {
             size: [] for size in MAX_NODES if taxonomy.is_tree or size is None
         }
+        ignored = self.layer.ignore_index
         for rows, logits in logits_in_chunks(self, inputs, taxonomy.num_classes):
             for size, found in scores.items():
-                found.append(conformal_scores(logits, labels[rows].to(logits.device), taxonomy, size).cpu())
+                found.append(
+                    conformal_scores(logits, labels[rows], taxonomy, size, ignore_index=ignored).cpu()
+                )
         self._calibrated = self._checksum(), {size: torch.cat(found) for size, found in scores.items()}
 
     def calibration(self, accuracy: float = 0.95, max_nodes: int | None = 1) -> Calibration:
@@ -196,14 +199,16 @@ class Classifier(nn.Module):
             self.body, self.layer = _split(self._modules.pop("head"), self._modules.pop("frame"))
             self.layer.train(self.training)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
         if isinstance(self.body, PaperHead) and f"{prefix}head.norm.weight" in state_dict:
             state_dict.update(self.layer.named_buffers(f"{prefix}layer", recurse=False))
         renamed = {"head.output.": "layer.feature_", "head.": "body.", "frame.": "layer.criterion.frame."}
         for old, new in renamed.items():
             for key in [key for key in state_dict if key.startswith(prefix + old)]:
                 state_dict[prefix + new + key.removeprefix(prefix + old)] = state_dict.pop(key)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
 
 def _split(head: Any, frame: Any, **options: Any) -> tuple[Head, FrameLinear]:

@@ -34,7 +34,9 @@ class PretrainedHead(FrameLinear):
         if not hasattr(weight, "full_tensor") and weight.shape == (self.frame.dim, self.in_features):
             destination.update(_plain_state(self, destination, prefix))  # a shard cannot be folded
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
         if f"{prefix}weight" in state_dict and f"{prefix}feature_weight" not in state_dict:
             for key, values in self.criterion.state_dict(prefix=f"{prefix}criterion.").items():
                 state_dict.setdefault(key, values)  # a plain layer's weights fit the frame as it is
@@ -43,7 +45,7 @@ class PretrainedHead(FrameLinear):
             if values is not None and prefix + name not in state_dict:
                 values = values.flatten(1) if values.dim() > 2 else values
                 state_dict[prefix + name] = to_features(self.frame, values.to(sum_type(values.dtype)))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
 
 def _plain_state(layer: FrameLinear, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from ..tables.mapping import Mapping
 from ..taxonomy import Name, Taxonomy
 from . import storage
 from .arguments import as_placement
-from .checkpoints import load_is_failing, record_to_load
+from .checkpoints import faults_so_far, load_is_failing, record_to_load
 from .marks import mark_logits, refuse_logits
 from .replicas import compare_with_other_ranks
 from .storage import Record
@@ -181,13 +181,15 @@ class Frame(LeafModule):
             )
         return record
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        *_, missing_keys, unexpected_keys, error_msgs = rest
-        is_failing = load_is_failing(missing_keys + unexpected_keys, error_msgs)
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
+        wrong_keys, error_msgs = faults_so_far(*rest, **named)
+        is_failing = load_is_failing(wrong_keys, error_msgs)
         if is_failing and self._is_replaced_by(state_dict.get(f"{prefix}_extra_state")):
             error_msgs.append(f"The frame in {prefix}_extra_state was not loaded, since the load failed.")
         else:
-            super()._load_from_state_dict(state_dict, prefix, *rest)
+            super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def __copy__(self) -> Frame:
         """An equal frame that is loaded and moved apart from this one. Tables never change, so are shared."""

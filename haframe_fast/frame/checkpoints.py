@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -51,3 +52,14 @@ def load_is_failing(wrong_keys: list[str], errors: list[str]) -> bool:
     while call is not None and call.f_code is not nn.Module.load_state_dict.__code__:
         call = call.f_back
     return call is not None and bool(call.f_locals["strict"])
+
+
+def faults_so_far(
+    local_metadata: Any,
+    strict: bool,
+    missing_keys: list[str],
+    unexpected_keys: list[str],
+    error_msgs: list[str],
+) -> tuple[list[str], list[str]]:
+    """The wrong keys and the errors, from `_load_from_state_dict`'s arguments. Lightning names those."""
+    return missing_keys + unexpected_keys, error_msgs

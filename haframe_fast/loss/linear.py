@@ -15,6 +15,7 @@ from .._core.checks import as_integer, check_rows, classes_back, classes_last
 from .._core.symbolic import LeafModule
 from .._core.tensors import sum_type
 from ..frame.base import Frame, check_is_frame
+from ..frame.checkpoints import faults_so_far
 from ..frame.marks import mark_logits
 from ..frame.replicas import compare_with_other_ranks
 from ..interface.backend import Call
@@ -324,11 +325,12 @@ class FrameLinear(LeafModule):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         state.add_guard(self, destination, prefix)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
         state.take_guard(state_dict, prefix)
-        *_, missing_keys, unexpected_keys, error_msgs = rest
-        if state.may_load(self, state_dict, prefix, missing_keys + unexpected_keys, error_msgs):
-            super()._load_from_state_dict(state_dict, prefix, *rest)
+        if state.may_load(self, state_dict, prefix, *faults_so_far(*rest, **named)):
+            super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _settle_frame(self) -> None:
         """Bring the frame to the parameters, which FSDP moves alone, and compare it with other ranks."""

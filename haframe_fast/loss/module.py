@@ -207,9 +207,9 @@ class FixedFrameLoss(LeafModule):
         self._follow_source()
         super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, *arguments: Any, **named: Any) -> None:
         self._follow_source()  # so that only a later change of the tensor replaces what is loaded
-        super()._load_from_state_dict(*arguments)
+        super()._load_from_state_dict(*arguments, **named)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

@@ -213,3 +213,29 @@ def test_a_calibration_ends_when_the_model_changes(path):
     for changed in (model, carried, hf.load_classifier(path)):
         with pytest.raises(ValueError, match="not calibrated, or has changed"):
             changed.calibration()
+
+
+@pytest.mark.parametrize("ignored", [-1, 255])
+def test_calibration_leaves_out_the_rows_that_the_layer_ignores(ignored):
+    model, inputs, labels = model_of(), torch.randn(60, 3), torch.arange(60) % 5
+    model.calibrate(inputs[:40], labels[:40])
+    expected = model.calibration(0.9).scores
+    model.layer.ignore_index = labels[40:] = ignored
+    model.calibrate(inputs, labels)
+    torch.testing.assert_close(model.calibration(0.9).scores, expected)
+
+
+@pytest.mark.parametrize("head", [hf.NarrowHead, hf.PaperHead])
+def test_a_loader_may_pass_its_arguments_by_name(head):
+    """As Lightning's does under DeepSpeed."""
+    source, inputs = model_of(head), torch.randn(4, 3)
+    frame = hf.build_frame(small_tree(), gamma=2, seed=4)
+    model, state = hf.Classifier(head(3, frame.dim), frame).eval(), source.state_dict()
+    faults = {"missing_keys": [], "unexpected_keys": [], "error_msgs": []}
+    for name, module in model.named_modules():
+        prefix = f"{name}." if name else ""
+        module._load_from_state_dict(
+            state_dict=state, prefix=prefix, local_metadata={}, strict=True, **faults
+        )
+    assert not any(faults.values())
+    assert torch.equal(model(inputs), source(inputs))
