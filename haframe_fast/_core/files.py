@@ -44,7 +44,7 @@ def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, str | No
     if best is None or best.chaos > 0.01 or any(match.coherence >= best.coherence for match in rivals):
         raise ValueError(
             "the file is not UTF-8, and does not show its encoding: save it as UTF-8, or name the encoding, "
-            "such as encoding='cp1252' for a Western European Windows"
+            "such as encoding='cp1252' for a Western European Windows, or encoding='cp1250' for a Central one"
         )
     warning = f"the file is not UTF-8 and was read as {best.encoding}"
     return str(best), f"{warning}: confirm that with encoding={best.encoding!r}"

@@ -178,6 +178,8 @@ def ladders(titles: Sequence[str]) -> list[list[list[int]]]:
     found: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for column, title in enumerate(titles):
         parts = () if is_remark(title) else tokens(title)
+        if parts[-1:] == ("group",):  # a "species group" is no species
+            parts = tuple(part for part in parts if part not in BIOLOGICAL)
         for ladder in LADDERS:
             if len(steps := [ladder.index(part) for part in parts if part in ladder]) == 1:
                 found[ladder][steps[0]].append(column)

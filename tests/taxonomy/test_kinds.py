@@ -138,6 +138,8 @@ ORDINARY = [
     (coded("A00-A09 A00 A01 B00-B09 B00 B05"), AB),
     (coded("I A00 A01 II C00 I10") + "III,bug\nD50,ant\n", "bird/owl bird/wren bug/ant fish/carp fish/pike"),
     (coded("01 01-02 01-03 02 02-03 02-04"), AB),
+    (coded("05-XX 05Axx 05Cxx 11-XX 11Axx 11Dxx"), AB),
+    (coded("C C1 C7 E E2 E5").removeprefix("code,title\n").title(), AB.title()),
     (coded("A A.1 A.2 B B.1 B.2"), AB),
     (coded("03000000-1 03100000-2 03200000-3 09000000-3 09100000-0 09200000-1"), AB),
     (coded("10100000 10101000 10101100 10110000 10111500 10111600"), AB),
@@ -205,6 +207,8 @@ ORDINARY = [
     # Paths
     (table(None, "{0}___{1}"), AB),
     (table(None, "{0} :: {1}"), AB),
+    (table(None, "AB{n}.1\t{0};{1};{2};", TRIPLES), DEEP),
+    (table(None, "{0};{1};{2};\t{m}\tgenus", TRIPLES), DEEP),
     (table(None, "- - {0}\n  - {1}"), AB),
     (table(None, "C00{n} - {0};{1}"), AB),
     (table(None, "X:00{n}: {0}::{1}"), AB),
@@ -214,6 +218,7 @@ ORDINARY = [
     ("Product categories 2024\n" + table(None, "{0} > {1}"), AB),
 ]
 OPEN = [
+    (table("sci_name,order,family,species_group", "{2},{0},{1},the {1}s", TRIPLES), DEEP),
     (table("group,name,weight\ntext,text,kg", "{0},{1},{m}"), AB),
     (table("group,name\n(required),(unique)", "{0},{1}"), AB),
     (table("Category,Name\nKategorie,Bezeichnung", "{0},{1}"), AB),

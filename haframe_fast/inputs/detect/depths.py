@@ -46,8 +46,10 @@ def _from_column(table: Table, given: Reading, columns: list[Column]) -> list[Re
     top, blanks = columns[0], columns[0].cells.count("")
     is_once, is_sparse = len(top.values) + blanks == len(table), 2 * blanks > len(table)
     if is_once and (stairs := _stairs(columns)):
-        names = [c for c in table.used if c not in stairs and words.joined(c.title) in words.NAMES]
-        return [given.but(ranks=[c.key for c in stairs]).settle("outline", name=next(iter(names), None))]
+        name = name_column(table, given, *stairs, is_titled=True)
+        if name and not (top.is_coded or given.columns or words.joined(name.title) in words.NAMES):
+            name = None
+        return [given.but(ranks=[column.key for column in stairs]).settle("outline", name=name)]
     if not (is_once or is_sparse or given.format):
         return []
     filled, found = _filled(table, columns), []

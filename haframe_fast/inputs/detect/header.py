@@ -82,4 +82,5 @@ def _looks_like(cell: str, column: list[str]) -> bool:
     form, *forms = (re.sub(r"\d+", "0", text) for text in [cell, *column])
     tops = [PATH.split(text)[0] for text in column if PATH.search(text)]
     is_path = 2 * len(tops) > len(column) and (cell in tops or PATH.search(cell))
-    return bool(NUMBER.fullmatch(cell) or ("0" in form and form in forms) or is_path)
+    is_code = ("0" in form and form in forms) or (len(cell) == 1 and cell.isupper() and f"{cell}0" in forms)
+    return bool(NUMBER.fullmatch(cell) or is_code or is_path)

@@ -1,5 +1,6 @@
 """Which column of a table holds paths, and whether another names classes below them."""
 
+from collections import Counter
 from itertools import pairwise
 
 from ..._core.names import show
@@ -46,8 +47,10 @@ def _holds_paths(column: Column, table: Table) -> bool:
     if column.is_foreign or not branches(column.sample, separator):
         return False
     # A lineage keeps each name under one parent, as tags do not. Ids such as /m/0bl9f have one parent in all.
-    pairs = {pair for value in column.sample for pair in pairwise(["", *split(value, separator)])}
-    is_tree = len({name for _, name in pairs if not name.isdigit()}) >= 0.9 * len(pairs)
+    paths = (filter(None, split(value, separator)) for value in column.sample)
+    pairs = {pair for path in paths for pair in pairwise(["", *path])}
+    counts = Counter(name for _, name in pairs)
+    is_tree = sum(count == 1 and not name.isdigit() for name, count in counts.items()) >= 0.8 * len(counts)
     if is_titled or not is_tree or len({parent for parent, _ in pairs}) < 3 or ranks.titled(table):
         return is_titled
     others = (c for c in table.used[:MOST] if c is not column and not set(c.sample).isdisjoint(column.sample))

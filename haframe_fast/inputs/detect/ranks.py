@@ -24,9 +24,9 @@ KINDS = ("name", "level", "text", "number", "remark")
 VERDICTS = {
     "above": ("+++??", "++?--", None),  # it nests where it stands
     "between": ("+++?+", "+++--", None),
-    "below": ("+++?-", "+++?-", "-+?--"),
+    "below": ("+++?-", "+++?-", "?+?--"),
     "moved up": ("+++--", "??---", None),  # it nests, but stands elsewhere
-    "moved down": ("+++--", "++?--", "-?---"),
+    "moved down": ("+++--", "++?--", "??---"),
     "across": ("???--", "-?---", None),  # it cuts across the ranks, and stands before or among them
     "beside": ("-?---", "-----", None),  # it does so after them, with one value for each class
     "splits": ("++?--", "++?--", "-?---"),  # or with several

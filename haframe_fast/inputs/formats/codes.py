@@ -37,7 +37,7 @@ def parents_of(codes: Sequence[str]) -> list[int]:
 def _spans(codes: Sequence[str]) -> dict[int, tuple[str, str]]:
     """The first and the last code of each. A dash means a span only if it always can."""
     spans = {i: code.partition("-")[::2] for i, code in enumerate(codes) if "-" in code}
-    are_spans = all(1 < len(first) == len(last) and first < last for first, last in spans.values())
+    are_spans = all(1 < len(a) == len(b) and a < b and re.search(r"\d", b) for a, b in spans.values())
     return spans if are_spans and 2 * len(spans) < len(codes) else {}
 
 
@@ -64,6 +64,7 @@ def _put_in_spans(parents: list[int], ends: dict[int, tuple[str, str]]) -> None:
 def starts_of(codes: Sequence[str]) -> tuple[list[int], bool]:
     """The place of each code's longest start that is a code too, and whether marks part the levels."""
     bare = [re.sub(r"(?:\.-)+$", "", code.replace(" ", "")).strip("./") for code in codes]  # "1. 2. -.-"
+    bare = [re.sub(r"(?i)-?xx+$", "", code) for code in bare]  # as "05Axx" stands above "05A15"
     if len(set(map(len, bare))) == 1 and re.fullmatch(r"\d\d[\d.-]{0,17}", bare[0]):
         bare = _without_filling(bare)
     places = {code: place for place, code in enumerate(bare) if code}
