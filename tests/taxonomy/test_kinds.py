@@ -125,7 +125,7 @@ ORDINARY = [
     ("subject,predicate,object\nbird,is_a,life\nfish,is_a,life\n" + table(None, "{1},is_a,{0}"), AB),
     ("id,parent_id,name\n7.0,,bird\n8.0,,fish\n1.0,7.0,owl\n2.0,7.0,wren\n3.0,8.0,carp\n4.0,8.0,pike\n", AB),
     (table("ID,Name,Category ID", "{n},{1},{half}"), "0/owl 0/wren 1/carp 1/pike"),
-    ("name,parent\nbird,\nowl,0\nwren,0\nfish,\ncarp,3\npike,3\n", AB),
+    ("name,parent\nbird,-1\nowl,0\nwren,0\nfish,-1\ncarp,3\npike,3\n", AB),
     ("concept,broader,prefLabel\n7,,bird\n8,,fish\n1,7,owl\n2,7,wren\n3,8,carp\n4,8,pike\n", AB),
     (table("class,belongs_to", "{1},{0}"), AB),
     # Children
@@ -218,6 +218,7 @@ ORDINARY = [
     ("Product categories 2024\n" + table(None, "{0} > {1}"), AB),
 ]
 OPEN = [
+    ("name,parent\nbird,\nowl,0\nwren,0\nfish,\ncarp,3\npike,3\n", AB),
     (table("sci_name,order,family,species_group", "{2},{0},{1},the {1}s", TRIPLES), DEEP),
     (table("group,name,weight\ntext,text,kg", "{0},{1},{m}"), AB),
     (table("group,name\n(required),(unique)", "{0},{1}"), AB),

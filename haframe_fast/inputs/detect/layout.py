@@ -73,7 +73,7 @@ def _known_header(rows: Rows, given: Reading) -> int | None:
 
 def _below_header(rows: Rows, reading: Reading) -> list[Body]:
     """A row of units, or of the titles in another language, may follow."""
-    if len(rows.cells) < 4 or not is_second_header(rows.sample(1)):
+    if len(rows.cells) < 4 or rows.cells[0] == rows.cells[1] or not is_second_header(rows.sample(1)):
         return [(reading, rows)]
     line, footers = rows.lines[1], reading.skip_lines or []
     reading = reading.but(doubt=f"line {line} may be a part of the header")

@@ -17,7 +17,8 @@ Body = tuple[Reading, Rows]
 MOST = 30  # rows in a margin
 FOOTER = re.compile(
     r"(?i)^\W*(?:sources?|notes?|quelle):|(?:^| )\u00a9|^copyright|\b(?:updated|exported|generated)\b.*\d"
-    r"|^\(?\d+ (?:rows?|director(?:y|ies))\b|^end of\b|^(?:grand totals?|totals?|sum|summe|gesamt):? \d"
+    r"|^\(?\d+ (?:rows?|director(?:y|ies))\b|^end of\b|^page \d|^confidential$"
+    r"|^(?:grand totals?|totals?|sum|summe|gesamt):? \d"
 )
 SUBTOTAL = re.compile(r"(?i).+ total|total .+")
 
@@ -79,9 +80,10 @@ def without_footers(rows: Rows, given: Reading, separator: str | None = None) ->
     end = End(rows, slice(-1, -1000, -1), separator)
     last = [" ".join(filter(None, row)) for row in rows.cells[: -MOST - 2 : -1]]
     noted = next((i + 1 for i in reversed(range(end.loose)) if FOOTER.search(last[i])), 0)
-    count = max(noted, end.apart) if noted or end.narrow else 0
-    if not count and end.narrow and last[0].count(" ") > 6 + last[end.narrow].count(" "):
-        count = end.narrow  # a sentence below names
+    count = max(noted, end.apart) if noted else 0
+    if not noted and end.narrow:  # a phrase set apart, or a sentence below names
+        least = 2 if end.apart else 7 + last[end.narrow].count(" ")
+        count = (end.apart or end.narrow) if last[0].count(" ") >= least else 0
     if not count:
         return [(given, rows)]
     lines = list(rows.lines[-count:])

@@ -25,7 +25,7 @@ def titled(table: Table, given: Reading) -> list[Reading]:
     pairs = list(product(keys, parents[:8]))
     key, parent = pairs[0] if len(pairs) == 1 else max(pairs, key=lambda pair: _merit(*pair))
     if not given.format and _could_be_rows(key, parent):
-        return [given.settle("parent-rows", is_open=all(parent.cells), parent=parent, name=key)]
+        return [given.settle("parent-rows", is_open="-1" not in parent.values, parent=parent, name=key)]
     name = _names(table, given, key, *parents)
     above = next((c for c in parents if c is not parent and words.has(c.title, {"name"})), None)
     if name and above:  # the names show whether classes and groups are numbered separately

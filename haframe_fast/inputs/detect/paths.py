@@ -62,6 +62,8 @@ def _is_table(sample: Sequence[str], separator: str) -> bool:
     """Whether the lines are rows of fields, of which one may be a path. A name has a space after a comma."""
     for delimiter in FIELD_MARKS.replace(separator, ""):
         rows = sample_rows(sample, delimiter) or [()]
+        if not any(any(row[1:]) for row in rows):
+            continue
         if len(rows[0]) > 2 and words.count_titles(rows[0]) > 1:
             return True
         is_spaced = all(f"{delimiter} " in line for line in sample if delimiter in line)
@@ -74,7 +76,11 @@ def _is_table(sample: Sequence[str], separator: str) -> bool:
         if is_even and (is_tight or has_keys):
             return True
     pairs = [line.split() for line in sample]  # edges between names such as /m/0bl9f
-    return set(map(len, pairs)) == {2} and not {a for a, _ in pairs}.isdisjoint(b for _, b in pairs)
+    if set(map(len, pairs)) != {2}:
+        return False
+    return all(re.match(r"/|\w+://", b) for _, b in pairs) or not dict(pairs).keys().isdisjoint(
+        b for _, b in pairs
+    )
 
 
 def _split_at(separator: str, given: Reading, rows: Rows) -> list[Proposal]:
