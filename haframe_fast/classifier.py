@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ._core.blocks import row_chunks
 from ._core.envelope import Envelope
 from ._core.files import write_atomically
+from ._core.scores import integer_target
 from .frame import Frame, load_frame
 from .heads import Head, NarrowHead, PaperHead
 from .loss import FrameLinear
@@ -120,12 +121,11 @@ class Classifier(nn.Module):
         scores: dict[int | None, list[Tensor]] = {
             size: [] for size in MAX_NODES if taxonomy.is_tree or size is None
         }
-        ignored = self.layer.ignore_index
+        labels = integer_target(labels, self.frame.device)
+        labels = labels.where(labels != self.layer.ignore_index, -100)  # the layer's may be a group's label
         for rows, logits in logits_in_chunks(self, inputs, taxonomy.num_classes):
             for size, found in scores.items():
-                found.append(
-                    conformal_scores(logits, labels[rows], taxonomy, size, ignore_index=ignored).cpu()
-                )
+                found.append(conformal_scores(logits, labels[rows], taxonomy, size).cpu())
         self._calibrated = self._checksum(), {size: torch.cat(found) for size, found in scores.items()}
 
     def calibration(self, accuracy: float = 0.95, max_nodes: int | None = 1) -> Calibration:

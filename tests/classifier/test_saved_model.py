@@ -215,7 +215,7 @@ def test_a_calibration_ends_when_the_model_changes(path):
             changed.calibration()
 
 
-@pytest.mark.parametrize("ignored", [-1, 255])
+@pytest.mark.parametrize("ignored", [-1, 6, 255])
 def test_calibration_leaves_out_the_rows_that_the_layer_ignores(ignored):
     model, inputs, labels = model_of(), torch.randn(60, 3), torch.arange(60) % 5
     model.calibrate(inputs[:40], labels[:40])
