@@ -10,7 +10,7 @@ from . import json_text, words, yaml_text
 from .formats.matrix import NPY, load_npy
 from .objects import items
 from .reading import sound
-from .rows import delimiters, sample_rows
+from .rows import field_mark, sample_rows
 from .source import Text, decode, read_bytes
 from .table import Table
 
@@ -42,14 +42,15 @@ def class_choices(classes: Any, encoding: str | None = None) -> list[list[Name]]
 def from_mapping(mapping: Mapping[Any, Any]) -> list[Name]:
     """From ``{name: label}`` or ``{label: name}``."""
     keys, values = as_names(list(mapping)), as_names(list(mapping.values()))
-    by_value, by_key = _order([str(value) for value in values]), _order([str(key) for key in keys])
-    if by_value and by_key and [str(keys[i]) for i in by_value] != [str(values[i]) for i in by_key]:
-        if type(keys[0]) is type(values[0]):
-            raise TaxonomyError("either side of the class mapping could be the labels: pass a list")
-        by_value = by_value if isinstance(values[0], int) else None
-    if not (by_value or by_key):
+    sides = [(keys, _order(list(map(str, values)))), (values, _order(list(map(str, keys))))]
+    found = [[names[row] for row in order] for names, order in sides if order]
+    if not found:
         raise TaxonomyError(f"expected a mapping between classes and labels 0 to K - 1, got {show(mapping)}")
-    return [keys[i] for i in by_value] if by_value else [values[i] for i in by_key or ()]
+    if list(map(str, found[0])) == list(map(str, found[-1])):
+        return found[0]
+    if type(keys[0]) is type(values[0]):
+        raise TaxonomyError("either side of the class mapping could be the labels: pass a list")
+    return found[0] if isinstance(values[0], int) else found[1]
 
 
 def _order(values: Sequence[str], firsts: tuple[int, ...] = (0,)) -> list[int] | None:
@@ -64,22 +65,24 @@ def _order(values: Sequence[str], firsts: tuple[int, ...] = (0,)) -> list[int] |
 def _from_json(data: Any) -> list[list[Name]]:
     if isinstance(data, dict):
         data = next((data[k] for k in ("id2label", "classes", "names", "categories") if k in data), data)
-    if isinstance(data, dict) and data and all(isinstance(value, list) for value in data.values()):
-        data = [[key, *value] for key, value in data.items()]
     if isinstance(data, dict):
-        return [from_mapping(data)]
-    if isinstance(data, list) and data and all(isinstance(item, dict) for item in data):
-        return _columns([column.cells for column in Table.from_records(data).used])
-    if isinstance(data, list) and data and all(isinstance(item, list) for item in data):
-        return _columns([list(map(as_text, column)) for column in zip(*data)][:20] or [[]])
-    return [as_names(data if isinstance(data, list) else [data])]
+        if set(map(type, data.values())) != {list}:
+            return [from_mapping(data)]
+        data = [[key, *value] for key, value in data.items()]
+    entries = data if isinstance(data, list) else [data]
+    if set(map(type, entries)) == {dict}:
+        return _columns([column.cells for column in Table.from_records(entries).used])
+    if set(map(type, entries)) == {list}:
+        return _columns([list(map(as_text, column)) for column in zip(*entries)][:20] or [[]])
+    return [as_names(entries)]
 
 
 def _from_text(text: Text) -> list[list[Name]]:
-    if yaml_text.is_yaml(text) or json_text.is_json(text):
-        return _from_json(json_text.parse(text) if json_text.is_json(text) else yaml_text.parse(text))
-    lines = [line.strip() for _, line in text.lines()]
-    delimiter = next(iter(delimiters(text.sample)), ",").strip(" ") or ","
+    if json_text.is_json(text):
+        return _from_json(json_text.parse(text))
+    if yaml_text.is_yaml(text):
+        return _from_json(yaml_text.parse(text))
+    lines, delimiter = [line.strip() for _, line in text.lines()], field_mark(text.sample)
     fields = [row for line in lines for row in sample_rows([line], delimiter) or [(line,)]]
     has_header = len(lines) > 1 and any(words.joined(cell) in HEADERS for cell in fields[0])
     choices: list[list[Name]] = [list(lines)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._core.names import as_text, fold, show, show_some
 from .._core.suggest import Suggester
-from .rows import NUMBER, delimiters, is_total, sample_rows, unquote
+from .rows import NUMBER, Row, field_mark, is_total, sample_rows, unquote
 from .source import Text, decode, read_bytes, split_lines
 
 UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # a row index, as pandas and R write it
@@ -88,22 +88,9 @@ def _read_delimited(text: Text, texts: set[str]) -> Any:
     import pyarrow as pa
     import pyarrow.csv
 
-    delimiter = next(iter(delimiters(text.sample)), ",").strip(" ") or ","
-    first_lines = enumerate(islice(split_lines(text.text), 50), 1)
-    head = {
-        number: row for number, line in first_lines for row in sample_rows([line.rstrip("\n")], delimiter)
-    }
-    most = max((sum(map(bool, row)) for row in head.values()), default=0)
-    titled = (
-        line for line, row in head.items() if 2 * len(row) > most and texts.intersection(map(fold, row))
-    )
-    start = next(titled, None) or next(
-        (line for line, row in head.items() if sum(map(bool, row)) >= most - 1), 0
-    )
-    numbers = [title for title in head.get(start, ()) if NUMBER.fullmatch(title)]
-    if not start or (2 * len(numbers) > most and not all(map(str.isdigit, numbers))):
-        raise ValueError("it starts with a row of numbers, but needs a header that names the columns")
-    body = "".join(text.text.split("\n", start)[start:])
+    delimiter = field_mark(text.sample)
+    line, header = _header(text, delimiter, texts)
+    body = "".join(text.text.split("\n", line)[line:])
     body = re.sub(r"\n[ \t,;]+(?=\n)", "\n", f"\n{body}\n").rstrip("\n")  # without blank rows
     rest, _, last = body.rpartition("\n")
     if any(map(is_total, sample_rows([last], delimiter))):
@@ -111,13 +98,27 @@ def _read_delimited(text: Text, texts: set[str]) -> Any:
         body = rest
     return pyarrow.csv.read_csv(
         pa.BufferReader(f"{body}\n".encode()),
-        pyarrow.csv.ReadOptions(block_size=2**24, column_names=head[start]),
+        pyarrow.csv.ReadOptions(block_size=2**24, column_names=header),
         pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
-            column_types={title: pa.string() for title in head[start] if fold(title) in texts},
+            column_types={title: pa.string() for title in header if fold(title) in texts},
             decimal_point="," if delimiter != "," and _has_decimal_commas(text.sample, delimiter) else ".",
         ),
     )
+
+
+def _header(text: Text, delimiter: str, titles: set[str]) -> tuple[int, Row]:
+    """The first wide row with one of `titles`, or else the first full row, and the number of its line."""
+    lines = enumerate(islice(split_lines(text.text), 50), 1)
+    head = [(number, row) for number, line in lines for row in sample_rows([line.rstrip("\n")], delimiter)]
+    most = max((sum(map(bool, row)) for _, row in head), default=0)
+    titled = [(line, row) for line, row in head if 2 * len(row) > most and titles & set(map(fold, row))]
+    full = [(line, row) for line, row in head if sum(map(bool, row)) >= most - 1]
+    line, header = (titled or full or [(0, ())])[0]
+    numbers = list(filter(NUMBER.fullmatch, header))
+    if not line or (2 * len(numbers) > most and not all(map(str.isdigit, numbers))):
+        raise ValueError("it starts with a row of numbers, but needs a header that names the columns")
+    return line, header
 
 
 def _has_decimal_commas(lines: list[str], delimiter: str) -> bool:

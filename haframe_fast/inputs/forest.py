@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -18,6 +19,7 @@ from . import limits
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Ids = tuple[Sequence[str], Sequence[int]]  # values, and the node that each stands for
+BLANK_RANK = re.compile(r"(?:[A-Za-z]{1,2}|D_\d+)?__")
 
 
 def number_names(*columns: Sequence[Name]) -> tuple[list[Name], list[Ints]]:
@@ -56,31 +58,39 @@ class Forest:
         return cls(names, above[above >= 0], below[above >= 0])
 
     @classmethod
+    def from_keys(cls, edges: Sequence[tuple[str, str]], names: Mapping[Any, str]) -> Forest:
+        """From the ids of a parent and a child. A node with no name keeps its id."""
+        keys, (below, above) = number_names([edge[1] for edge in edges], [edge[0] for edge in edges])
+        forest = cls.from_edges([names.get(key) or key for key in keys], above, below)
+        forest.ids.append((list(map(str, keys)), range(len(keys))))
+        return forest
+
+    @classmethod
     def from_paths(
-        cls, paths: Iterable[Sequence[Any]], ranks: Sequence[str] = ()
+        cls, paths: Iterable[Sequence[Any]], ranks: Sequence[str] = (), missing: Sequence[str] = ()
     ) -> tuple[Forest, list[int]]:
         """A node is its path. Also gives the node on which each path ends, -1 for an empty one.
 
         A blank rank makes no node, since what shares a blank has nothing known in common.
         """
-        index: dict[tuple[Any, ...], int] = {}
+        index: dict[tuple[int, Name, int], int] = {}
         names: list[Name] = []
-        parents, ends, places = array("q"), array("q"), array("q")
+        parents, ends, places, blank = array("q"), array("q"), array("q"), {"", *missing}
         for path in paths:
-            node = -1
-            blanks: tuple[int, ...] = ()  # keeps a genus apart from a family of the same name
+            node, skipped = -1, 0  # which keeps a genus apart from a family of the same name
             for place, name in enumerate(path):
                 if type(name) is not str and type(name) is not int:
                     name = "" if is_blank(name) else as_name(name)
-                if name == "":
-                    blanks = (blanks[0] + 1,) if blanks else (1,)
-                    continue
-                child = index.setdefault((node, name, blanks) if blanks else (node, name), len(names))
-                if child == len(names):
+                key = node, name, skipped
+                if (child := index.get(key)) is None:
+                    if name in blank or (type(name) is str and "__" in name and BLANK_RANK.fullmatch(name)):
+                        skipped += 1
+                        continue
+                    child = index[key] = len(names)
                     names.append(name)
                     parents.append(node)
                     places.append(place)
-                node, blanks = child, ()
+                node, skipped = child, 0
             ends.append(node)
             limits.check_nodes(len(names))
         del index

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.names import PATH_JOINER, Name, as_name, as_text, is_blank, is_index
-from .forest import Ints
+from .forest import BLANK_RANK, Ints
 
 WHOLE_FLOAT = re.compile(r"\d{1,15}\.0+|\d\.\d{18}e\+0\d")  # as pandas and numpy.savetxt write integers
 
@@ -15,9 +15,7 @@ class Labels(NamedTuple):
     source: str  # for messages
     names: list[Any]  # distinct and sorted: names, or paths as tuples
     places: Ints  # [rows], into `names`
-    classes: list[Name] | None = (
-        None  # the class order that the source states, of which integers are positions
-    )
+    classes: list[Name] | None = None  # the order that the source states, in which integers are positions
 
     @property
     def are_numbers(self) -> bool:
@@ -25,7 +23,7 @@ class Labels(NamedTuple):
 
     def paths(self) -> list[tuple[str, ...]]:
         rows = (name if type(name) is tuple else str(name).split(PATH_JOINER) for name in self.names)
-        return [tuple(filter(None, map(as_text, row))) for row in rows]
+        return list(map(_path, rows))
 
 
 def as_labels(column: Any, source: str = "y", classes: list[Name] | None = None) -> Labels:
@@ -41,17 +39,20 @@ def as_labels(column: Any, source: str = "y", classes: list[Name] | None = None)
         row = next(row for row, name in enumerate(rows) if name == () or is_blank(name))
         raise ValueError(f"row {row} of {source} is blank or NaN, where a label should be")
     plain = {name: _plain(name, source) for name in distinct}
-    if all(
-        type(name) is str and WHOLE_FLOAT.fullmatch(name) and float(name).is_integer() for name in distinct
-    ):
+    are_floats = all(type(name) is str and WHOLE_FLOAT.fullmatch(name) for name in distinct)
+    if are_floats and all(float(name).is_integer() for name in distinct):
         plain = {name: str(int(float(name))) for name in distinct}
     names = sorted(set(plain.values()), key=lambda name: (type(name) is str, name))
     index = {name: place for place, name in enumerate(names)}
     return Labels(source, names, np.array([index[plain[row]] for row in rows], np.int64), classes)
 
 
+def _path(row: Any) -> tuple[str, ...]:
+    return tuple(name for name in map(as_text, row) if name and not BLANK_RANK.fullmatch(name))
+
+
 def _paths(rows: list[list[Any]], source: str) -> list[tuple[str, ...]]:
-    paths = [tuple(filter(None, map(as_text, row))) for row in rows]
+    paths = list(map(_path, rows))
     if {name for path in paths for name in path} <= {"0", "1", "False", "True", "-1"}:
         raise ValueError(
             f"{source} is a matrix of 0 and 1, but a row has one class or one path: give the class's name, "

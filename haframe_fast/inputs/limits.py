@@ -1,7 +1,5 @@
 """The most that a taxonomy file may hold. docs/taxonomies.md states the same figures."""
 
-from __future__ import annotations
-
 from ..errors import TaxonomyError
 
 MAX_BYTES = 2**30  # unpacked

@@ -1,7 +1,5 @@
 """Edges, paths and tables from Python objects, arrays, tensors and data frames."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -33,7 +31,7 @@ def forest_of_edges(pairs: Any) -> Forest:
 
 
 def forest_of_paths(given: Any) -> Forest:
-    forest, ends = Forest.from_paths(_paths(items(given, "paths")))
+    forest, ends = Forest.from_paths(_paths(list(items(given, "paths"))))
     if -1 in ends:
         raise TaxonomyError(f"path {ends.index(-1)} is empty")
     if len(set(ends)) < len(ends):
@@ -56,9 +54,13 @@ def table_of(data: Any) -> Table:
         raise TaxonomyError(f"expected columns with distinct names, got {show_some(names, 40)}")
     if any(getattr(getattr(data, "index", None), "names", ())):  # a named index is a column too
         return table_of(data.reset_index(drop=not set(data.index.names).isdisjoint(names)))
-    columns = [data[name].values() if isinstance(data[name], Mapping) else data[name] for name in names]
-    columns = [column.to_pylist() if hasattr(column, "to_pylist") else column for column in columns]
-    return Table.from_columns([(name, list(items(column, "values"))) for name, column in zip(names, columns)])
+    return Table.from_columns({name: _cells(data[name]) for name in names})
+
+
+def _cells(column: Any) -> list[Any]:
+    if hasattr(column, "to_pylist"):
+        return column.to_pylist()
+    return list(column.values() if isinstance(column, Mapping) else items(column, "values"))
 
 
 def items(values: Any, what: str) -> Iterable[Any]:
@@ -74,9 +76,8 @@ def items(values: Any, what: str) -> Iterable[Any]:
 
 def _sequence(row: Any) -> Sequence[Any] | None:
     row = row.tolist() if hasattr(row, "tolist") else row
-    return (
-        list(row) if isinstance(row, Iterable) and not isinstance(row, (str, bytes, Set, Mapping)) else None
-    )
+    is_ordered = isinstance(row, Iterable) and not isinstance(row, (str, bytes, Set, Mapping))
+    return list(row) if is_ordered else None
 
 
 def _pair(row: Any, number: int) -> Sequence[Any]:
@@ -86,15 +87,12 @@ def _pair(row: Any, number: int) -> Sequence[Any]:
     return pair
 
 
-def _paths(given: Iterable[Any]) -> Iterator[Sequence[Any]]:
-    rows = list(given)
+def _paths(rows: list[Any]) -> Iterator[Sequence[Any]]:
     separator = likeliest_separator([row for row in rows if isinstance(row, str)])
     for number, row in enumerate(rows):
-        if type(row) is tuple or type(row) is list:
-            yield row
-        elif isinstance(row, str):
+        if isinstance(row, str):
             yield split(row, separator)
-        elif (path := _sequence(row)) is not None:
+        elif (path := row if type(row) in (tuple, list) else _sequence(row)) is not None:
             yield path
         else:
             raise TaxonomyError(f"expected each path to be a list of names, but path {number} is {show(row)}")

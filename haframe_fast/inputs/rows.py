@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from operator import itemgetter
 
@@ -22,6 +23,7 @@ TOTAL = re.compile(r"(?i)(?:grand )?totals?:?|sum|summe|gesamt")
 QUOTED = r'"[^"]*(?:""[^"]*)*"'
 R_VALUE = rf"{QUOTED}|NA|TRUE|FALSE"
 Row = tuple[str, ...]
+_reader = partial(csv.reader, skipinitialspace=True)
 
 
 @dataclass
@@ -72,7 +74,7 @@ def split(text: str, delimiter: str) -> Rows:
     if "NA" in text and text.lstrip()[:1] == '"' and not re.search(r"[^\W\deE]", re.sub(R_VALUE, "", text)):
         text = re.sub(rf"({QUOTED})|\bNA\b", lambda found: found[1] or '""', text)  # R quotes all its text
     text = _without_comments(text.replace("\t", " ") if delimiter == " " else text, delimiter)
-    reader = csv.reader(split_lines(text + "\n\n"), delimiter=delimiter, skipinitialspace=True)
+    reader = _reader(split_lines(text + "\n\n"), delimiter=delimiter)
     # Edges are mostly clean and distinct. Other cells need stripping, and the names of ranks repeat.
     padding = {'"', "\t", "\f", " \n", f" {delimiter}"} - {delimiter}
     is_clean = text.isascii() and text[-1:] != " " and not any(mark in text for mark in padding)
@@ -84,7 +86,7 @@ def split(text: str, delimiter: str) -> Rows:
         if reader.line_num == len(cells):
             return Rows(cells, range(1, len(cells) + 1))
         # A cell runs over lines, and may have swallowed rows. Then every quote must be in its place.
-        reader = csv.reader(split_lines(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+        reader = _reader(split_lines(text), delimiter=delimiter, strict=True)
         lines = [1]
         for _ in reader:
             lines.append(reader.line_num + 1)
@@ -116,14 +118,16 @@ def _without_comments(text: str, delimiter: str) -> str:
 
 def sample_rows(lines: Sequence[str], delimiter: str) -> list[Row]:
     """The rows of a few lines, as far as they can be split."""
-    reader = csv.reader(
-        (line.strip(" ") + "\n" for line in lines), delimiter=delimiter, skipinitialspace=True
-    )
     rows = []
     with contextlib.suppress(csv.Error):
-        for row in reader:
+        for row in _reader((line.strip(" ") + "\n" for line in lines), delimiter=delimiter):
             rows.append(tuple(map(str.strip, row)))
     return rows
+
+
+def field_mark(sample: Sequence[str]) -> str:
+    """The likeliest delimiter other than a space."""
+    return next((mark for mark in delimiters(sample) if mark != " "), ",")
 
 
 def delimiters(sample: Sequence[str]) -> list[str]:

@@ -124,13 +124,9 @@ class Table:
         if list(widths) != [width]:
             cells = [row + ("",) * (width - len(row)) for row in cells]
         columns = [list(map(itemgetter(i), cells)) for i in range(width)]
-        if (
-            header
-            and list(widths) == [len(header) + 1]
-            and all(columns[-1])
-            and len(set(columns[0])) == len(cells)
-        ):
-            header = ("", *header)  # as R's write.table leaves it
+        lacks_title = list(widths) == [len(header or ()) + 1] and all(columns[-1])
+        if header and lacks_title and len(set(columns[0])) == len(cells):
+            header = ("", *header)  # R's write.table gives the names of rows none
         table = cls(header, columns, lines)
         table.has_header = any(re.search(r"\D", title) for title in header or ())
         if delimiter not in (None, "\t") and (header or delimiter == " "):  # no name holds a tab
@@ -138,22 +134,22 @@ class Table:
         return table
 
     @classmethod
-    def from_columns(cls, columns: Sequence[tuple[Any, Sequence[Any]]]) -> Table:
-        if len({len(values) for _, values in columns}) > 1:
-            lengths = {name: len(values) for name, values in columns}
+    def from_columns(cls, columns: Mapping[Any, Sequence[Any]]) -> Table:
+        lengths = {name: len(cells) for name, cells in columns.items()}
+        if len(set(lengths.values())) > 1:
             raise TaxonomyError(f"expected columns of one length, got {show(lengths)}")
-        titles = [as_text(name) for name, _ in columns]
-        table = cls(titles, [list(map(as_cell, cells)) for _, cells in columns])
+        titles = list(map(as_text, columns))
+        table = cls(titles, [list(map(as_cell, cells)) for cells in columns.values()])
         table.has_header = titles != list(map(str, range(len(titles))))  # a data frame's default
-        for column, (_, cells) in zip(table.columns, columns):
+        for column, cells in zip(table.columns, columns.values()):
             column.is_list = list in map(type, cells[:1000])
         return table
 
     @classmethod
     def from_records(cls, records: Sequence[Mapping[Any, Any]]) -> Table:
-        keys = list(dict.fromkeys(key for record in records for key in record))
+        keys = dict.fromkeys(key for record in records for key in record)
         limits.check_cells(len(records) * len(keys), sum(map(len, records)))
-        return cls.from_columns([(key, [record.get(key) for record in records]) for key in keys])
+        return cls.from_columns({key: [record.get(key) for record in records] for key in keys})
 
     def with_columns(self, columns: Sequence[Sequence[str]], lines: Sequence[int] | None = None) -> Table:
         table = Table(self.titles, columns, lines or self.lines)
@@ -172,8 +168,9 @@ class Table:
         return table
 
     def blank_out(self, marks: Sequence[str] | None) -> None:
-        for column in self.used if marks else ():
-            column.cells = ["" if cell in (marks or ()) else cell for cell in column.cells]
+        if marks:
+            for column in self.used:
+                column.cells = ["" if cell in marks else cell for cell in column.cells]
 
     def check_width(self, width: int) -> None:
         if extra := next((column for column in self.used if column.number > width), None):

@@ -32,10 +32,8 @@ def sheets(data: bytes, wanted: str | int | None) -> dict[str, Text]:
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
         raise TaxonomyError(f"this file is no readable spreadsheet ({error}): unpack an archive") from None
     if not found:
-        which = "" if wanted is None else f" {show(wanted)}"
-        raise TaxonomyError(
-            f"there is no sheet{which} with cells: the sheets are {show_some(book.sheet_names, 40)}"
-        )
+        which, known = "" if wanted is None else f" {show(wanted)}", show_some(book.sheet_names, 40)
+        raise TaxonomyError(f"there is no sheet{which} with cells: the sheets are {known}")
     return found
 
 

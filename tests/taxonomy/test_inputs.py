@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from haframe_fast import Taxonomy, TaxonomyError
+from haframe_fast.inputs.labels import as_labels
 from tests.taxonomy.helpers import EDGES, PATHS, assert_sample, lineages
 from tests.taxonomy.samples import RANKS, RECORDS
 
@@ -77,6 +78,12 @@ def test_blank_ranks_make_no_nodes():
     taxonomy = Taxonomy.from_paths(paths)
     assert lineages(taxonomy) == ["A/x", "B/y", "A/z", "A/g/w", "A/g/g"]
     assert taxonomy.distance([0, 0, 3], [1, 2, 4]).tolist() == [3, 2, 1]
+
+
+def test_a_bare_prefix_is_a_blank_rank_in_lists_and_labels_too():
+    paths = [("f__A", "g__", "s__x"), ("f__A", "g__", "s__y"), ("f__B", "g__c", "s__z")]
+    assert lineages(Taxonomy.from_paths(paths)) == ["f__A/s__x", "f__A/s__y", "f__B/g__c/s__z"]
+    assert as_labels(paths).paths() == [("f__A", "s__x"), ("f__A", "s__y"), paths[2]]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,9 @@ def node(name, *children, key="children", **fields):
     return {"name": name, **fields, **({key: list(children)} if children else {})}
 
 
+TOPS, LOWS = [node("a", id=1), node("b", id=2)], [("x", 1, 1), ("y", 2, 1), ("z", 3, 2)]
+
+
 @pytest.mark.parametrize(
     ("document", "expected"),
     [
@@ -36,6 +39,18 @@ def node(name, *children, key="children", **fields):
         ([node("r", "g", "z"), node("g", "x", "y")], XYZ),
         ([node("g", id=1), node("x", id=2, parent={"id": 1}), node("z", id=3)], ["g/x", "z"]),
         ({"r": None, "g": "r", "x": "g", "y": "g", "z": "r"}, XYZ),
+        ({"top": TOPS, "low": [node(name, id=i, parent_id=up) for name, i, up in LOWS]}, AB),
+        ({"low": [node(name, id=i, parent_id=up) for name, i, up in LOWS], "top": TOPS}, AB),
+        (
+            {
+                "classes": [node(c, id=1 + ord(c), genus=p, source_id=1) for p, c in ("ax", "ay", "bz")],
+                "s": TOPS,
+            },
+            AB,
+        ),
+        ({"fine": {"1": {"1": "x", "2": "y"}, "2": {"1": "z"}}, "coarse": {"1": "a", "2": "b"}}, AB),
+        ({"10": node("a"), "1010": node("x"), "1020": node("y"), "20": node("b"), "2010": node("z")}, AB),
+        (["a / x", 'a / y 1/2"', "b / z"], ["a/x", 'a/y 1/2"', "b/z"]),
         ({"7": "a/x", "8": "a/y", "9": "b/z"}, AB),
         (["a > x", "a > y", "b > z"], AB),
         ([["r", "a", "x"], ["r", "a", "y"], ["r", "b", "z"]], AB),
@@ -106,6 +121,26 @@ def test_names_under_an_unknown_key_may_be_children(read):
     assert lineages(read(text, columns={"children": "kinds"})) == XYZ
 
 
+def test_classes_may_stand_beside_children(read):
+    text = json.dumps([node("r", node("g", classes={"x": {}, "y": {}}), "w", classes=["z"])])
+    with pytest.raises(TaxonomyError, match="columns={'children': 'classes'}"):
+        read(text)
+    assert lineages(read(text, columns={"children": "classes"})) == ["w", *XYZ]
+
+
+def test_the_ids_of_the_last_level_are_its_labels(read):
+    classes = [node("z", id=0, group_id=2), node("x", id=1, group_id=1), node("y", id=2, group_id=1)]
+    assert lineages(read(json.dumps({"groups": TOPS, "classes": classes}))) == ["b/z", "a/x", "a/y"]
+
+
+def test_parent_rows_count_from_0_under_a_root_of_minus_1(read):
+    text = "z -1\ng -1\nx 1\ny 1\n"
+    with pytest.raises(TaxonomyError, match="could count from 1"):
+        read(text)
+    assert lineages(read(text, format="parent-rows")) == XYZ
+    assert lineages(read("r -1\ng 1\nx 2\ny 2\nz 1\n")) == XYZ
+
+
 def test_lists_that_could_be_children_or_ancestors(read):
     ancestors, chained = (
         '{"x": ["r", "a"], "y": ["r", "a"], "z": ["r", "b"]}',
@@ -148,6 +183,8 @@ def test_newick_labels(read):
         ('{"a": ["x"], "a": ["y"]}', "'a' twice"),
         ("[]", "no hierarchy"),
         ('{"0": "cat", "1": "dog"}', "2 readings"),
+        ('{"x": ["a"], "y": ["a"], "z": ["b"], "w": ["c"], "v": ["d"]}', "2 readings"),
+        ('{"tree": {"a": ["oak", "fir"], "ash": []}, "grass": []}', "2 readings"),
         ('{"0": ["n01", "owl"], "1": ["n02", "wren"]}', "could be fields"),
         ('{"coarse": ["a", "b"], "fine": ["x", "y", "z"], "map": [0, 0, 1]}', "could be fields"),
         ('{"a": {"x": "n01", "y": "n02"}, "b": {"z": "n03"}}', "child, an id or a remark"),
@@ -198,7 +235,7 @@ def test_obo(read):
         "id: T:1\nname: g",
         'id: T:2\nname: x\\, big\nalt_id: T:9\nis_a: T:1 {source="a"} ! g',
         "id: T:3\nname: old\nis_obsolete: true",
-        "id: T:4\nname: y\nis_a: T:1",
+        "id: T:4\nname: y\nis_a: T:1!g",
         "id: T:5\nname: z\nrelationship: part_of T:1",
     ]
     text = "".join(f"[Term]\n{term}\n\n" for term in terms) + "[Typedef]\nid: part_of\nname: part of\n"

@@ -7,7 +7,7 @@ from ..._core.names import as_text, show
 from ...errors import TaxonomyError
 from .. import words
 from ..formats import saved
-from ..formats.nested import child_keys, is_node
+from ..formats.nested import is_node
 from ..reading import EDGE_FORMATS, Proposal, Reading
 from ..rows import Rows
 from ..table import Table, as_cell
@@ -32,15 +32,14 @@ def _of_value(data: Any, given: Reading) -> list[Proposal]:
         raise TaxonomyError(f"the file holds no hierarchy: {show(data)}")
     if given.format == "nested" or (not given.format and "children" in given.columns):
         return [(given.settle("nested"), data)]
-    if rows := records.with_parents(data) or records.joined_levels(data):
+    if rows := records.linked(data):
         return tables.propose(Table.from_records(rows), given)
     if isinstance(data, dict) and {"columns", "data"} <= data.keys() and isinstance(data["data"], list):
         data = [data["columns"], *data["data"]]
     if (key := _wrapped(data)) is not None and (given.key or "").count("/") < 4:
         found = _of_value(data[key], given.but(key=f"{given.key}/{key}" if given.key else key))
-        has_rivals = not given.format and any(_could_be_node(data[other]) for other in data if other != key)
-        has_rivals = has_rivals and not records.holds_records(data[key])  # whose fields would be left over
-        return [*found, (given.settle("nested"), data)] if has_rivals else found
+        is_sure = given.format or not _has_siblings(data, key)
+        return found if is_sure else [*found, (given.settle("nested"), data)]
     found = _of_list(data, given) if isinstance(data, list) else _of_object(data, given)
     if not found and given.format:
         raise TaxonomyError(f"format={given.format!r} does not fit nested JSON or YAML")
@@ -61,8 +60,6 @@ def _of_object(data: dict[str, Any], given: Reading) -> list[Proposal]:
     values = list(data.values())
     if found := _of_columns(data, given):
         return found
-    if is_node(data) and child_keys(data):
-        return []
     if pairs := records.chained_maps(values):
         return tables.propose(Table(["child", "parent"], list(zip(*pairs))), given)
     if rows := records.by_key(data):
@@ -79,12 +76,10 @@ def _of_columns(data: dict[str, Any], given: Reading) -> list[Proposal]:
     """Each key is the title of a column, as a data frame writes it."""
     if not all(isinstance(value, (list, dict)) and value and is_flat(value) for value in data.values()):
         return []
-    columns = [
-        (key, list(value.values() if isinstance(value, dict) else value)) for key, value in data.items()
-    ]
-    cells = [cell for _, column in columns for cell in column]
+    columns = {key: list(value.values() if isinstance(value, dict) else value) for key, value in data.items()}
+    cells = [cell for column in columns.values() for cell in column]
     is_stated = given.ranks or given.columns or all(type(v) is dict and "0" in v for v in data.values())
-    is_even = len({len(column) for _, column in columns}) == 1 and any(cells)
+    is_even = len(set(map(len, columns.values()))) == 1 and any(cells)
     if not (is_even and (is_stated or words.count_titles(list(data)) == len(data) > 1)):
         return []
     found = tables.propose(Table.from_columns(columns), given)
@@ -104,7 +99,8 @@ def _of_lists(data: dict[str, Any], given: Reading) -> list[Proposal]:
         return [as_paths]
     if given.format:
         return [as_edges] if given.format in ("children", *EDGE_FORMATS) else []
-    if 2 * sum(count for count in members.values() if count > 1) > members.total():
+    shared = sum(count for count in members.values() if count > 1)
+    if 2 * shared > members.total() or (shared and max(map(len, lists.values())) == 1):
         return [as_paths, as_edges]
     if not members.keys().isdisjoint(lists):
         return [as_edges]
@@ -127,6 +123,14 @@ def _wrapped(data: Any) -> str | None:
     is_alone = known and not any(_could_be_node(data[other]) for other in data if other != key)
     is_content = records.holds_records(data[key]) or (known and is_node(data[key]))
     return key if has_remarks or is_alone or is_content else None
+
+
+def _has_siblings(data: dict[str, Any], key: str) -> bool:
+    """Whether `key` could be a name like those beside it. The fields of records would be left over."""
+    others = [value for other, value in data.items() if other != key]
+    if [] in others and isinstance(data[key], dict) and [] in data[key].values():
+        return True
+    return any(map(_could_be_node, others)) and not records.holds_records(data[key])
 
 
 def _could_be_node(value: Any) -> bool:

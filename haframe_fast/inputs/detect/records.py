@@ -22,19 +22,30 @@ def by_key(data: dict[str, Any]) -> list[dict[str, Any]]:
     values = list(data.values())
     if len(values) < 2 or not all(isinstance(value, dict) for value in values):
         return []
-    are_names = not any(map(words.is_name, values[0])) and not any(map(str.isdigit, "".join(data)))
-    title = "name" if are_names else "key" if "id" in values[0] else "id"
-    records = [{title: key, **data[key]} for key in data]
     shared = set(values[0]).intersection(*values)  # fields, as opposed to keys that are names
-    has_fields = any(type(value[key]) is str for value in values for key in shared)
-    has_fields = has_fields or any(_is_link(*pair) for value in values for pair in value.items())
-    return records if has_fields and _are_records(records) else []
+    has_links = any(_is_link(*pair) for value in values for pair in value.items())
+    if not (has_links or any(type(value[key]) is str for value in values for key in shared)):
+        return []
+    are_names = not any(map(words.is_name, values[0])) and not any(map(str.isdigit, "".join(data)))
+    is_id = "id" not in values[0] and (has_links or not are_codes(Column(1, "", list(data))))
+    title = "name" if are_names else "id" if is_id else "key"
+    records = [{title: key, **data[key]} for key in data]
+    return records if _are_records(records) else []
 
 
 def joined_levels(data: Any) -> list[dict[str, Any]]:
-    """A row for each leaf, where each level has a key of its own and refers to the one before by ids."""
+    """A row for each leaf, where each level has a key of its own and refers to the next higher by ids."""
     values = data.values() if isinstance(data, dict) else ()
     levels = [value for value in values if isinstance(value, (list, dict))]
+    if len(levels) < 2:
+        return []
+    # Classes that name their groups may stand beside examples, or beside sources that they refer to.
+    fields = (field for level in levels if holds_records(level) for field in level[0].items())
+    has_ranks = any(type(value) is str and words.joined(key) in words.GROUPINGS for key, value in fields)
+    return _joined(levels) or ([] if has_ranks else _joined(levels[::-1]))
+
+
+def _joined(levels: list[Any]) -> list[dict[str, Any]]:
     rows: dict[Any, dict[str, Any]] = {}
     for depth, level in enumerate(levels):
         links = _keyed_links(level, depth) if isinstance(level, dict) else _listed_links(level, rows)
@@ -43,7 +54,8 @@ def joined_levels(data: Any) -> list[dict[str, Any]]:
         parents = {up for up, _, _ in links}
         childless = {(depth, key): row for key, row in rows.items() if key not in parents}
         rows = childless | {key: {**rows.get(up, {}), f"level {depth + 1}": name} for up, key, name in links}
-    return list(rows.values()) if len(levels) > 1 else []
+    has_ids = isinstance(levels[-1], list)
+    return [{"id": key, **row} if has_ids and type(key) is str else row for key, row in rows.items()]
 
 
 def chained_maps(maps: list[Any]) -> list[tuple[str, str]]:
@@ -95,7 +107,14 @@ def _is_record(value: Any) -> bool:
     return has_fields and (is_flat(value) or not child_keys(value))
 
 
-def with_parents(data: Any) -> list[dict[str, Any]]:
+def linked(data: Any) -> list[dict[str, Any]]:
+    """Records that all have a parent may have it in another level, whose ids overlap theirs by chance."""
+    records = _with_parents(data)
+    has_root = not all(any(_is_link(*field) for field in record.items()) for record in records)
+    return records if has_root else joined_levels(data) or records
+
+
+def _with_parents(data: Any) -> list[dict[str, Any]]:
     """The records of all lists whose records name their parents, however those lists are grouped."""
     records: list[dict[str, Any]] = []
     pending = [data]

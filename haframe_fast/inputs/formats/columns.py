@@ -29,29 +29,33 @@ def take_ids(
 ) -> None:
     """Other keys for `classes=`. One that numbers the classes from 0 gives their labels."""
     label = table.role(reading, "label")
-    columns = [column for column in dict.fromkeys([*columns, label]) if column]
-    has_node = [node >= 0 for node in nodes] if columns and -1 in nodes else None
-    nodes = list(compress(nodes, has_node)) if has_node else nodes
-    found = {}
+    columns = [
+        c for c in dict.fromkeys([*columns, label]) if c and (c is label or not words.is_remark(c.title))
+    ]
+    found = {column: column.cells for column in columns}
+    if columns and -1 in nodes:
+        has_node = [node >= 0 for node in nodes]
+        nodes, found = (
+            list(compress(nodes, has_node)),
+            {c: list(compress(c.cells, has_node)) for c in columns},
+        )
     for column in columns:
-        if column is label or not words.is_remark(column.title):
-            found[column] = list(compress(column.cells, has_node)) if has_node else column.cells
-            if all(cell.endswith(".0") for cell in column.sample):  # as a data frame writes integers
-                forest.ids.append((found[column], nodes))
-                found[column] = [cell.removesuffix(".0") for cell in found[column]]
+        forest.ids.append((found[column], nodes))
+        if all(cell.endswith(".0") for cell in column.sample):  # as a data frame writes integers
+            found[column] = [cell.removesuffix(".0") for cell in found[column]]
             forest.ids.append((found[column], nodes))
-    for column in (
-        [label] if label else sorted(found, key=lambda c: words.joined(c.title) not in words.LABELS)
-    ):
-        take_labels(forest, found[column], nodes, "label" if label else column.title)
-    if label and forest.class_nodes is None:
-        raise TaxonomyError(f"column {show(label.key)} does not number the classes from 0, each once")
+    if label:
+        take_labels(forest, found[label], nodes, "label")
+        if forest.class_nodes is None:
+            raise TaxonomyError(f"column {show(label.key)} does not number the classes from 0, each once")
+    for column in sorted(columns, key=lambda column: words.joined(column.title) not in words.LABELS):
+        take_labels(forest, found[column], nodes, column.title)
 
 
-def ids_first(columns: Sequence[Column]) -> list[Column]:
-    return sorted(
-        columns, key=lambda column: (words.joined(column.title) != "id", not words.is_id(column.title))
-    )
+def ids_first(table: Table, taken: Sequence[Column | None]) -> list[Column]:
+    """The columns that are not `taken`."""
+    others = [column for column in table.used if column not in taken]
+    return sorted(others, key=lambda c: (words.joined(c.title) != "id", not words.is_id(c.title)))
 
 
 def take_labels(forest: Forest, values: Sequence[str], nodes: Sequence[int], title: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from .. import words
-from ..forest import Forest, number_names
+from ..forest import Forest
 from ..reading import Reading
 from ..table import Table
 from .columns import take_ranks
@@ -45,20 +45,19 @@ def read(table: Table, reading: Reading) -> Forest:
     levels, known = [rank.lower() for rank in column("taxonrank")], set(ids)
     paths = [tuple(pair for pair in zip(ranks, lineage) if pair[1]) for lineage in lineages]
     owners = {path: key for path, key, rank in zip(paths, ids, levels) if path and path[-1][0] == rank}
-    nodes = dict(zip(ids, zip(column("scientificname", "canonicalname"), levels)))
+    names, rank_of = dict(zip(ids, column("scientificname", "canonicalname"))), dict(zip(ids, levels))
     edges = []
     for key, parent, path, rank in zip(ids, column("parentnameusageid"), paths, levels):
         path = path[: next((i for i, pair in enumerate(path) if pair[0] == rank), len(path))]
         while parent not in known and path:
             edges.append((above := owners.get(path, repr(path)), key))
-            if above in nodes:
+            if above in names:
                 break
-            key, nodes[above], path = above, path[-1][::-1], path[:-1]
+            rank_of[above], names[above] = path[-1]
+            key, path = above, path[:-1]
         else:
             edges.append(("" if parent == key or (parent not in known and len(ranks) > 1) else parent, key))
-    keys, (below, above_nodes) = number_names([edge[1] for edge in edges], [edge[0] for edge in edges])
-    described = [nodes.get(str(key), (key, "")) for key in keys]
-    forest = Forest.from_edges([name or k for k, (name, _) in zip(keys, described)], above_nodes, below)
-    forest.ids.append((list(map(str, keys)), range(len(keys))))
-    take_ranks(forest, [rank for _, rank in described], range(len(keys)))
+    forest = Forest.from_keys(edges, names)
+    keys, nodes = forest.ids[0]
+    take_ranks(forest, [rank_of.get(key, "") for key in keys], nodes)
     return forest

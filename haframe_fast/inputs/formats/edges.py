@@ -1,6 +1,8 @@
 """Rows that name parents: edge lists, tables of ids and parent ids, and a parent with its children."""
 
 import re
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,7 +29,9 @@ def read(table: Table, reading: Reading) -> Forest:
     ]
     has_ids, name = reading.format in ("parents", "ncbi"), table.role(reading, "name")
     if has_ids or parent.is_integer:
-        parent = _as_ids(table, parent, key, has_ids)
+        parent = _as_ids(parent, key, NO_PARENT if has_ids else ())
+    if has_ids:
+        _check_rows(table, parent, key)
     names, below, above = table.numbered(key, parent)
     forest = _forest(table, names, above, below)
     if others or has_ids:
@@ -39,22 +43,27 @@ def read(table: Table, reading: Reading) -> Forest:
     return forest
 
 
-def _as_ids(table: Table, parent: Column, key: Column, needs_rows: bool) -> Column:
+def _as_ids(parent: Column, key: Column, root_marks: Collection[str]) -> Column:
     """Without the marks of a root, and the ".0" with which a data frame writes integers beside blanks."""
-    ids = {value: re.sub(r"^(-?\d+)\.0$", r"\1", value) for value in parent.values - key.values}
-    if needs_rows:
-        unknown = {value for value in ids if ids[value] not in key.values}
-        ids |= {value: "" for value in unknown if ids[value].lower() in NO_PARENT}
-    cells = (
-        parent.cells if list(ids) == list(ids.values()) else [ids.get(cell, cell) for cell in parent.cells]
-    )
-    if needs_rows and (missing := {ids[value] for value in unknown} - {""}):
-        has_root = "" in cells or any(map(str.__eq__, key.cells, cells))
-        if has_root or (len(missing) > 1 and not key.values.isdisjoint(cells)):  # else it is the one root
-            shown = (f"{show(value)} on {table.where(cells.index(value))}" for value in sorted(missing)[:5])
-            problem = f"some parents have no row of their own: {join_some(shown, len(missing))}"
-            raise TaxonomyError(f"{problem}. If they are roots, pass format='edges'")
-    return parent if cells is parent.cells else Column(parent.number, parent.title, cells)
+    changed = {}
+    for value in parent.values - key.values:
+        bare = re.sub(r"^(-?\d+)\.0$", r"\1", value)
+        if bare.lower() in root_marks and bare not in key.values:
+            changed[value] = ""
+        elif bare != value:
+            changed[value] = bare
+    return replace(parent, cells=[changed.get(cell, cell) for cell in parent.cells]) if changed else parent
+
+
+def _check_rows(table: Table, parent: Column, key: Column) -> None:
+    """A parent needs a row, unless it is the one root, or no parent has one."""
+    if not (missing := parent.values - key.values):
+        return
+    has_root = "" in parent.cells or any(map(str.__eq__, key.cells, parent.cells))
+    if has_root or 1 < len(missing) < len(parent.values):
+        shown = (f"{show(name)} on {table.where(parent.cells.index(name))}" for name in sorted(missing)[:5])
+        problem = f"some parents have no row of their own: {join_some(shown, len(missing))}"
+        raise TaxonomyError(f"{problem}. If they are roots, pass format='edges'")
 
 
 def _forest(table: Table, names: list, above: Ints, below: Ints) -> Forest:
@@ -99,14 +108,22 @@ def read_children(content: Rows | Table, reading: Reading) -> Forest:
 
 
 def read_parent_rows(table: Table, reading: Reading) -> Forest:
-    """A name and the row of its parent. Rows count from 0 where -1 or a blank marks a root, else from 1."""
+    """A name and the row of its parent. Rows count from 0 if they can, and -1 or a blank marks a root."""
     parent = table.role(reading, "parent") or table.used[-1]
     name = table.role(reading, "name") or table.role(reading, "id") or table.used[0]
-    first = 0 if "0" in parent.values and ("-1" in parent.values or "" in parent.cells) else 1
-    ids = [str(first + row) for row in range(len(table))]
+    numbers = list(map(str, range(len(table) + 1)))
+
+    def fits(ids: list[str]) -> bool:
+        return parent.values <= {"-1", *ids} and not any(map(str.__eq__, parent.cells, ids))
+
+    has_mark = "-1" in parent.values or "" in parent.cells
+    is_from_0 = has_mark and ("0" in parent.values or fits(numbers[:-1]))
+    ids = numbers[:-1] if is_from_0 else numbers[1:]
     rows = {"": -1, "-1": -1, "0": -1} | dict(zip(ids, range(len(table))))
     if not rows.keys() >= parent.values:
         raise TaxonomyError(f"expected column {show(parent.key)} to hold rows of parents; {table.listing()}")
     forest = Forest.from_parents(list(table.names(name)), [rows[cell] for cell in parent.cells])
     forest.ids.append((ids, range(len(table))))
+    if is_from_0 and "0" not in parent.values and fits(numbers[1:]):
+        forest.doubt = "the rows are counted from 0, but no parent is row 0, so they could count from 1"
     return forest

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from tokenize import TokenError
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..._core.files import unescape_cell
 from ..._core.names import show, show_some
 from ...errors import TaxonomyError
 from .. import limits
-from ..forest import Matrix
+from ..forest import Floats, Matrix
 from ..reading import Reading
 from ..rows import NUMBER, Row, Rows, trim
 from .saved import ESCAPED
@@ -47,7 +48,6 @@ def is_matrix(rows: Rows) -> bool:
 
 
 def read(rows: Rows | bytes, reading: Reading) -> Matrix:
-    """Blank cells take their mirror image, so one triangle is enough."""
     if isinstance(rows, bytes):
         if (array := load_npy(rows)).dtype.kind not in "iuf" or array.ndim != 2:
             raise TaxonomyError(f"expected a square matrix of real numbers, got {array.dtype} {array.shape}")
@@ -65,19 +65,7 @@ def read(rows: Rows | bytes, reading: Reading) -> Matrix:
     if is_tall or not 2 <= count <= most:
         raise TaxonomyError(f"expected a square distance matrix, got {len(table)} rows of {count} distances")
     limits.check_cells(count * count, sum(map(len, table)))
-    values = np.full((count, count), np.nan)
-    for index, (row, line) in enumerate(zip(body, lines)):
-        cells = row[1:] if has_names else row
-        if len(cells) > count:
-            raise TaxonomyError(f"line {line} has {len(cells)} distances, and the last line has {count}")
-        try:
-            values[index, : len(cells)] = [_number(cell) if cell else np.nan for cell in cells]
-        except ValueError:
-            wrong = next(cell for cell in cells if cell and not _is_number(cell))
-            raise TaxonomyError(f"line {line} has {show(wrong)} where a distance should be") from None
-        if index >= len(cells) or not cells[index]:
-            values[index, index] = 0
-    values = np.where(np.isnan(values), values.T, values)
+    values = _values([row[1:] if has_names else row for row in body], lines)
     names = [row[0] for row in body] if has_names else header
     if has_names and header and names is not None:
         if set(header) != set(names) or len(set(names)) < count:
@@ -87,6 +75,22 @@ def read(rows: Rows | bytes, reading: Reading) -> Matrix:
         values = values[:, [place[name] for name in names]]
     is_escaped = bool(before) and before[-1][0] == ESCAPED and has_names
     return Matrix(values, None if names is None else [unescape_cell(n) if is_escaped else n for n in names])
+
+
+def _values(rows: list[Row], lines: Sequence[int]) -> Floats:
+    """Blank cells take their mirror image, so one triangle is enough."""
+    values = np.full((len(rows), len(rows)), np.nan)
+    for index, (cells, line) in enumerate(zip(rows, lines)):
+        if len(cells) > len(rows):
+            raise TaxonomyError(f"line {line} has {len(cells)} distances, and the last line has {len(rows)}")
+        try:
+            values[index, : len(cells)] = [_number(cell) if cell else np.nan for cell in cells]
+        except ValueError:
+            wrong = next(cell for cell in cells if cell and not _is_number(cell))
+            raise TaxonomyError(f"line {line} has {show(wrong)} where a distance should be") from None
+        if index >= len(cells) or not cells[index]:
+            values[index, index] = 0
+    return np.where(np.isnan(values), values.T, values)
 
 
 def _has_diagonal(cells: list[Row], count: int) -> bool:

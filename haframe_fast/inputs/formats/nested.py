@@ -14,6 +14,7 @@ from .columns import take_labels
 
 CHILD_KEYS = {"children", "child", "subcategory", "subcategories", "subclasses", "subclass", "subgroups"}
 CHILD_KEYS |= {"narrower", "hyponyms", "nodes", "subnodes", "branches", "kids"}
+LEAF_KEYS = {"classes", "leaves", "species", "items"}  # may hold children too, or be fields
 # Lists of nodes that are related in some other way than "is a".
 OTHER_LINKS = {"part", "parts", "related", "attributes", "synonyms", "ancestors", "parents", "examples"}
 OTHER_LINKS |= {"aliases", "tags"}
@@ -65,7 +66,7 @@ class _Walk:
 
     def entries(self, content: Any) -> Iterator[tuple[str, str, str, Any]]:
         """The name, id, label and content of each child in `content`."""
-        for item in content if isinstance(content, list) else [content]:
+        for item in _as_list(content):
             if is_node(item) or (isinstance(item, dict) and _is_unnamed_node(item)):
                 yield self._described(item)
             elif isinstance(item, (dict, tuple)):
@@ -78,21 +79,22 @@ class _Walk:
 
     def _described(self, node: dict[str, Any]) -> tuple[str, str, str, Any]:
         name, key = (as_text(node[field]) if field else "" for field in _keys(node))
-        keys = [self.children] if node.get(self.children) else child_keys(node)
-        if len(keys) > 1:
+        keys = child_keys(node)
+        if node.get(self.children):  # a known key holds children beside it, unless it is one itself
+            is_known = words.joined(self.children) in CHILD_KEYS
+            keys = [self.children, *(k for k in keys if words.joined(k) in CHILD_KEYS and not is_known)]
+        elif len(keys) > 1:
             problem = f"{show(name or key)} has {keys}, and any may be children"
             raise TaxonomyError(f"{problem}: name them with columns={{'children': {keys[0]!r}}}")
-        is_known = not keys or words.joined(keys[0]) in CHILD_KEYS or keys[0] == self.children
-        if not is_known and _keys(node[keys[0]][0]) != _keys(node):
+        elif keys and words.joined(keys[0]) not in CHILD_KEYS and _keys(node[keys[0]][0]) != _keys(node):
             self.doubt = f"the objects in {show(keys[0])} differ from their holder, and may be no children"
-        for field, value in () if keys or self.children else node.items():
-            is_list = isinstance(value, list) and str in map(type, value)
-            if is_list and words.joined(field) not in OTHER_LINKS and not words.is_remark(field):
-                self.doubt = (
-                    f"{show(field)} is taken for a field, unless you add columns={{'children': {field!r}}}"
-                )
+        if not self.children and (field := _passed_over(node, keys)):
+            self.doubt = (
+                f"{show(field)} is taken for a field, unless you add columns={{'children': {field!r}}}"
+            )
         label = next((value for field, value in node.items() if field.lower() in ("label", "index")), None)
-        return name or key, key, str(label) if type(label) is int else "", node[keys[0]] if keys else None
+        content = [item for held in keys for item in _as_list(node[held])]
+        return name or key, key, str(label) if type(label) is int else "", content
 
     def _keyed(self, name: str, value: Any) -> tuple[str, str, str, Any]:
         if isinstance(value, dict) and len(value) > 1 and all(type(item) is int for item in value.values()):
@@ -112,6 +114,21 @@ class _Walk:
         return name, "", label, value if isinstance(value, (list, dict)) else None
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _passed_over(node: dict[str, Any], followed: list[str]) -> str | None:
+    """A key that may hold children too: by its title, or as a leaf's list of names."""
+    for key, value in node.items():
+        if value and isinstance(value, (list, dict)) and key not in followed:
+            has_names = not followed and isinstance(value, list) and str in map(type, value)
+            is_other = words.joined(key) in OTHER_LINKS or words.is_remark(key)
+            if words.joined(key) in LEAF_KEYS or (has_names and not is_other):
+                return key
+    return None
+
+
 def _keys(node: dict[str, Any]) -> tuple[str | None, str | None]:
     """The keys of the name and of the id."""
     fields = {words.joined(key): key for key, value in node.items() if type(value) in (str, int, float)}
@@ -121,22 +138,21 @@ def _keys(node: dict[str, Any]) -> tuple[str | None, str | None]:
 
 
 def _forest(rows: list[tuple[int, str, str, str]]) -> Forest:
-    keys = [key for _, _, key, _ in rows]
+    keys, labels = [key for _, _, key, _ in rows], [label for _, _, _, label in rows]
     named = {(key, name) for _, name, key, _ in rows if key}
     has_ids = len(named) == len({key for key, _ in named})  # else they only count siblings
     index: dict[Any, int] = {}
-    nodes: list[int] = [-1] * (len(rows) + 1)  # the last stands above the roots
+    parents: list[int] = []
+    nodes: list[int] = []
     for row, (above, name, key, _) in enumerate(rows):
-        identity = key if key and has_ids else (nodes[above], name, key) if name else row
-        nodes[row] = index.setdefault(identity, len(index))
-    parents = np.array([nodes[above] for above, *_ in rows], dtype=np.int64)
-    nodes.pop()
+        parents.append(nodes[above] if above >= 0 else -1)
+        identity = key if key and has_ids else (parents[-1], name, key) if name else row
+        nodes.append(index.setdefault(identity, len(index)))
     names: list[Name] = list({node: row[1] for node, row in zip(nodes, rows)}.values())
-    forest = Forest.from_edges(names, parents, np.array(nodes, dtype=np.int64))
+    forest = Forest.from_edges(names, np.array(parents, np.int64), np.array(nodes, np.int64))
     leaves = [names[leaf] for leaf in np.flatnonzero(forest.is_leaf())]
     if "" in leaves:
         raise TaxonomyError("a nested leaf has no name")
-    labels = [label for *_, label in rows]
     is_numbered = all(labels[row] for row, node in enumerate(nodes) if names[node] in leaves[:1])
     if 0 < len(set(leaves)) * 2 <= len(leaves) and is_numbered:
         raise TaxonomyError(f"{show(leaves[0])} has a number in many places, so it is a field: add names")

@@ -12,7 +12,7 @@ from ..source import Text, line_at
 _GAP = r"\s*(?:\[[^\]]*\]\s*)*"
 _LABEL = r"""(?:'([^']*(?:''[^']*)*)'|"([^"]*)"|([^\s()\[\],:;'"][^()\[\],:;\n]*))"""
 _LENGTH = r":" + _GAP + r"(?:[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)"
-NODE = re.compile(rf"{_GAP}(\([(\s]*)?{_GAP}(?:{_LABEL}{_GAP})?(?:{_LENGTH}{_GAP})?(.?)")
+NODE = re.compile(rf"{_GAP}(?:{_LABEL}{_GAP})?(?:{_LENGTH}{_GAP})?(.?)")
 START = re.compile(r"^[ \t]*(?:\[[^\]\n]*\][ \t]*)*\(", re.MULTILINE)
 
 
@@ -36,40 +36,35 @@ def read(content: Text, reading: Reading) -> Forest:
     text = text[: start.start()] + re.sub(r"(?m)^#.*", "", text[start.start() :])
     names: list[Name] = []
     parents: list[int] = []
-    position, above, depth, closed = start.end() - 1, -1, 0, None
-    while found := NODE.match(text, position):  # always, as every part is optional
-        opened, single, double, bare, mark = found.groups()
-        position = found.end()
-        if opened and closed is None:
-            limits.check_nesting(depth := depth + (count := opened.count("(")))
-            parents += [above, *range(len(names), len(names) + count - 1)]
-            names += [""] * count
-            above = len(names) - 1
-        elif opened:
-            mark, position = "(", found.end(1)
+    above, depth, closed = -1, 0, None  # a label after ")" names the node that was closed
+    for found in NODE.finditer(text, start.end() - 1):  # with no gaps, as every part is optional
+        single, double, bare, mark = found.groups()
         label = bare.strip() if bare else (double or single or "").replace("''", "'").strip()
-        if mark == "(" and closed is None and not label:  # after a comment
-            position -= 1
+        if mark == "(" and closed is None and not label:
+            names.append("")
+            parents.append(above)
+            above, depth = len(names) - 1, depth + 1
+            limits.check_nesting(depth)
             continue
         if mark not in ((",", ")") if depth else (";", "")):
             problem = f"has an unexpected {mark!r}; in Newick, a name with ( ) [ ] : ; or , needs quotes"
             if depth and mark in ("", ";"):
                 problem = f"ends the Newick tree with {depth} '(' not closed"
-            raise TaxonomyError(f"{_place(text, position - 1)} {problem}")
+            raise TaxonomyError(f"{_place(text, found.end() - 1)} {problem}")
         if closed is not None:
             names[closed] = label
         elif label:
             names.append(label)
             parents.append(above)
         else:
-            raise TaxonomyError(f"{_place(text, position - 1)} has a leaf with no name")
+            raise TaxonomyError(f"{_place(text, found.end() - 1)} has a leaf with no name")
         if not depth:
             break
         closed = None
         if mark == ")":
             closed, above, depth = above, parents[above], depth - 1
-    if re.sub(r"\[[^\[\]]*\]", "", text[position:]).strip():
-        raise TaxonomyError(f"{_place(text, position)} has more text after the tree; a file holds one tree")
+    if re.sub(r"\[[^\[\]]*\]", "", text[found.end() :]).strip():
+        raise TaxonomyError(f"{_place(text, found.end())} has more text after the tree: a file has one tree")
     return Forest.from_parents(names, parents)
 
 

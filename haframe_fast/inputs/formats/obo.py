@@ -4,7 +4,7 @@ import re
 
 from ..._core.names import show
 from ...errors import TaxonomyError
-from ..forest import Forest, number_names
+from ..forest import Forest
 from ..reading import Reading
 from ..source import Text, line_at
 
@@ -29,16 +29,14 @@ def read(text: Text, reading: Reading) -> Forest:
         if "true" in tags.get("is_obsolete", ()):
             continue
         names[key] = tags.get("name", [""])[0] or names.get(key, key)
-        edges += [(parent.partition(" ")[0], key) for parent in tags.get("is_a", [""])]
+        edges += [(re.split(r"[\s!]", parent)[0], key) for parent in tags.get("is_a", [""])]
         aliases += [(alias, key) for alias in tags.get("alt_id", ())]
         if "relationship" in tags and "is_a" not in tags:
             parts.append(names[key])
     if not edges:
         raise TaxonomyError("expected an OBO file, but there is no [Term] in use")
-    keys, (below, above) = number_names([edge[1] for edge in edges], [edge[0] for edge in edges])
-    forest = Forest.from_edges([names.get(str(key), key) for key in keys], above, below)
-    nodes = {str(key): node for node, key in enumerate(keys)}
-    forest.ids.append((list(nodes), list(nodes.values())))
+    forest = Forest.from_keys(edges, names)
+    nodes = dict(zip(*forest.ids[0]))
     nodes = {alias: nodes[key] for alias, key in aliases} | nodes
     forest.ids.append((list(nodes), list(nodes.values())))
     if 10 * len(parts) > len(names):

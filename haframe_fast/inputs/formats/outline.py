@@ -26,7 +26,7 @@ def read(table: Table, reading: Reading) -> Forest:
         limits.check_nesting(len(stack))
     forest = Forest.from_parents([name for _, name in index], [parent for parent, _ in index])
     placing = [*map(table.find, reading.ranks or ()), table.role(reading, "depth"), *table.roles.values()]
-    take_ids(forest, table, reading, ids_first([c for c in table.used if c not in placing]), nodes)
+    take_ids(forest, table, reading, ids_first(table, placing), nodes)
     return forest
 
 
