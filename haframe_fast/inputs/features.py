@@ -10,7 +10,7 @@ import numpy as np
 
 from .._core.names import as_text, fold, show, show_some
 from .._core.suggest import Suggester
-from .rows import NUMBER, Row, field_mark, is_total, sample_rows, unquote
+from .rows import NUMBER, Row, field_mark, is_total, sample_rows, texts_of, unquote
 from .source import Text, decode, read_bytes, split_lines
 
 UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")  # a row index, as pandas and R write it
@@ -93,7 +93,8 @@ def _read_delimited(text: Text, texts: set[str]) -> Any:
     body = "".join(text.text.split("\n", line)[line:])
     body = re.sub(r"\n[ \t,;]+(?=\n)", "\n", f"\n{body}\n").rstrip("\n")  # without blank rows
     rest, _, last = body.rpartition("\n")
-    if any(map(is_total, sample_rows([last], delimiter))):
+    row = next(iter(sample_rows([last], delimiter)), ())
+    if is_total(row) and not re.search(rf"\b{texts_of(row)[0]}(?!\w)", rest):  # a class may be named "sum"
         warnings.warn(f"the last row, {show(last)}, holds totals and is left out", stacklevel=2)
         body = rest
     return pyarrow.csv.read_csv(

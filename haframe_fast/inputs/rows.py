@@ -154,13 +154,13 @@ def trim(row: Row) -> Row:
     return row[: next((len(row) - i for i, cell in enumerate(reversed(row)) if cell), 0)]
 
 
-def texts(row: Row) -> list[str]:
+def texts_of(row: Row) -> list[str]:
     return [cell for cell in row if cell and not NUMBER.fullmatch(cell)]
 
 
 def is_total(row: Row) -> bool:
     """Whether it is the row of sums with which a spreadsheet closes a table."""
-    return len(row) > 1 and len(texts(row)) == 1 and bool(TOTAL.fullmatch(texts(row)[0]))
+    return len(row) > 1 and len(texts_of(row)) == 1 and bool(TOTAL.fullmatch(texts_of(row)[0]))
 
 
 def unquote(line: str) -> str:

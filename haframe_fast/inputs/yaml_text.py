@@ -48,6 +48,7 @@ def parse(text: Text) -> Any:
             elif isinstance(event, yaml.ScalarEvent):
                 is_key = isinstance(start, yaml.MappingStartEvent) and not len(items) % 2
                 is_bare = isinstance(start, yaml.MappingStartEvent) and not is_key and not event.style
+                is_bare = is_bare or (event.value == "~" and not (is_key or event.style))
                 value, count = _bare(event.value) if is_bare else as_text(event.value), count + (not is_key)
             elif isinstance(event, yaml.AliasEvent):
                 if event.anchor not in anchors:

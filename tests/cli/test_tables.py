@@ -11,6 +11,7 @@ import pytest
 
 import haframe_fast as hf
 from haframe_fast.cli import main
+from haframe_fast.inputs.features import read_table
 from tests.cli.fitting import CLASSES, arrays, error_of, fit_json, write_files
 
 pd = pytest.importorskip("pandas")
@@ -155,3 +156,8 @@ def test_missing_pyarrow_names_the_extra(capsys, monkeypatch):
     Path("table.csv").write_text(plain())
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "'tables' extra" in error_of(capsys, "fit", "tree.csv", "table.csv")
+
+
+def test_a_last_row_of_a_class_named_like_a_total_stays(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("x,label\n1,sum\n2,product\n3,sum\n")
+    assert read_table(str(path), ["label"]).column("label", "").to_pylist() == ["sum", "product", "sum"]

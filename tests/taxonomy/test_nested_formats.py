@@ -191,6 +191,7 @@ def test_newick_labels(read):
         ('{"a": {"x": {"count": 3}, "y": {"count": 4}}}', "'count'.*field"),
         ('{"name": "r", "cats": [{"name": "x"}], "dogs": [{"name": "y"}]}', "'cats', 'dogs'"),
         ('{"name": "r", "children": [{"name": "x"}, null]}', "got None"),
+        ("a:\n- x\n- ~\n", "got None"),
         ("((x,y),z", "1 '\\(' not closed"),
         ("((x,y),z));", "unexpected '\\)'"),
         ("((x,y),\n,z);", "line 2.*no name"),
