@@ -203,11 +203,13 @@ class Table:
         return self.find(reading.columns[role]) if role in reading.columns else self.roles.get(role)
 
     def names(self, column: Column) -> Sequence[str]:
-        """The cells of a column that names nodes, where a line break can only be a mistake."""
-        if "\n" in "".join(column.cells):
-            row, name = next((row, name) for row, name in enumerate(column.cells) if "\n" in name)
-            raise TaxonomyError(f"{self.where(row)} has a line break inside the name {show(name)}")
-        return column.cells
+        """The cells of a column that names nodes. A name may wrap, but not swallow a row by a stray quote."""
+        if "\n" not in "".join(column.cells):
+            return column.cells
+        for row, name in enumerate(column.cells):
+            if self.lines is not None and re.search(r"\n.*[\t,;|]", name):
+                raise TaxonomyError(f"{self.where(row)} has a line break inside the name {show(name)}")
+        return [" ".join(name.split()) if "\n" in name else name for name in column.cells]
 
     def numbered(self, first: Column, second: Column) -> tuple[list[Any], Ints, Ints]:
         """The names in two columns, and each column as indices into them, with -1 for a blank."""

@@ -140,6 +140,11 @@ ORDINARY = [
     (coded("01 01-02 01-03 02 02-03 02-04"), AB),
     (coded("05-XX 05Axx 05Cxx 11-XX 11Axx 11Dxx"), AB),
     (coded("C C1 C7 E E2 E5").removeprefix("code,title\n").title(), AB.title()),
+    (
+        coded("30000000-9 30100000-0 30200000-1 31000000-6 31100000-7 31200000-8") + "09000000-3,ant\n",
+        "ant " + AB,
+    ),
+    (coded("1 1.1.0 1.2.0 2 2.1.0 2.2.0").replace("code,title", "Codice,Titolo"), AB),
     (coded("A A.1 A.2 B B.1 B.2"), AB),
     (coded("03000000-1 03100000-2 03200000-3 09000000-3 09100000-0 09200000-1"), AB),
     (coded("10100000 10101000 10101100 10110000 10111500 10111600"), AB),
@@ -218,6 +223,8 @@ ORDINARY = [
     ("Product categories 2024\n" + table(None, "{0} > {1}"), AB),
 ]
 OPEN = [
+    ("zone,town,postcode\nbird,owl,01000\nbird,wren,01010\nfish,carp,02000\nfish,pike,02010\n", AB),
+    ("name,parent_id\nbird,null\nowl,1\nwren,1\nfish,null\ncarp,4\npike,4\n", AB),
     ("name,parent\nbird,\nowl,0\nwren,0\nfish,\ncarp,3\npike,3\n", AB),
     (table("sci_name,order,family,species_group", "{2},{0},{1},the {1}s", TRIPLES), DEEP),
     (table("group,name,weight\ntext,text,kg", "{0},{1},{m}"), AB),
@@ -259,6 +266,7 @@ OPEN = [
     ("other\nbird\n  owl\n  wren\nfish\n  carp\n  pike\n", "other " + AB),
 ]
 FOREIGN = [
+    ("Epoch 1/2\n  loss: 0.80\n  val: 0.23\nEpoch 2/2\n  loss: 0.03\n  val: 0.30\n", "not like names"),
     ("".join(f'10.0.0.1 [01/Mar/2024:10:0{n}:00] "GET /shop/{n}"\n' for n in range(4)), "log"),
     ("9,4,a,b\n" + "".join(f"5.{n},3.{n % 4},1.{n % 3},0.{n % 2}\n" for n in range(1, 10)), "measurements"),
     ("section,name\nI,bird\nII,fish\nIII,bug\nIV,tree\n", "no column groups"),

@@ -20,7 +20,8 @@ def propose(table: Table, given: Reading) -> list[Reading]:
         if "code" in given.columns or are_codes(column):
             name = name_column(table, given, column)
             groups = [c for c in ranks.likely(table) if 2 * len(c.values) <= len(table) and not depths(c)]
-            is_open = any(c is name or ranks.is_level(c) or not table.has_header for c in groups)
+            is_filled = len(set(map(len, column.sample))) == 1  # as postal codes seem to be
+            is_open = any(is_filled or c is name or ranks.is_level(c) or not table.has_header for c in groups)
             return [given.settle("codes", stray_codes(column), is_open, code=column, name=name)]
     return []
 

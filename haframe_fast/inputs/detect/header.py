@@ -9,6 +9,7 @@ from ..reading import Reading
 from ..rows import NUMBER, Row, Rows, trim
 
 PATH = re.compile(r" ?[>/]|__")
+DIGITS = re.compile(rf"{NUMBER.pattern}|\d[\d.]*")
 YES, NO, OPEN = [True], [False], [True, False]
 
 
@@ -31,7 +32,7 @@ def is_header(rows: Rows, given: Reading) -> list[bool]:
     odd = [(cell, column) for cell, column in zip(row, columns) if cell and not _looks_like(cell, column)]
     is_alike = len(odd) < len(row) - row.count("")
     plain = sum(words.is_plain(cell) for cell, _ in odd if cell not in recurring)
-    has_form = re.compile(rf"\d|{PATH.pattern}").search if known else NUMBER.fullmatch
+    has_form = re.compile(rf"\d|{PATH.pattern}").search if known else DIGITS.fullmatch
     above_forms = [cell for cell, column in odd if len(column) > 1 and all(map(has_form, column))]
     is_typed = not all(map(has_form, above_forms))  # a word above numbers, codes or paths
     if plain and (words.are_roles(row) or len(row) == 1):
@@ -83,4 +84,5 @@ def _looks_like(cell: str, column: list[str]) -> bool:
     tops = [PATH.split(text)[0] for text in column if PATH.search(text)]
     is_path = 2 * len(tops) > len(column) and (cell in tops or PATH.search(cell))
     is_code = ("0" in form and form in forms) or (len(cell) == 1 and cell.isupper() and f"{cell}0" in forms)
-    return bool(NUMBER.fullmatch(cell) or is_code or is_path)
+    is_hash = len(cell) > 15 and " " not in cell and set(map(len, column)) == {len(cell)}
+    return bool(NUMBER.fullmatch(cell) or is_code or is_hash or is_path)

@@ -16,7 +16,8 @@ from ..rows import NUMBER, Row, Rows, is_total, trim
 Body = tuple[Reading, Rows]
 MOST = 30  # rows in a margin
 FOOTER = re.compile(
-    r"(?i)^\W*(?:sources?|notes?|quelle):|(?:^| )\u00a9|^copyright|\b(?:updated|exported|generated)\b.*\d"
+    r"(?i)^\W*(?:sources?|notes?|quelle):|(?:^| )\u00a9|^copyright"
+    r"|\b(?:updated|exported|generated|printed)\b.*\d"
     r"|^\(?\d+ (?:rows?|director(?:y|ies))\b|^end of\b|^page \d|^confidential$"
     r"|^(?:grand totals?|totals?|sum|summe|gesamt):? \d"
 )

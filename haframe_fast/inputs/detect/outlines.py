@@ -14,7 +14,7 @@ BULLETS = "-*+>=.\u00b7\u2022\u2013\u2014\u25e6\u25aa\u25cb\u25cf"
 LEAD = rf"(?:[\s,;\u2500-\u257f]|[|`+\\]-+|\|(?=\s)|([{BULLETS}])(?:\1+|(?=\s)))*"
 TIGHT = "[-*\u2013\u2014\u2022]"  # bullets also without a space, where many lines have them
 NUMBERING = re.compile(r"(?:(?:\d{1,4}|[A-Za-z]|[ivxIVX]{2,5})[.)] +(?=\S))?")
-SOURCE_CODE = re.compile(r"[{}\[=]$|[^\s\d]\s?=\s?\S|</|-+>")
+SOURCE_CODE = re.compile(r"[{}\[=]$|[^\s\d]\s?=\s?\S|</|-+>|: -?\d+\.\d+$")
 PROSE = re.compile(r"(?:\S+ +){12}|(?:\S+ +){3}.*[.,;!?]$")
 
 

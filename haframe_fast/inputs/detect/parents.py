@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._core.names import PATH_JOINER, show
 from .. import words
-from ..formats.edges import NO_PARENT, occurs
+from ..formats.edges import NO_PARENT, occurs, without_null
 from ..reading import EDGE_FORMATS, Reading
 from ..table import Column, Table
 from . import codes, ranks
@@ -63,11 +63,13 @@ def _merit(key: Column, parent: Column) -> tuple[float, ...]:
 
 def _could_be_rows(key: Column, parent: Column) -> bool:
     """Numbers that name no node are rows if they mark a root, or start at 0 and leave gaps."""
-    if not (key.is_text and all(re.fullmatch(r"-?[0-9]{1,9}", value) for value in parent.values)):
+    values = set(map(without_null, parent.values)) - {""}
+    if not (values and key.is_text and all(re.fullmatch(r"-?[0-9]{1,9}", value) for value in values)):
         return False
-    least, most = min(map(int, parent.values)), max(map(int, parent.values))
-    has_root = "" in parent.cells or least == -1 or (least == 0 and most >= len(parent.values))
-    return has_root and most <= len(key.cells) and parent.values.isdisjoint(key.values)
+    least, most = min(map(int, values)), max(map(int, values))
+    has_null = "" in parent.cells or values != parent.values
+    has_root = has_null or least == -1 or (least == 0 and most >= len(values))
+    return has_root and most <= len(key.cells) and values.isdisjoint(key.values)
 
 
 def _list_separator(parent: Column, key: Column) -> str | None:

@@ -82,13 +82,18 @@ def starts_of(codes: Sequence[str]) -> tuple[list[int], bool]:
 
 
 def _without_filling(codes: list[str]) -> list[str]:
-    """1100 is under 1000. Long codes with zeros inside, such as 10101500, have two digits for each level."""
-    is_checked = all(map(CHECKED.fullmatch, codes))
-    bare = [(code[:-2] if is_checked else code).rstrip(".0-") or code[:1] for code in codes]
-    if (
-        len(codes[0]) >= 8
-        and all(map(str.isdigit, codes))
-        and 4 * sum("0" in c[1:] for c in bare) > len(bare)
-    ):
+    """1100 is under 1000, if nearly all codes have such a top. Ids that end in 0 by chance have none."""
+    if all(map(CHECKED.fullmatch, codes)):
+        codes = [code[:-2] for code in codes]
+    bare = [code.rstrip(".0-") for code in codes]
+    known = set(bare)
+    for width in range(1, len(codes[0])):
+        if sum(code[:width].rstrip(".0-") in known for code in codes) >= 0.95 * len(codes):
+            break
+    else:
+        return codes
+    bare = [code[: max(width, len(start))] for code, start in zip(codes, bare)]
+    # Long codes with zeros inside, such as 10101500, have two digits for each level.
+    if len(codes[0]) >= 8 and codes[0].isdigit() and 4 * sum("0" in code[1:] for code in bare) > len(bare):
         return [code + "0" * (len(code) % 2) for code in bare]
     return bare

@@ -107,9 +107,14 @@ def read_children(content: Rows | Table, reading: Reading) -> Forest:
     return forest
 
 
+def without_null(cell: str) -> str:
+    return "" if cell.lower() in NO_PARENT and cell not in ("0", "-1") else cell
+
+
 def read_parent_rows(table: Table, reading: Reading) -> Forest:
     """A name and the row of its parent. Rows count from 0 if they can, and -1 or a blank marks a root."""
     parent = table.role(reading, "parent") or table.used[-1]
+    parent = Column(parent.number, parent.title, list(map(without_null, parent.cells)), parent.key)
     name = table.role(reading, "name") or table.role(reading, "id") or table.used[0]
     numbers = list(map(str, range(len(table) + 1)))
 
