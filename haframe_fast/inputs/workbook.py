@@ -21,14 +21,17 @@ def sheets(data: bytes, wanted: str | int | None) -> dict[str, Text]:
     except ImportError:
         raise TaxonomyError("a workbook needs python-calamine: pip install 'haframe-fast[excel]'") from None
     try:
+        has_merges = True  # which calamine cannot load from OpenDocument
         if data.startswith(SIGNATURES[0]):
             archive = zipfile.ZipFile(io.BytesIO(data))
             limits.check_size(sum(member.file_size for member in archive.infolist()))
             if archive.testzip():  # which also finds a size that is stated too low
                 raise zipfile.BadZipFile("a checksum does not match")
+            has_merges = "content.xml" not in archive.namelist()
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
         names = [name for place, name in enumerate(book.sheet_names) if wanted in (None, name, place)]
-        found = {sheet.name: _as_text(sheet) for sheet in map(book.get_sheet_by_name, names) if sheet.height}
+        loaded = (book.get_sheet_by_name(name, load_merged_cells=has_merges) for name in names)
+        found = {sheet.name: _as_text(sheet, has_merges) for sheet in loaded if sheet.height}
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError) as error:
         raise TaxonomyError(f"this file is no readable spreadsheet ({error}): unpack an archive") from None
     if not found:
@@ -37,11 +40,12 @@ def sheets(data: bytes, wanted: str | int | None) -> dict[str, Text]:
     return found
 
 
-def _as_text(sheet: Any) -> Text:
+def _as_text(sheet: Any, has_merges: bool) -> Text:
     limits.check_nodes(sheet.height, "rows")
     limits.check_cells(sheet.height * sheet.width)
     (top, left), values = sheet.start, sheet.to_python()
-    for (first, column), (last, _) in sheet.merged_cell_ranges or ():  # a group's name beside its rows
+    merged = sheet.merged_cell_ranges if has_merges else None
+    for (first, column), (last, _) in merged or ():  # a group's name beside its rows
         if first >= top and 0 <= column - left < sheet.width:
             for row in values[first - top + 1 : last - top + 1]:
                 row[column - left] = values[first - top][column - left]

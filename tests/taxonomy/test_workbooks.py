@@ -2,6 +2,7 @@
 
 import io
 import sys
+import zipfile
 
 import openpyxl
 import pytest
@@ -42,6 +43,16 @@ def test_a_sheet_is_read_as_text_would_be(read, rows):
 def test_a_merged_cell_stands_on_each_of_its_rows(read):
     rows = [("genus", "species"), ("a", 7), (None, 8), ("b", 9.5)]
     assert lineages(read(workbook(["A2:A3"], tree=rows))) == ["a/7", "a/8", "b/9.5"]
+
+
+def test_an_opendocument_sheet(read):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'.format
+    rows = "".join(f"<table:table-row>{cell(a)}{cell(b)}</table:table-row>" for a, b in EDGES)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="tree">{rows}</table:table>')
+    assert_sample(read(file.getvalue()))
 
 
 def test_several_sheets(read):
