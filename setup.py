@@ -32,7 +32,11 @@ class BuildExtensions(build_ext):
         if self.links_with("-fopenmp"):
             ext.extra_compile_args.append("-fopenmp")
             ext.extra_link_args.append("-fopenmp")
-        super().build_extension(ext)
+        try:
+            super().build_extension(ext)
+        except CCompilerError as error:
+            advice = "Without it, haframe_fast runs its slow pure-PyTorch path: install a C++17 compiler"
+            raise CompileError(f"the CPU kernel was not built ({error}). {advice}") from None
 
     def build_cuda(self, ext: Extension) -> None:
         output = Path(self.get_ext_fullpath(ext.name))
