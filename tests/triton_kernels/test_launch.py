@@ -14,6 +14,7 @@ pytest.importorskip("triton")
 from haframe_fast.cli import trials
 from haframe_fast.kernels import batch, launch
 from haframe_fast.ops import self_check
+from haframe_fast.tables.tree import TreeTables
 from tests.contract.cases import GPU
 from tests.support import ROOT
 from tests.triton_kernels import variants
@@ -57,6 +58,9 @@ def test_check_compiles_twelve_binaries(monkeypatch):
     monkeypatch.setattr(self_check, "_find_fault", run_unjudged)
     monkeypatch.setattr(self_check, "_faults", {})
     monkeypatch.setattr(batch, "INTERPRETED", False)
+    # Equal frames share their tables, and those of an earlier test have the interpreter's blocks.
+    monkeypatch.setattr(TreeTables, "_by_key", {})
+    monkeypatch.setattr(trials, "_frame", trials._frame.__wrapped__)
     calls = [
         partial(trials._outputs, each, "triton", device, each.dtype)
         for each in trials.trials_for("triton", device)
