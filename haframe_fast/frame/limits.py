@@ -17,7 +17,8 @@ HOST = torch.device("cpu")
 SOLVER_ROWS = {"cpu": 32_766, "cuda": 23_000}
 SOLVER_WORKSPACE = {"cpu": 2, "cuda": 4}  # of `eigh`, in matrices of the problem's size
 SOLVER_ENTRIES = 2**31 - 1  # of the matrix that QR factors
-SMALL_SCRATCH = 10 * 8 * CHUNK_ELEMENTS  # bytes, for chunks of rows and the solvers' panels
+# Bytes for chunks of rows and the solvers' panels, and for the freed chunks that malloc keeps in some runs.
+SMALL_SCRATCH = 16 * 8 * CHUNK_ELEMENTS
 BATCH_BYTES = 2**30  # a larger batch of eigenproblems is no faster
 
 
