@@ -14,7 +14,8 @@ from .separators import branches, likeliest_separator, strong_separator
 
 
 def propose(table: Table, given: Reading) -> list[Reading]:
-    columns = stated(table, given, "path", [c for c in table.used[:MOST] if _holds_paths(c, table)])
+    found = [c for c in table.used[:MOST] if _holds_paths(c, table) and not codes.are_codes(c)]
+    columns = stated(table, given, "path", found)
     if not columns and given.format and (not table.has_header or len(table.used) == 1):
         return [given]  # each row is a path
     titled = [column for column in columns if words.has(column.title, words.PATHS)]
@@ -39,7 +40,7 @@ def _readings(table: Table, column: Column, given: Reading) -> list[Reading]:
 
 def _holds_paths(column: Column, table: Table) -> bool:
     is_titled = words.has(column.title, words.PATHS) or len(table.used) == 1
-    if words.is_remark(column.title) or (column.is_id and not is_titled) or codes.are_codes(column):
+    if words.is_remark(column.title) or (column.is_id and not is_titled):
         return False
     if strong_separator(column.sample) and (is_titled or not column.is_list):
         return True
