@@ -23,10 +23,9 @@ def by_number(table: Table, given: Reading) -> list[Reading]:
         is_counted = column.is_integer and len(table.used) == 2 and order[-1] <= len(order)
         is_outline = max(steps) == 1 and (min(steps) < 0 or (is_titled and 1 in steps[1:3]))
         if given.columns or (is_outline and (is_titled or is_counted)):
-            has_codes = any(not reading.doubt for reading in codes.propose(table, given))
-            is_sorted = min(steps) == 0 and 1 in steps[steps.index(0) :]
-            if has_codes and not given.format:
+            if not given.format and any(not reading.doubt for reading in codes.propose(table, given)):
                 return []
+            is_sorted = min(steps) == 0 and 1 in steps[steps.index(0) :]
             doubt = "" if is_titled and not is_sorted else f"column {show(column.key)} may not place the rows"
             has_groups = any(ranks.is_level(c) for c in ranks.likely(table) if c not in (column, name))
             return [given.settle("outline", doubt, has_groups, depth=column, name=name)]

@@ -11,11 +11,12 @@ def titled(table: Table, given: Reading) -> list[Reading]:
     lists = [c for c in table.used if words.joined(c.title) in words.MEMBERS and _separator(c)]
     for members in stated(table, given, "children", lists):
         others = [column for column in table.used if column is not members and column.is_unique]
-        listed = {name.strip() for cell in members.sample for name in cell.split(_separator(members) or ",")}
+        separator = _separator(members)
+        listed = {name.strip() for cell in members.sample for name in cell.split(separator or ",")}
         others.sort(key=lambda c: (listed.isdisjoint(c.values), not c.is_text, words.name_order(c.title)))
         for key in stated(table, given, "id", others)[:1]:
             name = name_column(table, given, key, members, is_titled=True) if key.is_id else None
-            reading = given.but(separator=given.separator or _separator(members))
+            reading = given.but(separator=given.separator or separator)
             return [reading.settle("children", id=key, children=members, name=name)]
     return []
 

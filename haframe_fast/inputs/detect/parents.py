@@ -76,10 +76,11 @@ def _list_separator(parent: Column, key: Column) -> str | None:
     """The mark that parts a cell which names no node into names of nodes."""
     if parent.is_list:
         return PATH_JOINER
-    unknown, known = parent.values - key.values, parent.values | key.values
+    unknown = parent.values - key.values
     for mark in "|;, " if key.is_coded else "|;,":
-        if any(mark in cell and known.issuperset(map(str.strip, cell.split(mark))) for cell in unknown):
-            return mark
+        for names in (map(str.strip, cell.split(mark)) for cell in unknown if mark in cell):
+            if all(name in key.values or name in parent.values for name in names):
+                return mark
     return None
 
 

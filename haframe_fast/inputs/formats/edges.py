@@ -114,7 +114,7 @@ def without_null(cell: str) -> str:
 def read_parent_rows(table: Table, reading: Reading) -> Forest:
     """A name and the row of its parent. Rows count from 0 if they can, and -1 or a blank marks a root."""
     parent = table.role(reading, "parent") or table.used[-1]
-    parent = Column(parent.number, parent.title, list(map(without_null, parent.cells)), parent.key)
+    parent = replace(parent, cells=list(map(without_null, parent.cells)))
     name = table.role(reading, "name") or table.role(reading, "id") or table.used[0]
     numbers = list(map(str, range(len(table) + 1)))
 
